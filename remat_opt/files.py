@@ -1,0 +1,70 @@
+"""Reading files within limits, and writing them whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from remat_opt.errors import FileError, RematError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_json(path: PathLike, error: type[RematError]) -> Any:
+    """Parse a JSON file; what is wrong with its content is raised as `error`."""
+    try:
+        data = Path(path).read_bytes()
+    except OSError as cause:
+        raise FileError(f"Cannot read {path}: {cause.strerror}. Check the path.") from cause
+    if not data.strip():
+        raise error(f"{path} is empty. Save it again.")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path} is not complete JSON ({cause}). Save it again.") from cause
+
+
+def require_writable(path: PathLike) -> None:
+    """Fail now, rather than after a long solve, if `path` cannot be written."""
+    with _scratch_beside(path):
+        pass
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    with _scratch_beside(path) as (scratch, target):
+        yield scratch
+        if target.exists():
+            shutil.copymode(target, scratch)
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(target)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def _scratch_beside(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise FileError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise FileError(f"Cannot write {path}: it is read-only. Choose another path.")
+    # Writers pick their format by suffix, so the scratch file keeps it.
+    scratch = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    try:
+        scratch.touch(exist_ok=False)
+        try:
+            yield scratch, target
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as cause:
+        raise FileError(f"Cannot write {path}: {cause.strerror}. Choose another path.") from cause

@@ -1,0 +1,81 @@
+"""Graphs as networkx node-link JSON."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from remat_opt.errors import GraphError
+from remat_opt.files import PathLike, read_json, write_text
+from remat_opt.graph import Graph, NodeId
+from remat_opt.graph.node import node_to_record
+
+FORMAT = "remat-opt-graph"
+VERSION = 1
+_ENDS = (("source", "target"), ("0", "1"))  # the second is Moccasin's spelling
+
+
+def read_graph(path: PathLike) -> Graph:
+    """Read a graph from a node-link JSON file."""
+    document = read_json(path, GraphError)
+    try:
+        return from_node_link(document)
+    except GraphError as error:
+        raise GraphError(f"{path}: {error}") from None
+
+
+def write_graph(graph: Graph, path: PathLike) -> None:
+    """Write node-link JSON, whole or not at all, which networkx reads too."""
+    write_text(path, json.dumps(to_node_link(graph), default=_plain) + "\n")
+
+
+def to_node_link(graph: Graph) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "directed": True,
+        "multigraph": False,
+        "graph": graph._attributes(),
+        "nodes": [node_to_record(node) for node in graph.nodes],
+        "edges": [{"source": source, "target": target} for source, target in graph.edges],
+    }
+
+
+def from_node_link(document: Any) -> Graph:
+    nodes = document.get("nodes") if isinstance(document, dict) else None
+    if not isinstance(nodes, list) or not all(isinstance(node, dict) for node in nodes):
+        raise GraphError(
+            'Not a graph: it needs a list of "nodes", each an object. Save it as node-link JSON.'
+        )
+    if document.get("format") == FORMAT and document.get("version") != VERSION:
+        raise GraphError(
+            f"The graph has version {document.get('version')!r}, and this release reads {VERSION}. "
+            "Upgrade remat-opt."
+        )
+    if document.get("directed") is False:
+        raise GraphError("The graph is undirected. Save a DiGraph, with edges from input to reader.")
+    attributes = document.get("graph") or {}
+    if not isinstance(attributes, dict):
+        raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
+    return Graph._from_records(nodes, _edges(document), attributes)
+
+
+def _edges(document: dict[str, Any]) -> Iterator[tuple[NodeId, NodeId]]:
+    lists = [document[key] for key in ("edges", "links") if isinstance(document.get(key), list)]
+    if not lists:
+        raise GraphError('The graph has no list of "edges" or "links". Add one, empty if there are no edges.')
+    if all(lists) and lists[0] != lists[-1]:
+        raise GraphError('The graph has both "edges" and "links", and they differ. Keep one.')
+    for edge in lists[0] or lists[-1]:
+        for source, target in _ENDS:
+            if isinstance(edge, dict) and source in edge and target in edge:
+                yield edge[source], edge[target]
+                break
+        else:
+            raise GraphError(f'The edge {edge!r} cannot be read. Write it as {{"source": u, "target": v}}.')
+
+
+def _plain(value: object) -> object:
+    """Attributes that remat_opt does not use may be of any type."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)

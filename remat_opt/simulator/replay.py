@@ -1,0 +1,151 @@
+"""Replaying a schedule, and saying what it costs or why it is invalid."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from remat_opt.errors import PlanError
+from remat_opt.graph import Ints, NodeId
+from remat_opt.problem import Prices, Problem, overhead
+from remat_opt.schedule import PAGE_OUT, Schedule
+from remat_opt.simulator import kernel
+from remat_opt.units import format_exact_bytes
+
+_REASONS = {
+    kernel.UNKNOWN_NODE: "the graph has no such node",
+    kernel.NOT_AN_OPERATION: "it is a further result; compute its operation, {culprit!r}",
+    kernel.MISSING_INPUT: "its input {culprit!r} is not resident",
+    kernel.ALREADY_RESIDENT: "it is already resident",
+    kernel.RUNS_TWICE: "it is not recomputable and has already run",
+    kernel.OUT_OF_ORDER: "the given order runs {culprit!r} first",
+    kernel.NOT_RESIDENT: "it is not resident",
+    kernel.NOT_STORED: "it is not on storage",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """What a schedule does. Replay stops at an impossible step, but goes on past the budget.
+
+    `timeline` holds the bytes in RAM during each step (after it, for a `free`). `bad_step` is the
+    first step that breaks a rule, or the number of steps where the fault is in how the schedule ends.
+    """
+
+    valid: bool
+    message: str
+    bad_step: int | None
+    cost: float
+    compute_cost: float
+    paging_cost: float
+    time: float
+    peak_ram: int
+    timeline: Ints = field(repr=False)
+    schedule: Schedule = field(repr=False)
+    _problem: Problem = field(repr=False)
+    _complete: bool = field(repr=False)  # valid but for the limits on RAM, storage and time
+
+    @property
+    def overhead(self) -> float:
+        return overhead(self.cost, self._problem.base_cost)
+
+    @property
+    def peak_step(self) -> int:
+        return int(self.timeline.argmax()) if len(self.timeline) else 0
+
+    def resident_at(self, step: int) -> tuple[NodeId, ...]:
+        """The tensors in RAM once `step` is done, which for a `compute` are those it ran beside."""
+        if not -len(self.timeline) <= step < len(self.timeline):
+            raise PlanError(f"There is no step {step}. Give one below {len(self.timeline)}.")
+        machine, _ = _execute(self._problem, self.schedule[: step % len(self.timeline) + 1])
+        return tuple(self._problem.graph._ids[tensor] for tensor in np.flatnonzero(machine.resident))
+
+
+def replay(problem: Problem, schedule: Schedule) -> Replay:
+    machine, (done, fault, culprit) = _execute(problem, schedule)
+    timeline = machine.timeline[:done]
+    compute_cost, paging_cost, unpriced = _totals(machine, problem.prices)
+    time = sum(_totals(machine, problem.times)[:2])
+    peak = int(timeline.max(initial=problem.graph.fixed_ram))
+
+    if fault == kernel.OK:
+        broken = _bad_ending(problem, machine)
+    else:
+        broken = _REASONS[fault].format(culprit=problem.graph._ids[culprit])
+    faults = [(done, broken)] if broken else []
+    if peak > problem.budget and done:
+        step = int((timeline > problem.budget).argmax())
+        used, budget = format_exact_bytes(int(timeline[step])), format_exact_bytes(problem.budget)
+        faults.append((step, f"RAM reaches {used}, over the budget of {budget}"))
+    faults += _storage_faults(problem, schedule, machine, done)
+    if time > problem.time_cap and not broken:
+        faults.append((done, f"the time is {time:.7g}, over the {problem.time_cap:.7g} of max_slowdown"))
+
+    bad_step, message = None, "The schedule is valid."
+    if faults:
+        bad_step, reason = min(faults, key=lambda fault: fault[0])
+        message = f"{_locate(schedule, bad_step)}: {reason}."
+    if unpriced:
+        message += f" The cost leaves out {unpriced} transfers, for which there is no cost data."
+    return Replay(
+        valid=not faults,
+        message=message,
+        bad_step=bad_step,
+        cost=problem.as_cost(compute_cost + paging_cost),
+        compute_cost=problem.as_cost(compute_cost),
+        paging_cost=problem.as_cost(paging_cost),
+        time=time,
+        peak_ram=peak,
+        timeline=timeline,
+        schedule=schedule,
+        _problem=problem,
+        _complete=not broken,
+    )
+
+
+def _execute(problem: Problem, schedule: Schedule) -> tuple[kernel.Machine, tuple[int, int, int]]:
+    arrays = problem.arrays
+    machine = kernel.new_machine(arrays, len(schedule))
+    before = kernel.predecessors(arrays, problem.rules.reorder)
+    actions, nodes = schedule._arrays(problem.graph._ids)
+    return machine, kernel.execute(arrays, before, problem.graph.fixed_ram, actions, nodes, machine)
+
+
+def _totals(machine: kernel.Machine, prices: Prices) -> tuple[float, float, int]:
+    """The price of computing and of paging, and the number of transfers that have none."""
+    counts = np.concatenate([machine.page_outs, machine.page_ins])
+    each = np.concatenate([prices.page_out, prices.page_in])[counts > 0]
+    counts = counts[counts > 0]
+    return (
+        math.fsum((machine.runs * prices.compute).tolist()),
+        math.fsum((counts * np.nan_to_num(each)).tolist()),
+        int(counts[np.isnan(each)].sum()),
+    )
+
+
+def _bad_ending(problem: Problem, machine: kernel.Machine) -> str | None:
+    if not machine.runs.all():
+        return f"operation {problem.graph.order[int(machine.runs.argmin())]!r} has never run"
+    missing = problem.arrays.output & ~machine.resident
+    if missing.any():
+        return f"the output {problem.graph._ids[int(missing.argmax())]!r} is not resident"
+    return None
+
+
+def _storage_faults(
+    problem: Problem, schedule: Schedule, machine: kernel.Machine, done: int
+) -> list[tuple[int, str]]:
+    room, size = problem.storage_capacity, problem.arrays.size
+    if room is None or size[machine.page_outs > 0].sum() <= room:
+        return []
+    actions, nodes = schedule._arrays(problem.graph._ids)
+    writes = np.flatnonzero(actions[:done] == PAGE_OUT)
+    first_writes = np.sort(writes[np.unique(nodes[writes], return_index=True)[1]])
+    step = first_writes[(np.cumsum(size[nodes[first_writes]]) > room).argmax()]
+    return [(int(step), f"the storage is over its capacity of {format_exact_bytes(room)}")]
+
+
+def _locate(schedule: Schedule, step: int) -> str:
+    if step == len(schedule):
+        return "At the end"
+    return f"Step {step} ({schedule[step].action} {schedule[step].node!r})"
