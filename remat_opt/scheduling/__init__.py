@@ -1,0 +1,1 @@
+"""Turning decisions into schedules, with no solver."""

@@ -1,0 +1,1 @@
+"""Searching over schedules directly, with no solver."""

@@ -1,0 +1,7 @@
+"""One way to call any solver on a Pyomo model."""
+
+from remat_opt.solvers.request import Outcome, Request
+from remat_opt.solvers.solver import Solver
+from remat_opt.solvers.table import SOLVERS
+
+__all__ = ["SOLVERS", "Outcome", "Request", "Solver"]

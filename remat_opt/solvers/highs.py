@@ -1,0 +1,137 @@
+"""HiGHS, handed the Pyomo model as one matrix.
+
+This is several times faster than Pyomo's interface, captures no output, and keeps the incumbent
+when a solve is cancelled. Each solve gets a new thread, and with it a new HiGHS scheduler: reusing
+one fails when `threads` changes, and hangs after a fork.
+"""
+
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import highspy
+import numpy as np
+import pyomo.environ as pyo
+
+from remat_opt.errors import OptionError
+from remat_opt.solvers.matrix import Matrix
+from remat_opt.solvers.request import Outcome, Request
+from remat_opt.solvers.table import SolverSpec
+
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 0.3
+_Status = highspy.HighsModelStatus
+
+
+def configured(options: Mapping[str, Any]) -> highspy.Highs:
+    highs = highspy.Highs()
+    for name, value in {"output_flag": False, **options}.items():
+        if highs.setOptionValue(name, value) != highspy.HighsStatus.kOk:
+            raise OptionError(f"HiGHS refuses the option {name}={value!r}. Check its name and its type.")
+    return highs
+
+
+def solve(model: pyo.ConcreteModel, spec: SolverSpec, request: Request) -> Outcome:
+    matrix = Matrix(model)
+    if not matrix.variables:  # HiGHS judges no row of an empty model
+        holds = max(matrix.row_lower, default=0) <= 1e-9 and min(matrix.row_upper, default=0) >= -1e-9
+        return Outcome(finished=True, has_solution=holds, bound=matrix.offset if holds else math.inf)
+    controls = {
+        "time_limit": float(min(request.seconds, request.clock.remaining)),
+        "gap": float(request.gap),
+        "threads": request.threads or 1,
+        "seed": request.seed,
+        "work_limit": request.nodes,
+    }
+    options = {spec.controls[name]: value for name, value in controls.items() if value is not None}
+    highs = configured({**options, **request.options})
+    is_mip = _pass_model(highs, matrix)
+    if request.warm_start and is_mip:
+        known = [column for column, variable in enumerate(matrix.variables) if variable.value is not None]
+        values = [matrix.variables[column].value for column in known]
+        highs.setSolution(len(known), np.array(known, np.int32), np.array(values, np.float64))
+
+    run = _Run(highs, request)
+    finished, solution, bound = run.results(is_mip) if run.wait() else (False, run.solution, run.bound)
+    if solution is not None:
+        for variable, value in zip(matrix.variables, solution, strict=True):
+            variable.set_value(value, skip_validation=True)
+    return Outcome(finished=finished, has_solution=solution is not None, bound=bound)
+
+
+def _pass_model(highs: highspy.Highs, matrix: Matrix) -> bool:
+    """Returns whether any variable is an integer."""
+    bounds = [variable.bounds for variable in matrix.variables]
+    integers = np.array([not variable.is_continuous() for variable in matrix.variables], np.int32)
+    highs.passModel(
+        len(matrix.variables),
+        len(matrix.row_lower),
+        len(matrix.values),
+        int(highspy.MatrixFormat.kRowwise),
+        int(highspy.ObjSense.kMinimize),
+        float(matrix.offset),
+        np.array(matrix.costs, np.float64),
+        np.array([-math.inf if lower is None else lower for lower, _ in bounds], np.float64),
+        np.array([math.inf if upper is None else upper for _, upper in bounds], np.float64),
+        np.array(matrix.row_lower, np.float64),
+        np.array(matrix.row_upper, np.float64),
+        np.array(matrix.starts[:-1], np.int32),
+        np.array(matrix.indices, np.int32),
+        np.array(matrix.values, np.float64),
+        integers,
+    )
+    return bool(integers.any())
+
+
+class _Run:
+    """HiGHS looks at its limits rarely in some phases, so the caller can leave with what it has seen."""
+
+    def __init__(self, highs: highspy.Highs, request: Request) -> None:
+        self.highs, self.clock = highs, request.clock
+        self.solution: list[float] | None = None
+        self.bound = -math.inf
+        self._cancelled = False
+        self._done = threading.Event()
+        highs.cbMipImprovingSolution.subscribe(self._on_solution)
+        highs.cbMipInterrupt.subscribe(self._on_poll)
+        threading.Thread(target=self._work, name="remat-opt-highs").start()
+
+    def _work(self) -> None:
+        try:
+            self.highs.run()
+        finally:
+            self._done.set()
+
+    def _on_solution(self, event: Any) -> None:
+        self.solution = np.asarray(event.data_out.mip_solution).tolist()
+
+    def _on_poll(self, event: Any) -> None:
+        self.bound = event.data_out.mip_dual_bound
+        if self._cancelled:
+            event.interrupt()
+
+    def wait(self) -> bool:
+        """Whether HiGHS has returned. Ctrl-C stops the clock as a deadline does, and is left on it."""
+        try:
+            while not self.clock.expired:
+                if self._done.wait(_POLL_SECONDS):
+                    return True
+        except KeyboardInterrupt:
+            self.clock.interrupt()
+        finally:
+            self._cancelled = True
+        return self._done.wait(0 if self.clock.settled else _GRACE_SECONDS)
+
+    def results(self, is_mip: bool) -> tuple[bool, list[float] | None, float]:
+        status, info = self.highs.getModelStatus(), self.highs.getInfo()
+        if status == _Status.kInfeasible:
+            return True, None, math.inf
+        finished = status == _Status.kOptimal
+        feasible = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
+        solution = list(self.highs.getSolution().col_value) if feasible else None
+        if not is_mip:
+            return finished, solution, info.objective_function_value if finished else -math.inf
+        stopped = status in (_Status.kTimeLimit, _Status.kInterrupt, _Status.kSolutionLimit)
+        trusted = (finished or stopped) and math.isfinite(info.mip_dual_bound)
+        return finished, solution, info.mip_dual_bound if trusted else -math.inf

@@ -1,0 +1,34 @@
+"""What goes to a solver, and what comes back."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from remat_opt.clock import Clock
+from remat_opt.errors import SolverError
+
+
+class LicenceError(SolverError):
+    """The model is too large for the solver's licence, or the licence is missing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One call. It ends after `seconds`, or when `clock` does."""
+
+    clock: Clock
+    gap: float
+    seconds: float = math.inf
+    threads: int | None = None
+    seed: int | None = None
+    nodes: int | None = None
+    warm_start: bool = False  # the variables hold a solution
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    finished: bool = False  # it proved the gap, or that the model has no solution
+    has_solution: bool = False  # and loaded it into the variables
+    bound: float = -math.inf  # on the objective; infinite for a model with no solution
