@@ -1,0 +1,70 @@
+"""What a formulation is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import pyomo.environ as pyo
+
+from remat_opt.problem import Problem
+from remat_opt.schedule import Schedule
+from remat_opt.simulator import Replay
+
+
+class Round(NamedTuple):
+    """How the next call to the solver is to be run and read."""
+
+    proves: bool = True  # its bound, or its infeasibility, holds for the formulation's `bound_class`
+    time_share: float = 1.0  # of the time that remains
+
+
+class Formulation(ABC):
+    """A frozen dataclass of options that writes a model onto a Pyomo block, and reads its solution.
+
+    It never calls a solver, and keeps its state on the block. Before `build`, the block is given
+    `problem` and `scale`; it minimises the total cost divided by `block.scale.cost`.
+    """
+
+    name: ClassVar[str] = "custom"
+    # The schedules that the model covers: "staged", "given-order", or None if it bounds nothing.
+    bound_class: ClassVar[str | None] = None
+    # A relaxation is rewritten as it is solved, gets help from heuristics, and takes no user constraints.
+    is_relaxation: ClassVar[bool] = False
+
+    @property
+    def pages(self) -> bool:
+        """Whether its schedules may page."""
+        return False
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether its schedules may rerun operations."""
+        return True
+
+    def check(self, problem: Problem) -> None:
+        """Refuse, before anything is built, a problem that the formulation cannot take."""
+        if self.pages:
+            problem.require_transfer_costs()
+
+    @abstractmethod
+    def build(self, block: pyo.Block, problem: Problem) -> None:
+        """Write the variables, the constraints and the objective."""
+
+    @abstractmethod
+    def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
+        """The schedule that the variables' values stand for. It will be replayed, and may overflow."""
+
+    def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
+        """Set the variables to a valid schedule, as a warm start. False if the model cannot express it."""
+        return False
+
+    def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
+        """Change the block, given the replay of its last solution, if any. False if nothing changed."""
+        return False
+
+    def next_round(self, block: pyo.Block) -> Round:
+        return Round()
+
+    def report(self, block: pyo.Block) -> Mapping[str, Any]:
+        """Plain data to add to the result's `stats`."""
+        return {}

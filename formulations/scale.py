@@ -1,0 +1,62 @@
+"""Bringing bytes and costs into the range where solvers are reliable.
+
+Every change made here relaxes the model, so its bounds stay true; the simulator catches the rest.
+"""
+
+import math
+from dataclasses import dataclass
+
+from remat_opt.problem import Problem
+
+_NEGLIGIBLE_SIZE = 1e-7  # of the capacity
+_NEGLIGIBLE_COST = 1e-10  # of the base cost
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A model's sizes are in units of `size` bytes, and its objective in units of `cost`."""
+
+    size: float
+    cost: float
+    capacity: float  # in the model's units, as are the lists
+    sizes: list[float]
+    workspaces: list[float]
+    compute_costs: list[float]
+    page_out_costs: list[float]
+    page_in_costs: list[float]
+
+
+def scale_of(problem: Problem) -> Scale:
+    capacity = max(problem.capacity, 0)
+    # Small whole numbers are left as they are, so that small models read like their graphs.
+    exact = capacity <= 2**12
+    size = 1.0 if exact else _power_of_two(capacity / 2**12)
+    typical = problem.base_cost or _largest_transfer(problem) or 1
+    cost = 1.0 if problem.whole_costs and typical <= 2**20 else _power_of_two(typical / 2**20)
+
+    def sizes(values: list[int]) -> list[float]:
+        # Nothing above the capacity fits, however far above it is.
+        clipped = (min(value, 2 * capacity + 1) for value in values)
+        return [value / size if value >= _NEGLIGIBLE_SIZE * capacity else 0.0 for value in clipped]
+
+    def costs(values: list[float]) -> list[float]:
+        return [min(value / cost, 1e12) if value >= _NEGLIGIBLE_COST * typical else 0.0 for value in values]
+
+    return Scale(
+        size,
+        cost,
+        # The margin keeps a schedule that fits to the byte clear of the solver's tolerances.
+        capacity if exact else capacity / size * (1 + _NEGLIGIBLE_SIZE),
+        sizes(problem.size),
+        sizes(problem.workspace),
+        *(costs(prices.tolist()) for prices in problem.prices),
+    )
+
+
+def _largest_transfer(problem: Problem) -> float:
+    return max((price for price in problem.prices.page_in.tolist() if price > 0), default=0.0)
+
+
+def _power_of_two(value: float) -> float:
+    """Dividing by it loses no digits."""
+    return 2.0 ** math.ceil(math.log2(value))

@@ -1,0 +1,46 @@
+"""The command line: it parses, calls the library and prints.
+
+Commands import the library when they run, so that `--help` is instant.
+"""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from remat_opt import __version__
+from remat_opt.cli import inspecting, planning
+from remat_opt.cli.output import print_error
+from remat_opt.errors import RematError
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (planning.solve, inspecting.check, inspecting.info, inspecting.solvers):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"remat-opt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, help="Show the version."),
+) -> None:
+    """Fit a computation in a RAM budget at the least cost.
+
+    Exit status: 0 a valid plan, 1 no plan or an invalid one, 2 bad input.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="remat-opt")
+    except RematError as error:
+        print_error(str(error))
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,95 @@
+"""Commands that report on graphs, plans and the installation."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from remat_opt.cli import options
+from remat_opt.cli.output import compile_notice, print_fields, print_json, print_table
+from remat_opt.units import format_bytes, format_cost
+
+
+def check(
+    graph: options.GraphArgument,
+    plan: options.PlanArgument,
+    budget: Annotated[
+        str | None, typer.Option(metavar="B", help="In place of the plan's own budget.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Replay a plan, and say whether it is valid."""
+    from remat_opt.model.judge import simulate
+    from remat_opt.result import read_plan
+
+    saved = read_plan(plan)
+    with compile_notice():
+        replay = simulate(graph, saved, budget)
+    message = replay.message
+    if saved.schedule is None:
+        message = f"The file holds no schedule: its status is {saved.status}."
+    elif replay.valid and saved.cost is not None and not math.isclose(saved.cost, replay.cost, rel_tol=1e-9):
+        message += f" The cost that the file states, {format_cost(saved.cost)}, is not what it costs here."
+    if as_json:
+        fields = {name: getattr(replay, name) for name in ("valid", "bad_step", "cost", "peak_ram")}
+        overhead = replay.overhead if math.isfinite(replay.overhead) else None
+        print_json({**fields, "overhead": overhead, "message": message})
+    else:
+        print_fields([("status", "valid" if replay.valid else "invalid")])
+        if replay._complete:
+            print_fields(
+                [("peak RAM", format_bytes(replay.peak_ram)), ("overhead", f"{replay.overhead:.3%}")]
+            )
+            print_fields([("cost", format_cost(replay.cost))])
+        print_fields([("note", message)])
+    raise typer.Exit(0 if replay.valid else 1)
+
+
+def info(graph: options.GraphArgument, as_json: options.Json = False) -> None:
+    """Describe a graph: its size, its cost, and the range of useful budgets."""
+    from remat_opt.model.infeasibility import footprints
+    from remat_opt.model.sources import as_graph
+    from remat_opt.problem import Problem
+
+    loaded = as_graph(graph)
+    counts = {
+        "name": loaded.name,
+        "operations": len(loaded.operations),
+        "tensors": len(loaded),
+        "edges": len(loaded.edges),
+        "outputs": sum(node.output for node in loaded.nodes),
+        "run_once": sum(not node.recomputable for node in loaded.operations),
+    }
+    floor = loaded.fixed_ram + int(footprints(Problem(loaded, 0)).max())
+    if as_json:
+        sizes = {"fixed_ram": loaded.fixed_ram, "base_peak": loaded.base_peak, "ram_floor": floor}
+        print_json({**counts, "base_cost": loaded.base_cost, **sizes})
+        return
+    print_fields((name.replace("_", " "), value) for name, value in counts.items())
+    print_fields(
+        [
+            ("base cost", format_cost(loaded.base_cost)),
+            ("fixed RAM", format_bytes(loaded.fixed_ram)),
+            ("base peak", f"{format_bytes(loaded.base_peak)} with nothing recomputed"),
+            ("RAM floor", f"{format_bytes(floor)}; no schedule peaks lower"),
+        ]
+    )
+
+
+def solvers(as_json: options.Json = False) -> None:
+    """List the solvers known by name, best first, and the controls each honours."""
+    from remat_opt.solvers import SOLVERS
+
+    specs = SOLVERS.values()
+    if as_json:
+        print_json(
+            [
+                {"name": s.name, "installed": s.installed, "controls": [*s.controls], "install": s.install}
+                for s in specs
+            ]
+        )
+        return
+    print_table(
+        ("solver", "installed", "honours"),
+        ((s.name, "yes" if s.installed else f"no: {s.install}", ", ".join(s.controls)) for s in specs),
+    )

@@ -1,0 +1,22 @@
+"""Arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+GraphArgument = Annotated[str, Argument(metavar="GRAPH", help="A graph file, or example:NAME.")]
+PlanArgument = Annotated[Path, Argument(metavar="PLAN", help="A plan file.")]
+_BUDGET_HELP = "Bytes (8000000, 8GiB) including fixed RAM, or a share of the activation peak (70%)."
+Budget = Annotated[str, Option(metavar="B", help=_BUDGET_HELP)]
+Method = Annotated[str | None, Option(metavar="M", help="A formulation or heuristic. [default: adaptive]")]
+Solver = Annotated[str | None, Option(metavar="S", help="See `remat-opt solvers`. [default: highs]")]
+TimeLimit = Annotated[float | None, Option(metavar="SECONDS", help="For the whole solve. [default: 60]")]
+Gap = Annotated[float | None, Option(metavar="G", help="The relative gap to prove. [default: 0.0001]")]
+Seed = Annotated[int | None, Option(metavar="N", help="The random seed.")]
+Threads = Annotated[int | None, Option(metavar="N", help="The most cores to use.")]
+Reorder = Annotated[bool, Option("--reorder", help="Let first runs leave the given order.")]
+Objective = Annotated[str, Option(metavar="time|energy", help="What to minimise.")]
+MaxSlowdown = Annotated[float | None, Option(metavar="X", help="The most time, as a multiple of the base.")]
+PlanOutput = Annotated[Path | None, Option("--output", metavar="PLAN", help="Write the plan here.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,0 +1,92 @@
+"""Printing. Text from a graph is never read as markup or as terminal codes."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from remat_opt.model.record import Progress
+
+
+def printable(text: object) -> str:
+    """With control characters, and whatever the terminal cannot encode, written as escapes."""
+    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, allow_nan=False))
+
+
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    for label, value in fields:
+        print(f"{label:<14}{printable(value)}")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*("" if cell is None else printable(cell) for cell in row))
+    width = None if sys.stdout.isatty() else 400  # a pipe gets whole lines
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+@contextmanager
+def compile_notice() -> Iterator[None]:
+    """Say so, once, if Numba has to compile."""
+    from numba.core import event
+
+    class Notice(event.Listener):
+        said = False
+
+        def on_start(self, _: object) -> None:
+            if not self.said:
+                self.said = True
+                print("Compiling kernels; later runs use the cache.", file=sys.stderr)
+
+        def on_end(self, _: object) -> None:
+            """Nothing to add."""
+
+    with event.install_listener("numba:compile", Notice()):
+        yield
+
+
+@contextmanager
+def live_progress() -> "Iterator[Callable[[Progress], None] | None]":
+    """On a terminal, a spinner and the callback that feeds it."""
+    with compile_notice():
+        if not sys.stderr.isatty():
+            yield None
+            return
+        from rich.console import Console
+        from rich.progress import Progress as Display
+        from rich.progress import SpinnerColumn, TimeElapsedColumn
+
+        from remat_opt.units import format_cost
+
+        # Pyomo redirects the standard streams while some solvers run; a copy still reaches the terminal.
+        with os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal:
+            columns = (SpinnerColumn(), TimeElapsedColumn(), "{task.description}")
+            with Display(
+                *columns, console=Console(file=terminal), transient=True, redirect_stdout=False
+            ) as display:
+                task = display.add_task("solving")
+
+                def show(progress: "Progress") -> None:
+                    cost, bound = ("-" if x is None else format_cost(x) for x in progress[:2])
+                    display.update(task, description=f"cost {cost}  bound {bound}  (Ctrl-C keeps the best)")
+
+                yield show

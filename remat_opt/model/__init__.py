@@ -1,0 +1,1 @@
+"""The only layer that orchestrates: it joins formulations, solvers, heuristics and the simulator."""

@@ -1,0 +1,83 @@
+"""One solve from start to finish."""
+
+from remat_opt.clock import Clock
+from remat_opt.errors import OptionError, PlanError
+from remat_opt.model.heuristics import EXHAUSTIVE_TENSORS, offer_greedy, settle_exhaustively
+from remat_opt.model.infeasibility import explain_infeasibility
+from remat_opt.model.record import Record
+from remat_opt.model.rounds import Rounds
+from remat_opt.model.settings import Settings
+from remat_opt.model.verdict import Claims, conclude
+from remat_opt.model.workbench import Workbench
+from remat_opt.problem import Problem
+from remat_opt.result import Result
+from remat_opt.schedule import Schedule
+from remat_opt.scheduling.runs import given_runs, schedule_from_runs, tidy
+from remat_opt.simulator import replay
+from remat_opt.solvers import Solver
+
+_ROUNDS_BEFORE_EXHAUSTIVE = 12
+
+
+def solve_formulation(bench: Workbench, solver_choice: object, settings: Settings, clock: Clock) -> Result:
+    problem, formulation = bench.problem, bench.formulation
+    solver = Solver(solver_choice)
+    solver.require(settings.explicit_controls, settings.options or {})
+    record = Record(problem, clock, settings.wanted_gap, settings.progress)
+    rounds = Rounds(bench, solver, settings, record)
+    if rounds.customised and formulation.is_relaxation:
+        raise OptionError(
+            f"The Pyomo model of {formulation.name!r} is a relaxation, rewritten as it is solved, so it "
+            "cannot be changed. Add constraints to a full model: build_model(..., formulation='checkmate')."
+        )
+    rounds.hint = read_warm_start(problem, settings)
+    reason = explain_infeasibility(problem, may_evict_run_once=formulation.pages)
+    try:
+        if reason is None:
+            _work(rounds)
+    except KeyboardInterrupt:
+        clock.interrupt()
+    claims = Claims(
+        method=formulation.name,
+        solver=solver.name,
+        bound_class=None if rounds.changed_objective else formulation.bound_class,
+        infeasibility=reason,
+        customised=rounds.customised,
+        restricted=not formulation.recomputes,
+    )
+    return conclude(record, claims, rounds.stats())
+
+
+def read_warm_start(problem: Problem, settings: Settings) -> Schedule | None:
+    if settings.warm_start is None:
+        return None
+    schedule = (
+        settings.warm_start if isinstance(settings.warm_start, Schedule) else Schedule(settings.warm_start)
+    )
+    judged = replay(problem, schedule)
+    if not judged.valid:
+        raise PlanError(f"The warm start is not valid here. {judged.message} Give one that fits, or none.")
+    return tidy(problem, schedule)
+
+
+def _work(rounds: Rounds) -> None:
+    record, formulation, problem = rounds.record, rounds.formulation, rounds.problem
+    if not rounds.customised and formulation.bound_class is not None:
+        record.offer(schedule_from_runs(problem, given_runs(problem)), "given order")
+    if formulation.is_relaxation and not record.closed:
+        record.offer(rounds.hint, "warm start")
+        offer_greedy(record, formulation, None, "greedy")
+    may_exhaust = formulation.is_relaxation and len(problem.graph) <= EXHAUSTIVE_TENSORS
+    while not record.clock.expired:
+        if not rounds.done:
+            rounds.advance()
+        if (
+            may_exhaust
+            and not record.clock.expired
+            and (rounds.done or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE)
+        ):
+            may_exhaust = False
+            if settle_exhaustively(record, recompute=formulation.recomputes, paging=formulation.pages):
+                return
+        if rounds.done:
+            return

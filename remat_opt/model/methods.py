@@ -1,0 +1,16 @@
+"""Methods by name."""
+
+from collections.abc import Callable
+
+from remat_opt.errors import OptionError, unknown
+from remat_opt.formulations import Adaptive, Checkmate, Formulation
+
+FORMULATIONS: dict[str, Callable[[], Formulation]] = {kind.name: kind for kind in (Adaptive, Checkmate)}
+
+
+def formulation_named(choice: str | Formulation) -> Formulation:
+    if isinstance(choice, Formulation):
+        return choice
+    if not isinstance(choice, str) or choice not in FORMULATIONS:
+        raise OptionError(unknown("formulation", choice, FORMULATIONS))
+    return FORMULATIONS[choice]()

@@ -1,0 +1,126 @@
+"""The loop that serves every formulation: solve, decode, replay, refine."""
+
+import math
+import time
+from typing import Any
+
+from remat_opt.clock import OutOfTime, enforcing
+from remat_opt.model.heuristics import offer_greedy
+from remat_opt.model.record import Record
+from remat_opt.model.settings import Settings
+from remat_opt.model.workbench import Workbench
+from remat_opt.schedule import Schedule
+from remat_opt.scheduling.runs import runs_of, tidy
+from remat_opt.simulator import Replay, replay
+from remat_opt.solvers import Outcome, Request, Solver
+
+_FIRST_SLICE_SECONDS = 2.0
+_NODES_PER_WORK = 200
+
+
+class Rounds:
+    """`advance` runs one round. `done` is set once another could add nothing."""
+
+    def __init__(self, bench: Workbench, solver: Solver, settings: Settings, record: Record) -> None:
+        self.bench, self.solver, self.settings, self.record = bench, solver, settings, record
+        self.formulation, self.problem = bench.formulation, bench.problem
+        changed_constraints, self.changed_objective = bench.user_changes()
+        self.customised = changed_constraints or self.changed_objective
+        self.done = False
+        self.count = 0
+        self.latest: Replay | None = None  # of the last decoded solution
+        self.hint: Schedule | None = None  # a warm start that is not on the record
+        self._slice = _FIRST_SLICE_SECONDS
+        self._stats: dict[str, Any] = {"build_seconds": 0.0, "solve_seconds": 0.0}
+
+    def advance(self) -> None:
+        try:
+            with enforcing(self.record.clock):
+                self._advance()
+        except OutOfTime:
+            self.done = True
+
+    def stats(self) -> dict[str, Any]:
+        own = self.formulation.report(self.bench.block) if self.count and self.bench.is_built else {}
+        return {**self._stats, "rounds": self.count, **own}
+
+    def _advance(self) -> None:
+        started = time.monotonic()
+        block = self.bench.block
+        block.seed = self.settings.seed or 0
+        plan = self.formulation.next_round(block)
+        request = self._request(plan.time_share, self._warm_start(block))
+        self._stats.update(variables=block.nvariables(), constraints=block.nconstraints())
+        started = self._clock_in("build_seconds", started)
+        outcome = self.solver.solve(block, request)
+        self.count += 1
+        started = self._clock_in("solve_seconds", started)
+
+        self.latest = self._take_solution(block) if outcome.has_solution else None
+        if plan.proves and self.formulation.bound_class and not self.changed_objective:
+            self.record.prove(outcome.bound * block.scale.cost)
+        started = self._clock_in("solve_seconds", started)
+        if self.record.clock.expired or (plan.proves and self._cannot_improve()):
+            self.done = True
+            return
+        with self.bench.rewriting():
+            refined = self.formulation.refine(block, self.problem, self.latest)
+        self._clock_in("build_seconds", started)
+        self.done = not refined and not self._wants_longer(outcome)
+
+    def _cannot_improve(self) -> bool:
+        bound = self.record.given_order_bound
+        return bound == math.inf or self.record.within_gap(bound)
+
+    def _wants_longer(self, outcome: Outcome) -> bool:
+        """Whether the same model is worth another, longer call."""
+        if outcome.finished or not self.formulation.is_relaxation or self._slice > 1e6:
+            return False
+        self._slice *= 3
+        return True
+
+    def _warm_start(self, block: Any) -> bool:
+        best = self.record.best
+        schedule = best.schedule if best is not None else self.hint
+        if schedule is None or not self.solver.honours("warm_start"):
+            return False
+        return self.formulation.encode(block, self.problem, schedule)
+
+    def _request(self, time_share: float, warm_start: bool) -> Request:
+        settings, clock = self.settings, self.record.clock
+        seconds, nodes = time_share * clock.remaining, None
+        if settings.work_limit is not None:
+            work = self._slice if self.formulation.is_relaxation else settings.work_limit
+            nodes = max(1, min(int(work * time_share * _NODES_PER_WORK), 2**30))
+        elif self.formulation.is_relaxation:
+            seconds = min(seconds, self._slice)
+        return Request(
+            clock=clock,
+            seconds=seconds,
+            gap=settings.wanted_gap / 2,  # leaves the other half for repairs and rounding
+            threads=settings.threads if self.solver.honours("threads") else None,
+            seed=settings.seed,
+            nodes=nodes,
+            warm_start=warm_start,
+            options=settings.options or {},
+        )
+
+    def _take_solution(self, block: Any) -> Replay | None:
+        with enforcing(None):  # a solution found at the deadline is still wanted
+            schedule = self.formulation.decode(block, self.problem)
+        if not isinstance(schedule, Schedule):
+            schedule = Schedule(schedule)
+        name = self.formulation.name
+        if self.customised:  # the user's constraints may be about when tensors are resident
+            return self.record.offer(schedule, name)
+        judged = replay(self.problem, schedule)
+        self.record.offer(tidy(self.problem, schedule) if judged._complete else schedule, name)
+        if judged._complete and not judged.valid and self.formulation.is_relaxation:
+            program = runs_of(self.problem, schedule)
+            offer_greedy(self.record, self.formulation, program, f"{name}+greedy")
+        return judged
+
+    def _clock_in(self, account: str, since: float) -> float:
+        now = time.monotonic()
+        self._stats[account] += now - since
+        return now
