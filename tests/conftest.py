@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import settings
+
+import remat_opt as ro
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiled():
+    """Compile the kernels first, so that no test's time limit is spent on it."""
+    ro.solve("example:chain:4", 3, time_limit=float("inf"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process; returns the exit status, standard output and standard error."""
+    from remat_opt.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit_info:
+            main([str(argument) for argument in arguments])
+        return exit_info.value.code, *capsys.readouterr()
+
+    return run

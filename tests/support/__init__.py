@@ -1,0 +1,1 @@
+"""Independent truth and random inputs for the tests."""

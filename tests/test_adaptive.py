@@ -1,0 +1,117 @@
+import math
+
+import pyomo.environ as pyo
+import pytest
+
+import remat_opt as ro
+from tests.support.checks import assert_consistent, assert_sound
+from tests.support.graphs import CHAIN_OPTIMA, altered, random_case, shared_graph, small
+from tests.support.oracle import least_budget, optimum
+
+
+@pytest.mark.parametrize(("length", "budget"), CHAIN_OPTIMA)
+def test_chain_optima(length, budget):
+    result = ro.build_model(ro.examples.chain(length), budget).solve("highs")
+    cost = CHAIN_OPTIMA[length, budget]
+    assert (result.status, result.cost, result.lower_bound) == ("optimal", cost, cost)
+    assert result.bound_class == "given-order"
+
+
+def test_the_oracle_gives_the_chain_optima():
+    assert [optimum(ro.examples.chain(4), budget) for budget in range(2, 7)] == [math.inf, 15, 11, 10, 9]
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_reaches_the_exhaustive_optimum(batch):
+    reached = []
+    for seed in range(150 * batch, 150 * (batch + 1)):
+        graph, budget = random_case(seed)
+        truth = optimum(graph, budget)
+        hit = assert_consistent(graph, ro.solve(graph, budget), truth)
+        reached += [hit] * (truth < math.inf)
+    assert len(reached) > 75
+    assert sum(reached) >= 0.99 * len(reached)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_one_byte_either_side_of_the_least_budget(seed):
+    graph, _ = random_case(seed, operations=(5, 6))
+    least = least_budget(graph, lambda budget: optimum(graph, budget) < math.inf)
+    assert ro.solve(graph, least).status == "optimal"
+    assert ro.solve(graph, least - 1).status == "infeasible"
+
+
+def test_the_relaxation_alone_never_contradicts_the_oracle(monkeypatch):
+    monkeypatch.setattr("remat_opt.model.driver.EXHAUSTIVE_TENSORS", 0)
+    monkeypatch.setattr("remat_opt.model.driver.offer_greedy", lambda *_: None)
+    proven = 0
+    for seed in range(1000, 1200):
+        graph, budget = random_case(seed, operations=(7, 9))
+        result = ro.solve(graph, budget, work_limit=0.02)
+        assert_consistent(graph, result, optimum(graph, budget))
+        proven += result.status in ("optimal", "infeasible")
+    assert proven >= 180
+
+
+def test_an_impossible_budget_that_the_relaxation_accepts():
+    result = ro.solve(small({"a": 2, "b": 1, "c": 2, "d": 1}, {"b": "a", "c": "a", "d": "bc"}), 4)
+    assert (result.status, result.schedule, result.cost) == ("infeasible", None, None)
+    assert "lowest peak reached is 5 B" in result.message
+
+
+@pytest.mark.parametrize(
+    ("graph", "budget", "reason"),
+    [
+        (ro.examples.chain(4), 2, "operation 5 needs 3 B"),
+        (small(dict.fromkeys("abc", 2), {}, outputs="abc", fixed_ram=1), 6, "outputs need 6 B"),
+        (altered(ro.examples.chain(4), recomputable=False), 5, "cannot be recomputed"),
+        (ro.examples.vgg16(), 800, "did you mean '800MB'"),
+    ],
+)
+def test_infeasibility_explains_itself(graph, budget, reason):
+    result = ro.solve(graph, budget)
+    assert result.status == "infeasible"
+    assert reason in result.message
+
+
+@pytest.mark.parametrize("change", ["constraint", "fix", "objective"])
+def test_a_change_to_the_relaxation_is_refused(change):
+    model = ro.build_model("example:chain:4", 4)
+    block = model.pyomo
+    assert model.solve().cost == 11
+    rerun = next(iter(block.R.values()))
+    if change == "constraint":
+        block.mine = pyo.Constraint(expr=rerun == 0)
+    elif change == "fix":
+        rerun.fix(0)
+    else:
+        block.cost.expr = rerun
+    with pytest.raises(ro.OptionError, match="checkmate"):
+        model.solve()
+
+
+def test_a_model_that_was_only_read_solves_again():
+    model = ro.build_model("example:chain:8", 4)
+    assert model.pyomo.nvariables() > 0
+    assert [model.solve().cost for _ in range(2)] == [26, 26]
+
+
+def test_the_library_prints_nothing(capfd):
+    ro.solve("example:unet", "60%")
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "share", "best_known"),
+    [
+        ("keras_resnet50", "50%", 411750),
+        ("layered_500", "90%", 257092),
+        ("torch_bert_base", "50%", 250551401),
+    ],
+)
+def test_reference_optima(name, share, best_known):
+    graph = shared_graph(name)
+    result = ro.solve(graph, share)
+    assert result.status == "optimal"
+    assert result.cost == pytest.approx(best_known, rel=1e-4)
+    assert_sound(graph, result)

@@ -1,0 +1,129 @@
+import math
+
+import pyomo.environ as pyo
+import pytest
+from pyomo.contrib.solver.common.factory import SolverFactory
+
+import remat_opt as ro
+from remat_opt.solvers import SOLVERS
+from tests.support.checks import assert_consistent, need_solver
+from tests.support.graphs import random_case, shared_graph, small
+from tests.support.oracle import staged_optimum
+
+OPEN_SOLVERS = ["highs", "scip", "cbc", "glpk"]
+METHODS = ["adaptive", "checkmate"]
+
+
+@pytest.fixture(params=SOLVERS)
+def solver(request):
+    need_solver(request.param)
+    return request.param
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_solver_proves_the_optimum_quietly(solver, method, capfd):
+    result = ro.solve("example:chain:4", 4, method, solver=solver, time_limit=30, gap=0, seed=7)
+    assert (result.status, result.cost, result.lower_bound, result.solver) == ("optimal", 11, 11, solver)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_every_solver_proves_that_no_staged_schedule_exists(solver):
+    graph = small({"a": 3, "b": 3, "c": 3, "d": 1, "e": 2}, {"c": "a", "d": "ab", "e": "bcd"})
+    assert "No staged schedule" in ro.solve(graph, 9, "checkmate", solver=solver).message
+
+
+def test_every_solver_copes_with_mixed_magnitudes(solver):
+    for seed in range(25):
+        graph, budget = random_case(seed)
+        truth = staged_optimum(graph, budget)
+        result = ro.solve(graph, budget, "checkmate", solver=solver)
+        assert assert_consistent(graph, result, truth) == (truth < math.inf), seed
+
+
+@pytest.mark.parametrize("control", ["threads", "warm_start", "work_limit"])
+def test_a_control_is_honoured_or_refused(solver, control):
+    value = {"threads": 2, "warm_start": ro.solve("example:chain:4", 3).schedule, "work_limit": 5}[control]
+    model = ro.build_model("example:chain:4", 4, "checkmate")
+    if solver == "glpk":
+        with pytest.raises(ro.OptionError, match=control):
+            model.solve(solver, **{control: value})
+    else:
+        assert model.solve(solver, **{control: value}).cost == 11
+
+
+def test_a_misspelt_raw_option_is_an_error(solver):
+    with pytest.raises(ro.RematError):
+        ro.solve("example:chain:4", 4, "checkmate", solver=solver, options={"nosuchoption": 1})
+
+
+def test_a_wide_gap_keeps_the_bound_true(solver):
+    result = ro.solve("example:chain:6", 3, "checkmate", solver=solver, gap=0.6)
+    assert result.lower_bound <= staged_optimum(ro.examples.chain(6), 3) <= result.cost
+
+
+@pytest.mark.parametrize("name", OPEN_SOLVERS)
+def test_open_solvers_agree_on_unet(name, cli, tmp_path):
+    need_solver(name)
+    ro.write_graph(shared_graph("keras_unet"), tmp_path / "unet.json")
+    for share, cost in (("70%", 31925), ("45%", 33895)):
+        status, out, _ = cli("solve", tmp_path / "unet.json", "--budget", share, "--solver", name)
+        assert (status, "optimal" in out, f"{cost:,}" in out) == (0, True, True)
+
+
+@pytest.mark.parametrize("name", OPEN_SOLVERS)
+def test_running_out_of_time_proves_nothing(name):
+    need_solver(name)
+    result = ro.solve("example:chain:16", 5, "checkmate", solver=name, time_limit=1)
+    assert result.status in ("feasible", "no_solution")
+    assert "No staged" not in result.message
+
+
+@pytest.mark.parametrize("name", ["gurobi", "cplex", "xpress"])
+def test_a_licence_limit_is_a_plain_message(name):
+    need_solver(name)
+    with pytest.raises(ro.SolverError, match="licence of"):
+        ro.solve("example:chain:25", 26, "checkmate", solver=name)
+
+
+def test_auto_passes_over_licences_that_are_too_small():
+    result = ro.solve("example:chain:25", 26, "checkmate", solver="auto")
+    assert (result.status, result.cost) == ("optimal", 52)
+
+
+def test_a_missing_solver_says_how_to_install_it(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ro.SolverError, match="apt-get install coinor-cbc"):
+        ro.solve("example:chain:4", 100, solver="cbc")
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: "appsi_highs", lambda: SolverFactory("highs"), lambda: pyo.SolverFactory("highs")]
+)
+def test_other_pyomo_solvers_by_name_or_object(make):
+    result = ro.solve("example:chain:4", 4, "checkmate", solver=make(), time_limit=30)
+    assert (result.status, result.cost) == ("optimal", 11)
+
+
+def test_a_solver_with_unknown_options_loses_no_limit_silently():
+    class Stranger:
+        name = "stranger"
+
+        def available(self, exception_flag):
+            return True
+
+        def solve(self, model, **options):
+            return pyo.SolverFactory("appsi_highs").solve(model, **options)
+
+    with pytest.raises(ro.OptionError, match="time_limit"):
+        ro.solve("example:chain:4", 4, solver=Stranger(), time_limit=5)
+    with pytest.warns(UserWarning, match="time_limit"):
+        assert ro.solve("example:chain:4", 4, "checkmate", solver=Stranger()).cost == 11
+
+
+def test_highs_survives_a_change_of_threads():
+    assert [ro.solve("example:chain:4", 4, "checkmate", threads=n).cost for n in (2, 1, 2)] == [11] * 3
+
+
+def test_an_invalid_warm_start_is_refused():
+    with pytest.raises(ro.PlanError, match="over the budget"):
+        ro.solve("example:chain:4", 4, warm_start=ro.solve("example:chain:4", 6).schedule)
