@@ -50,3 +50,4 @@ def read_targets(targets: Path, graphs: Path, *tiers: str) -> list[Target]:
 def warm_up():
     """Load the kernels and the solver, so that no measurement pays for it."""
     ro.solve("example:chain:8", 4)
+    ro.solve("example:chain:8", 4, "search", work_limit=0.01)

@@ -7,6 +7,8 @@ import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_INNER = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, so threads run side by side."""
@@ -18,7 +20,12 @@ def inner(function: Function) -> Function:
 
     Without `_nrt=False` Numba counts references to every array of a tuple on each call.
     """
-    return _compile(function, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return _compile(function, **_INNER)
+
+
+def vectorised(function: Function) -> Function:
+    """Like `inner`, and free to reorder sums. Use it only where they are exact."""
+    return _compile(function, **_INNER, fastmath=True)
 
 
 def inlined(function: Function) -> Function:

@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 def _compiled():
     """Compile the kernels first, so that no test's time limit is spent on it."""
     ro.solve("example:chain:4", 3, time_limit=float("inf"))
+    ro.solve("example:chain:4", 3, "search", work_limit=0.01)
 
 
 @pytest.fixture

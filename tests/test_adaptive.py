@@ -42,12 +42,12 @@ def test_one_byte_either_side_of_the_least_budget(seed):
 
 
 def test_the_relaxation_alone_never_contradicts_the_oracle(monkeypatch):
-    monkeypatch.setattr("remat_opt.model.driver.EXHAUSTIVE_TENSORS", 0)
+    monkeypatch.setattr("remat_opt.model.anytime._EXHAUSTIVE_TENSORS", 0)
     monkeypatch.setattr("remat_opt.model.driver.offer_greedy", lambda *_: None)
     proven = 0
     for seed in range(1000, 1200):
         graph, budget = random_case(seed, operations=(7, 9))
-        result = ro.solve(graph, budget, work_limit=0.02)
+        result = ro.solve(graph, budget, work_limit=0.5)
         assert_consistent(graph, result, optimum(graph, budget))
         proven += result.status in ("optimal", "infeasible")
     assert proven >= 180

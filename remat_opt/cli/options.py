@@ -15,6 +15,7 @@ TimeLimit = Annotated[float | None, Option(metavar="SECONDS", help="For the whol
 Gap = Annotated[float | None, Option(metavar="G", help="The relative gap to prove. [default: 0.0001]")]
 Seed = Annotated[int | None, Option(metavar="N", help="The random seed.")]
 Threads = Annotated[int | None, Option(metavar="N", help="The most cores to use.")]
+WorkLimit = Annotated[float | None, Option(metavar="W", help="A repeatable limit, of about W seconds.")]
 Reorder = Annotated[bool, Option("--reorder", help="Let first runs leave the given order.")]
 Objective = Annotated[str, Option(metavar="time|energy", help="What to minimise.")]
 MaxSlowdown = Annotated[float | None, Option(metavar="X", help="The most time, as a multiple of the base.")]

@@ -22,6 +22,7 @@ def solve(
     gap: options.Gap = None,
     seed: options.Seed = None,
     threads: options.Threads = None,
+    work_limit: options.WorkLimit = None,
     reorder: options.Reorder = False,
     objective: options.Objective = "time",
     max_slowdown: options.MaxSlowdown = None,
@@ -46,6 +47,7 @@ def solve(
             gap=gap,
             seed=seed,
             threads=threads,
+            work_limit=work_limit,
             progress=progress,
         )
     _deliver(result, output, as_json)

@@ -13,10 +13,11 @@ from remat_opt.files import PathLike, replacing
 from remat_opt.formulations import Formulation
 from remat_opt.graph import Graph
 from remat_opt.model.driver import solve_formulation
-from remat_opt.model.methods import formulation_named
+from remat_opt.model.methods import FORMULATIONS, formulation_named
 from remat_opt.model.record import Progress
 from remat_opt.model.settings import Settings
 from remat_opt.model.sources import GraphSource, as_graph
+from remat_opt.model.standalone import solve_heuristically
 from remat_opt.model.workbench import Workbench
 from remat_opt.problem import Problem, make_rules
 from remat_opt.result import Result
@@ -176,7 +177,10 @@ def solve(
 def solve_problem(
     problem: Problem, method: str | Formulation | None, solver: object, settings: Settings, clock: Clock
 ) -> Result:
-    model = Model(problem, formulation_named(method or default_method(problem)))
+    method = method or default_method(problem)
+    if isinstance(method, str) and method not in FORMULATIONS:
+        return solve_heuristically(problem, method, solver, settings, clock)
+    model = Model(problem, formulation_named(method))
     return model._solve("highs" if solver is None else solver, settings, clock)
 
 

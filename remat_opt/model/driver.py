@@ -2,7 +2,8 @@
 
 from remat_opt.clock import Clock
 from remat_opt.errors import OptionError, PlanError
-from remat_opt.model.heuristics import EXHAUSTIVE_TENSORS, offer_greedy, settle_exhaustively
+from remat_opt.model.anytime import solve_anytime
+from remat_opt.model.heuristics import offer_greedy
 from remat_opt.model.infeasibility import explain_infeasibility
 from remat_opt.model.record import Record
 from remat_opt.model.rounds import Rounds
@@ -15,8 +16,6 @@ from remat_opt.schedule import Schedule
 from remat_opt.scheduling.runs import given_runs, schedule_from_runs, tidy
 from remat_opt.simulator import replay
 from remat_opt.solvers import Solver
-
-_ROUNDS_BEFORE_EXHAUSTIVE = 12
 
 
 def solve_formulation(bench: Workbench, solver_choice: object, settings: Settings, clock: Clock) -> Result:
@@ -64,20 +63,12 @@ def _work(rounds: Rounds) -> None:
     record, formulation, problem = rounds.record, rounds.formulation, rounds.problem
     if not rounds.customised and formulation.bound_class is not None:
         record.offer(schedule_from_runs(problem, given_runs(problem)), "given order")
-    if formulation.is_relaxation and not record.closed:
+    if record.closed:
+        return
+    if formulation.is_relaxation:
         record.offer(rounds.hint, "warm start")
         offer_greedy(record, formulation, None, "greedy")
-    may_exhaust = formulation.is_relaxation and len(problem.graph) <= EXHAUSTIVE_TENSORS
-    while not record.clock.expired:
-        if not rounds.done:
+        solve_anytime(rounds)
+    else:
+        while not rounds.done and not record.clock.expired:
             rounds.advance()
-        if (
-            may_exhaust
-            and not record.clock.expired
-            and (rounds.done or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE)
-        ):
-            may_exhaust = False
-            if settle_exhaustively(record, recompute=formulation.recomputes, paging=formulation.pages):
-                return
-        if rounds.done:
-            return

@@ -8,7 +8,6 @@ from remat_opt.scheduling.greedy import evict_greedily
 from remat_opt.scheduling.runs import schedule_from_runs
 from remat_opt.search.exhaustive import search_exhaustively
 
-EXHAUSTIVE_TENSORS = 40
 _EXHAUSTIVE_STATES = 150_000
 
 

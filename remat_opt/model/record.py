@@ -77,6 +77,11 @@ class Record:
                     self.bound = bound
                     self._announce()
 
+    def seal(self) -> None:
+        """Let a thread that outlives the solve report nothing more."""
+        with self._lock:
+            self._progress = None
+
     def _credible(self, bound: float) -> float:
         """The simulator outranks the solver: a bound clearly above a valid schedule was wrong."""
         return min(bound, self.cost) if bound <= self.cost * (1 + 1e-6) else self.problem.base_cost

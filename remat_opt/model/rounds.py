@@ -2,20 +2,24 @@
 
 import math
 import time
+from collections import deque
 from typing import Any
 
 from remat_opt.clock import OutOfTime, enforcing
+from remat_opt.graph import Ints
 from remat_opt.model.heuristics import offer_greedy
 from remat_opt.model.record import Record
 from remat_opt.model.settings import Settings
 from remat_opt.model.workbench import Workbench
+from remat_opt.problem import relative_gap
 from remat_opt.schedule import Schedule
 from remat_opt.scheduling.runs import runs_of, tidy
 from remat_opt.simulator import Replay, replay
 from remat_opt.solvers import Outcome, Request, Solver
 
-_FIRST_SLICE_SECONDS = 2.0
+_FIRST_SLICE = 1.0  # in seconds, or in units of work
 _NODES_PER_WORK = 200
+_ROWS_PER_WORK = 10_000
 
 
 class Rounds:
@@ -30,7 +34,10 @@ class Rounds:
         self.count = 0
         self.latest: Replay | None = None  # of the last decoded solution
         self.hint: Schedule | None = None  # a warm start that is not on the record
-        self._slice = _FIRST_SLICE_SECONDS
+        self.seeds: deque[Ints] = deque(maxlen=1)  # the latest decoded runs, for the search to start from
+        self.work = 0.0  # a repeatable measure of the effort so far
+        self._slice = _FIRST_SLICE
+        self._hurried = False  # a round ran out of its slice, so the next ones settle for a wider gap
         self._stats: dict[str, Any] = {"build_seconds": 0.0, "solve_seconds": 0.0}
 
     def advance(self) -> None:
@@ -45,6 +52,9 @@ class Rounds:
         return {**self._stats, "rounds": self.count, **own}
 
     def _advance(self) -> None:
+        if self.count and self._cannot_improve():
+            self.done = True
+            return
         started = time.monotonic()
         block = self.bench.block
         block.seed = self.settings.seed or 0
@@ -54,6 +64,9 @@ class Rounds:
         started = self._clock_in("build_seconds", started)
         outcome = self.solver.solve(block, request)
         self.count += 1
+        self.work += (
+            0.01 + self._stats["constraints"] / _ROWS_PER_WORK + (0 if outcome.finished else self._slice)
+        )
         started = self._clock_in("solve_seconds", started)
 
         self.latest = self._take_solution(block) if outcome.has_solution else None
@@ -66,18 +79,33 @@ class Rounds:
         with self.bench.rewriting():
             refined = self.formulation.refine(block, self.problem, self.latest)
         self._clock_in("build_seconds", started)
-        self.done = not refined and not self._wants_longer(outcome)
+        self.done = not self._plan_next(refined, outcome, request)
 
     def _cannot_improve(self) -> bool:
         bound = self.record.given_order_bound
         return bound == math.inf or self.record.within_gap(bound)
 
-    def _wants_longer(self, outcome: Outcome) -> bool:
-        """Whether the same model is worth another, longer call."""
-        if outcome.finished or not self.formulation.is_relaxation or self._slice > 1e6:
-            return False
-        self._slice *= 3
-        return True
+    def _plan_next(self, refined: bool, outcome: Outcome, request: Request) -> bool:
+        """Whether another round is worth it: on a refined model, or on the same one with more care."""
+        if not self.formulation.is_relaxation:
+            return refined
+        if not outcome.finished:
+            self._slice *= 1.4 if refined else 3
+        self._hurried = refined and (self._hurried or not outcome.finished)
+        return refined or (request.gap > self._final_gap if outcome.finished else self._slice < 1e6)
+
+    @property
+    def _final_gap(self) -> float:
+        return self.settings.wanted_gap / 2  # leaves the other half for repairs and rounding
+
+    def _gap(self) -> float:
+        """While the model is still too coarse, proving its optimum to the last digit is wasted."""
+        record = self.record
+        if self._slice == _FIRST_SLICE:
+            return self._final_gap / 10  # it is quick so far, and the last digits come cheap
+        if not self._hurried or record.best is None:
+            return self._final_gap
+        return max(self._final_gap, min(relative_gap(record.cost, record.given_order_bound) / 6, 0.002))
 
     def _warm_start(self, block: Any) -> bool:
         best = self.record.best
@@ -94,11 +122,14 @@ class Rounds:
             nodes = max(1, min(int(work * time_share * _NODES_PER_WORK), 2**30))
         elif self.formulation.is_relaxation:
             seconds = min(seconds, self._slice)
+        threads = settings.threads
+        if threads and self.formulation.is_relaxation:
+            threads = max(1, threads - 1)  # one is the search's
         return Request(
             clock=clock,
             seconds=seconds,
-            gap=settings.wanted_gap / 2,  # leaves the other half for repairs and rounding
-            threads=settings.threads if self.solver.honours("threads") else None,
+            gap=self._gap(),
+            threads=threads if self.solver.honours("threads") else None,
             seed=settings.seed,
             nodes=nodes,
             warm_start=warm_start,
@@ -117,6 +148,7 @@ class Rounds:
         self.record.offer(tidy(self.problem, schedule) if judged._complete else schedule, name)
         if judged._complete and not judged.valid and self.formulation.is_relaxation:
             program = runs_of(self.problem, schedule)
+            self.seeds.append(program)
             offer_greedy(self.record, self.formulation, program, f"{name}+greedy")
         return judged
 

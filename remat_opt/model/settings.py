@@ -1,6 +1,7 @@
 """The limits and choices of one solve."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,13 @@ class Settings:
         if self.time_limit is not None:
             return self.time_limit
         return DEFAULT_TIME_LIMIT if self.work_limit is None else math.inf
+
+    @property
+    def cores(self) -> int:
+        """How many threads may work side by side. A repeatable solve takes turns on one."""
+        if self.work_limit is not None:
+            return 1
+        return self.threads or min(2, os.cpu_count() or 1)
 
     @property
     def wanted_gap(self) -> float:

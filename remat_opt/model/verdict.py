@@ -21,6 +21,7 @@ class Claims(NamedTuple):
 
 
 def conclude(record: Record, claims: Claims, stats: Mapping[str, Any]) -> Result:
+    record.seal()
     problem, best = record.problem, record.best
     bound_class = "any-order" if problem.rules.reorder else claims.bound_class or "given-order"
     status, message = _without_plan(record, claims) if best is None else _with_plan(record, claims)
@@ -75,7 +76,9 @@ def _without_plan(record: Record, claims: Claims) -> tuple[Status, str]:
         reached += f" That schedule breaks another limit. {record.lowest.message}"
 
     if record.bound < math.inf:
-        remedy = "Allow more time or RAM" if record.clock.expired else "Allow more RAM, or try another method"
+        remedy = "Allow more RAM or time" + (
+            "" if problem.rules.reorder else ", or try reorder=True (--reorder)"
+        )
         return "no_solution", f"No schedule that fits in {limits} was found. {reached} {remedy}."
     if claims.customised:
         return "no_solution", f"No staged schedule fits in {limits} under the changes made to the model."
