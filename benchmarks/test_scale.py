@@ -47,8 +47,8 @@ def test_ten_llama_steps(targets, once, report):
         lambda: alone(partial(end_to_end, row.graph(), 10), row.budget, 60)
     )
     report(
-        f"ten Llama steps, {nodes:,} nodes: {result.status}, overhead {result.overhead:.3%}, gap {result.gap:.3%}, "
-        f"first plan after {first:.2f} s, done in {seconds:.1f} s and {peak:.0f} MB"
+        f"ten Llama steps, {nodes:,} nodes: {result.status}, overhead {result.overhead:.3%}, "
+        f"gap {result.gap:.3%}, first plan after {first:.2f} s, done in {seconds:.1f} s and {peak:.0f} MB"
     )
     assert result.overhead <= 0.01
 

@@ -3,5 +3,7 @@
 from remat_opt.formulations.adaptive import Adaptive
 from remat_opt.formulations.base import Formulation
 from remat_opt.formulations.checkmate import Checkmate
+from remat_opt.formulations.offload import AdaptiveOffload, Offload
+from remat_opt.formulations.rounding import Rounding
 
-__all__ = ["Adaptive", "Checkmate", "Formulation"]
+__all__ = ["Adaptive", "AdaptiveOffload", "Checkmate", "Formulation", "Offload", "Rounding"]

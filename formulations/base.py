@@ -30,6 +30,8 @@ class Formulation(ABC):
     bound_class: ClassVar[str | None] = None
     # A relaxation is rewritten as it is solved, gets help from heuristics, and takes no user constraints.
     is_relaxation: ClassVar[bool] = False
+    # False where decoding does more than read the solution, and so could break a user's constraint.
+    takes_constraints: ClassVar[bool] = True
 
     @property
     def pages(self) -> bool:
@@ -61,6 +63,9 @@ class Formulation(ABC):
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
         """Change the block, given the replay of its last solution, if any. False if nothing changed."""
         return False
+
+    def restart(self, block: pyo.Block) -> None:  # noqa: B027
+        """Forget an earlier solve. By now the block has this one's `seed` and `clock`."""
 
     def next_round(self, block: pyo.Block) -> Round:
         return Round()

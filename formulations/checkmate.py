@@ -27,6 +27,7 @@ class Checkmate(Formulation):
     perturbation: scale each cost by a random factor within 1 +- this, to break ties. It voids the bound.
     perturbation_seed: the seed of those factors.
     first_solve_within: a schedule. A short first solve keeps no tensor that it does not keep.
+    max_operations: refuse a larger graph; None lifts the limit.
     """
 
     name: ClassVar[str] = "checkmate"
@@ -36,6 +37,7 @@ class Checkmate(Formulation):
     perturbation: float = 0.0
     perturbation_seed: int = 0
     first_solve_within: Schedule | None = None
+    max_operations: int | None = staged.MAX_OPERATIONS
 
     def __post_init__(self) -> None:
         if self.stage_rule not in _STAGE_RULES:
@@ -48,6 +50,8 @@ class Checkmate(Formulation):
             )
 
     def check(self, problem: Problem) -> None:
+        adaptive_form = "adaptive-offload" if self.pages else "adaptive"
+        staged.require_size(problem, self.name, self.max_operations, adaptive_form)
         super().check(problem)
         if self.stage_rule != "frontier" and not problem.rules.reorder:
             raise OptionError(f"The stage rule {self.stage_rule!r} moves first runs. Pass reorder=True.")

@@ -11,6 +11,7 @@ from itertools import pairwise
 import pyomo.environ as pyo
 
 from remat_opt.clock import check_time
+from remat_opt.errors import OptionError
 from remat_opt.formulations.groups import (
     Amount,
     Pair,
@@ -28,6 +29,19 @@ from remat_opt.formulations.groups import (
 )
 from remat_opt.problem import Problem
 from remat_opt.scheduling.stages import Stage, empty_stages, last_uses
+from remat_opt.units import require_number
+
+MAX_OPERATIONS = 400
+
+
+def require_size(problem: Problem, name: str, limit: int | None, adaptive_form: str) -> None:
+    require_number("max_operations", limit, least=1, whole=True)
+    count = problem.operation_count
+    if limit is not None and count > limit:
+        raise OptionError(
+            f"{name!r} would need about {3 * count**2:,} variables for {count:,} operations; its limit is "
+            f"{limit:,}. Use {adaptive_form!r}, or lift the limit with its option max_operations=None."
+        )
 
 
 @dataclass(frozen=True)

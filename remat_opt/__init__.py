@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from remat_opt.graph import Graph, Node
     from remat_opt.io import read_graph, write_graph
     from remat_opt.model.api import Model, build_model, solve
+    from remat_opt.model.extremes import LargestBatch, LeastMemory, max_batch, min_memory
     from remat_opt.model.judge import simulate
     from remat_opt.model.record import Progress
     from remat_opt.result import Result, read_plan
@@ -36,6 +37,8 @@ __all__ = [
     "FileError",
     "Graph",
     "GraphError",
+    "LargestBatch",
+    "LeastMemory",
     "Model",
     "Node",
     "OptionError",
@@ -51,6 +54,8 @@ __all__ = [
     "build_model",
     "examples",
     "formulations",
+    "max_batch",
+    "min_memory",
     "read_graph",
     "read_plan",
     "simulate",
@@ -64,6 +69,7 @@ _HOMES = {
     "graph": ["Graph", "Node"],
     "io": ["read_graph", "write_graph"],
     "model.api": ["Model", "build_model", "solve"],
+    "model.extremes": ["LargestBatch", "LeastMemory", "max_batch", "min_memory"],
     "model.judge": ["simulate"],
     "model.record": ["Progress"],
     "result": ["Result", "read_plan"],

@@ -43,7 +43,7 @@ def test_one_byte_either_side_of_the_least_budget(seed):
 
 def test_the_relaxation_alone_never_contradicts_the_oracle(monkeypatch):
     monkeypatch.setattr("remat_opt.model.anytime._EXHAUSTIVE_TENSORS", 0)
-    monkeypatch.setattr("remat_opt.model.driver.offer_greedy", lambda *_: None)
+    monkeypatch.setattr("remat_opt.model.driver.offer_greedy", lambda *_, **__: None)
     proven = 0
     for seed in range(1000, 1200):
         graph, budget = random_case(seed, operations=(7, 9))

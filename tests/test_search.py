@@ -100,7 +100,8 @@ def test_depth_is_no_limit():
 @pytest.mark.parametrize("method", ["adaptive", "search"])
 def test_a_seed_and_a_work_limit_give_one_plan_in_every_process(method):
     def plan(hash_seed):
-        command = f"-m remat_opt solve example:resnet50 --budget 28% --json --seed 3 --work-limit 1 --method {method}"
+        command = "-m remat_opt solve example:resnet50 --budget 28% --json --seed 3 --work-limit 1.5"
+        command += f" --method {method}"
         environment = {**os.environ, "PYTHONHASHSEED": hash_seed}
         return json.loads(subprocess.check_output([sys.executable, *command.split()], env=environment))
 

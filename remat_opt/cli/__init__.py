@@ -18,7 +18,14 @@ BAD_INPUT = 2
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (planning.solve, inspecting.check, inspecting.info, inspecting.solvers):
+for command in (
+    planning.solve,
+    planning.min_memory,
+    planning.max_batch,
+    inspecting.check,
+    inspecting.info,
+    inspecting.solvers,
+):
     app.command()(command)
 
 

@@ -19,5 +19,21 @@ WorkLimit = Annotated[float | None, Option(metavar="W", help="A repeatable limit
 Reorder = Annotated[bool, Option("--reorder", help="Let first runs leave the given order.")]
 Objective = Annotated[str, Option(metavar="time|energy", help="What to minimise.")]
 MaxSlowdown = Annotated[float | None, Option(metavar="X", help="The most time, as a multiple of the base.")]
+MaxOverhead = Annotated[float | None, Option(metavar="X", help="The most extra time: 0.1 is 10%.")]
+MethodOptions = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="An option of the method, as in paging=false."),
+]
+Storage = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Page to nvme, pcie, cortex-m0, cortex-m4, raspberry-pi-4 or jetson-tx2."),
+]
+StorageCapacity = Annotated[str | None, Option(metavar="SIZE", help="The most that the storage holds.")]
+SecondsPerCost = Annotated[
+    float | None, Option(metavar="S", help="The length of one unit of cost_cpu, for --storage. [default: 1]")
+]
+Overlap = Annotated[
+    bool | None, Option("--overlap/--no-overlap", help="Transfers take no time. [default: under energy]")
+]
 PlanOutput = Annotated[Path | None, Option("--output", metavar="PLAN", help="Write the plan here.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

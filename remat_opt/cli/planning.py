@@ -1,13 +1,15 @@
 """Commands that make a plan."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_fields, print_json
+from remat_opt.cli.parsing import method_from, storage_from
 from remat_opt.files import require_writable
+from remat_opt.units import format_bytes
 
 if TYPE_CHECKING:
     from remat_opt.result import Result
@@ -26,23 +28,30 @@ def solve(
     reorder: options.Reorder = False,
     objective: options.Objective = "time",
     max_slowdown: options.MaxSlowdown = None,
+    storage: options.Storage = None,
+    storage_capacity: options.StorageCapacity = None,
+    seconds_per_cost: options.SecondsPerCost = None,
+    overlap: options.Overlap = None,
+    method_options: options.MethodOptions = None,
     output: options.PlanOutput = None,
     as_json: options.Json = False,
 ) -> None:
     """Find the cheapest schedule that fits a budget."""
-    if output is not None:
-        require_writable(output)
+    _check_output(output)
     from remat_opt.model import api
 
+    device = storage_from(storage, storage_capacity, seconds_per_cost)
     with live_progress() as progress:
         result = api.solve(
             graph,
             budget,
-            method,
+            method_from(method, method_options, device),
             solver=solver,
             reorder=reorder,
             objective=objective,
             max_slowdown=max_slowdown,
+            storage=device,
+            overlap=overlap,
             time_limit=time_limit,
             gap=gap,
             seed=seed,
@@ -53,11 +62,118 @@ def solve(
     _deliver(result, output, as_json)
 
 
-def _deliver(result: "Result", output: Path | None, as_json: bool) -> None:
+def min_memory(
+    graph: options.GraphArgument,
+    max_overhead: options.MaxOverhead = None,
+    method: options.Method = None,
+    solver: options.Solver = None,
+    time_limit: options.TimeLimit = None,
+    gap: Annotated[
+        float | None, typer.Option(metavar="G", help="The relative gap on the peak. [default: 0]")
+    ] = None,
+    seed: options.Seed = None,
+    reorder: options.Reorder = False,
+    storage: options.Storage = None,
+    storage_capacity: options.StorageCapacity = None,
+    seconds_per_cost: options.SecondsPerCost = None,
+    method_options: options.MethodOptions = None,
+    output: options.PlanOutput = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the lowest peak at which a graph runs."""
+    _check_output(output)
+    from remat_opt.model import extremes
+
+    device = storage_from(storage, storage_capacity, seconds_per_cost)
+    with live_progress():
+        answer = extremes.min_memory(
+            graph,
+            max_overhead,
+            method=method_from(method, method_options, device),
+            solver=solver,
+            reorder=reorder,
+            storage=device,
+            time_limit=time_limit,
+            gap=gap,
+            seed=seed,
+        )
+    peak, bound = format_bytes(answer.peak_ram), format_bytes(answer.peak_bound)
+    headline = f"{peak}, {answer.status}; none peaks below {bound}"
+    figures = {"status": answer.status, "peak_ram": answer.peak_ram, "peak_bound": answer.peak_bound}
+    _deliver(answer.plan, output, as_json, ("least memory", headline), figures)
+
+
+def max_batch(
+    graph: options.GraphArgument,
+    budget: options.Budget,
+    batch_size: Annotated[
+        int, typer.Option(metavar="N", help="The batch that the graph was measured at.")
+    ] = 1,
+    max_overhead: options.MaxOverhead = None,
+    method: options.Method = None,
+    solver: options.Solver = None,
+    time_limit: options.TimeLimit = None,
+    seed: options.Seed = None,
+    reorder: options.Reorder = False,
+    storage: options.Storage = None,
+    storage_capacity: options.StorageCapacity = None,
+    seconds_per_cost: options.SecondsPerCost = None,
+    method_options: options.MethodOptions = None,
+    output: options.PlanOutput = None,
+    graph_output: Annotated[
+        Path | None,
+        typer.Option(metavar="GRAPH", help="Write the graph at that batch, which the plan is for."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the largest batch that fits, by default for one extra forward pass."""
+    _check_output(output)
+    _check_output(graph_output)
+    from remat_opt.io import write_graph
+    from remat_opt.model import extremes
+
+    device = storage_from(storage, storage_capacity, seconds_per_cost)
+    with live_progress():
+        answer = extremes.max_batch(
+            graph,
+            budget,
+            batch_size,
+            max_overhead=max_overhead,
+            method=method_from(method, method_options, device),
+            solver=solver,
+            reorder=reorder,
+            storage=device,
+            time_limit=time_limit,
+            seed=seed,
+        )
+    if graph_output is not None:
+        write_graph(answer.graph, graph_output)
+    headline = (
+        f"{answer.batch_size}, {answer.status}; none fits above {answer.batch_bound}, "
+        f"and {answer.plain_batch_size} with nothing recomputed"
+    )
+    names = ("status", "batch_size", "batch_bound", "plain_batch_size", "gain")
+    _deliver(
+        answer.plan, output, as_json, ("largest batch", headline), {n: getattr(answer, n) for n in names}
+    )
+
+
+def _check_output(output: Path | None) -> None:
     if output is not None:
-        result.save(output)
+        require_writable(output)
+
+
+def _deliver(
+    plan: "Result",
+    output: Path | None,
+    as_json: bool,
+    headline: tuple[str, str] | None = None,
+    figures: dict[str, object] | None = None,
+) -> None:
+    if output is not None:
+        plan.save(output)
     if as_json:
-        print_json(result.to_dict())
+        print_json(plan.to_dict() if figures is None else {**figures, "plan": plan.to_dict()})
     else:
-        print_fields(result._summary())
-    raise typer.Exit(1 if result.schedule is None else 0)
+        print_fields([headline, *plan._summary()] if headline else plan._summary())
+    raise typer.Exit(1 if plan.schedule is None else 0)

@@ -20,7 +20,7 @@ def solve_anytime(rounds: Rounds) -> None:
     record, settings = rounds.record, rounds.settings
     seed = settings.seed or 0
     search = Search(record, seed, seeds=rounds.seeds)
-    if rounds.formulation.pages:  # the search does not page
+    if rounds.formulation.pages or not rounds.formulation.recomputes:  # the search only recomputes
         _refine(rounds, None)
     elif settings.cores == 1:
         if _refine(rounds, search):
@@ -33,7 +33,7 @@ def solve_anytime(rounds: Rounds) -> None:
 
 def _refine(rounds: Rounds, taking_turns: Search | None) -> bool:
     """Run rounds for as long as they can help. Returns whether a search may still find more."""
-    record, formulation = rounds.record, rounds.formulation
+    record = rounds.record
     may_exhaust = len(rounds.problem.graph) <= _EXHAUSTIVE_TENSORS
     while not record.clock.expired and not rounds.done and _work_left(rounds, taking_turns) > 0:
         started = time.monotonic()
@@ -44,7 +44,7 @@ def _refine(rounds: Rounds, taking_turns: Search | None) -> bool:
             and (rounds.done or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE)
         ):
             may_exhaust = False
-            if settle_exhaustively(record, recompute=formulation.recomputes, paging=formulation.pages):
+            if settle_exhaustively(record, **rounds.allowed):
                 return False
         if taking_turns is not None and rounds.work > _HEAD_START_WORK:
             repeatable = rounds.settings.work_limit is not None

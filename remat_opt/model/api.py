@@ -13,7 +13,7 @@ from remat_opt.files import PathLike, replacing
 from remat_opt.formulations import Formulation
 from remat_opt.graph import Graph
 from remat_opt.model.driver import solve_formulation
-from remat_opt.model.methods import FORMULATIONS, formulation_named
+from remat_opt.model.methods import FORMULATIONS, default_method, formulation_named
 from remat_opt.model.record import Progress
 from remat_opt.model.settings import Settings
 from remat_opt.model.sources import GraphSource, as_graph
@@ -31,7 +31,7 @@ class Model:
     """A formulation of one graph and budget. `build_model` makes it."""
 
     def __init__(self, problem: Problem, formulation: Formulation) -> None:
-        if problem.rules.storage is not None and not formulation.pages:
+        if problem.rules.storage is not None and not (formulation.pages or hasattr(formulation, "paging")):
             raise OptionError(
                 f"{formulation.name!r} does not page, so it has no use for a storage. Use an offload form."
             )
@@ -135,7 +135,7 @@ def build_model(
     overlap: whether transfers run beside compute and so take no time; by default only under `energy`.
     """
     problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap)
-    return Model(problem, formulation_named(formulation or default_method(problem)))
+    return Model(problem, formulation_named(formulation or default_method(problem.rules.storage)))
 
 
 def solve(
@@ -177,7 +177,7 @@ def solve(
 def solve_problem(
     problem: Problem, method: str | Formulation | None, solver: object, settings: Settings, clock: Clock
 ) -> Result:
-    method = method or default_method(problem)
+    method = method or default_method(problem.rules.storage)
     if isinstance(method, str) and method not in FORMULATIONS:
         return solve_heuristically(problem, method, solver, settings, clock)
     model = Model(problem, formulation_named(method))
@@ -189,7 +189,3 @@ def pose(graph: GraphSource, budget: Budget, *rules: Any) -> Problem:
     problem = Problem(graph, graph.budget_bytes(budget), make_rules(*rules))
     _ = problem.prices  # missing cost data is refused here, not in the middle of a solve
     return problem
-
-
-def default_method(problem: Problem) -> str:
-    return "adaptive" if problem.rules.storage is None else "adaptive-offload"

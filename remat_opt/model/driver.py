@@ -5,7 +5,6 @@ from remat_opt.errors import OptionError, PlanError
 from remat_opt.model.anytime import solve_anytime
 from remat_opt.model.heuristics import offer_greedy
 from remat_opt.model.infeasibility import explain_infeasibility
-from remat_opt.model.record import Record
 from remat_opt.model.rounds import Rounds
 from remat_opt.model.settings import Settings
 from remat_opt.model.verdict import Claims, conclude
@@ -13,7 +12,7 @@ from remat_opt.model.workbench import Workbench
 from remat_opt.problem import Problem
 from remat_opt.result import Result
 from remat_opt.schedule import Schedule
-from remat_opt.scheduling.runs import given_runs, schedule_from_runs, tidy
+from remat_opt.scheduling.runs import given_runs, runs_of, schedule_from_runs, tidy
 from remat_opt.simulator import replay
 from remat_opt.solvers import Solver
 
@@ -22,14 +21,14 @@ def solve_formulation(bench: Workbench, solver_choice: object, settings: Setting
     problem, formulation = bench.problem, bench.formulation
     solver = Solver(solver_choice)
     solver.require(settings.explicit_controls, settings.options or {})
-    record = Record(problem, clock, settings.wanted_gap, settings.progress)
+    record = settings.new_record(problem, clock)
     rounds = Rounds(bench, solver, settings, record)
-    if rounds.customised and formulation.is_relaxation:
+    if rounds.customised and (formulation.is_relaxation or not formulation.takes_constraints):
         raise OptionError(
-            f"The Pyomo model of {formulation.name!r} is a relaxation, rewritten as it is solved, so it "
+            f"The Pyomo model of {formulation.name!r} is a relaxation that heuristics complete, so it "
             "cannot be changed. Add constraints to a full model: build_model(..., formulation='checkmate')."
         )
-    rounds.hint = read_warm_start(problem, settings)
+    rounds.hint = read_warm_start(problem, settings, **rounds.allowed)
     reason = explain_infeasibility(problem, may_evict_run_once=formulation.pages)
     try:
         if reason is None:
@@ -47,7 +46,9 @@ def solve_formulation(bench: Workbench, solver_choice: object, settings: Setting
     return conclude(record, claims, rounds.stats())
 
 
-def read_warm_start(problem: Problem, settings: Settings) -> Schedule | None:
+def read_warm_start(
+    problem: Problem, settings: Settings, *, recompute: bool = True, paging: bool = False
+) -> Schedule | None:
     if settings.warm_start is None:
         return None
     schedule = (
@@ -56,7 +57,13 @@ def read_warm_start(problem: Problem, settings: Settings) -> Schedule | None:
     judged = replay(problem, schedule)
     if not judged.valid:
         raise PlanError(f"The warm start is not valid here. {judged.message} Give one that fits, or none.")
-    return tidy(problem, schedule)
+    schedule = tidy(problem, schedule)
+    runs, count = runs_of(problem, schedule), problem.operation_count
+    if (not paging and (runs >= count).any()) or (not recompute and (runs < count).sum() > count):
+        raise PlanError(
+            "The warm start pages or recomputes, and this method does not. Give one that does not."
+        )
+    return schedule
 
 
 def _work(rounds: Rounds) -> None:
@@ -67,7 +74,7 @@ def _work(rounds: Rounds) -> None:
         return
     if formulation.is_relaxation:
         record.offer(rounds.hint, "warm start")
-        offer_greedy(record, formulation, None, "greedy")
+        offer_greedy(record, None, "greedy", **rounds.allowed)
         solve_anytime(rounds)
     else:
         while not rounds.done and not record.clock.expired:

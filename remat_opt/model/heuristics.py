@@ -1,7 +1,6 @@
 """The help that a relaxation gets from methods that need no solver."""
 
 from remat_opt.clock import OutOfTime, enforcing
-from remat_opt.formulations import Formulation
 from remat_opt.graph import Ints
 from remat_opt.model.record import Record
 from remat_opt.scheduling.greedy import evict_greedily
@@ -11,19 +10,19 @@ from remat_opt.search.exhaustive import search_exhaustively
 _EXHAUSTIVE_STATES = 150_000
 
 
-def offer_greedy(record: Record, formulation: Formulation, program: Ints | None, found_by: str) -> None:
-    """Make `program`, or the given order, fit by each kind of eviction that the formulation allows."""
-    ways = [(formulation.recomputes, formulation.pages, True)]
-    if formulation.recomputes:
-        ways.append((True, formulation.pages, False))
-    if formulation.recomputes and formulation.pages:  # either alone may keep a limit that the mix breaks
-        ways += [(False, True, True), (True, False, True)]
-    for recompute, paging, look_back in ways:
-        schedule = evict_greedily(
-            record.problem, program, recompute=recompute, paging=paging, look_back=look_back
-        )
-        record.offer(schedule, found_by)
-        if record.clock.expired:
+def offer_greedy(
+    record: Record, program: Ints | None, found_by: str, *, recompute: bool = True, paging: bool = False
+) -> None:
+    """Make `program`, or the given order, fit by each kind of eviction that is allowed."""
+    ways: list[dict[str, bool]] = [{}]
+    if recompute:
+        ways += [{"look_back": False}, {"forward_only": True}]
+    if recompute and paging:  # either alone may keep a limit that the mix breaks
+        ways += [{"recompute": False}, {"paging": False}]
+    for way in ways:
+        options = {"recompute": recompute, "paging": paging, **way}
+        record.offer(evict_greedily(record.problem, program, **options), found_by)
+        if record.clock.expired and record.best is not None:
             return
 
 

@@ -27,7 +27,13 @@ class Record:
     """Only a schedule that the simulator accepts gets in. It stops the clock once the gap is closed."""
 
     def __init__(
-        self, problem: Problem, clock: Clock, gap: float, progress: Callable[[Progress], object] | None = None
+        self,
+        problem: Problem,
+        clock: Clock,
+        gap: float,
+        progress: Callable[[Progress], object] | None,
+        *,
+        first_plan_only: bool,
     ) -> None:
         self.problem, self.clock, self.gap = problem, clock, gap
         self.best: Replay | None = None
@@ -35,7 +41,7 @@ class Record:
         self.lowest: Replay | None = None  # the lowest peak among the schedules that do not fit
         self.bound: float = problem.base_cost  # infinite once no schedule of the class can exist
         self.given_order_bound: float = problem.base_cost  # differs under `reorder`
-        self._progress = progress
+        self._progress, self._first_plan_only = progress, first_plan_only
         self._lock = threading.RLock()
         self._cost_step = _cost_step(problem)
 
@@ -69,6 +75,8 @@ class Record:
             bound -= _SOLVER_ERROR * abs(bound)
             if self._cost_step:
                 bound = math.ceil(bound / self._cost_step - 1e-6) * self._cost_step
+        if self.problem.rules.objective == "time" and bound > self.problem.time_cap:
+            bound = math.inf  # even the quickest schedule is too slow
         with self._lock:
             self.given_order_bound = max(self.given_order_bound, bound)
             if not self.problem.rules.reorder or (any_order and bound == math.inf):
@@ -87,7 +95,7 @@ class Record:
         return min(bound, self.cost) if bound <= self.cost * (1 + 1e-6) else self.problem.base_cost
 
     def _announce(self) -> None:
-        if self.closed:
+        if self.closed or (self._first_plan_only and self.best is not None):
             self.clock.settle()
         if self._progress is not None:
             cost, bound = (None if value == math.inf else value for value in (self.cost, self.bound))

@@ -18,7 +18,7 @@ from remat_opt.simulator import Replay, replay
 from remat_opt.solvers import Outcome, Request, Solver
 
 _FIRST_SLICE = 1.0  # in seconds, or in units of work
-_NODES_PER_WORK = 200
+_NODES_PER_WORK = 30
 _ROWS_PER_WORK = 10_000
 
 
@@ -30,6 +30,7 @@ class Rounds:
         self.formulation, self.problem = bench.formulation, bench.problem
         changed_constraints, self.changed_objective = bench.user_changes()
         self.customised = changed_constraints or self.changed_objective
+        self.allowed = {"recompute": self.formulation.recomputes, "paging": self.formulation.pages}
         self.done = False
         self.count = 0
         self.latest: Replay | None = None  # of the last decoded solution
@@ -57,7 +58,10 @@ class Rounds:
             return
         started = time.monotonic()
         block = self.bench.block
-        block.seed = self.settings.seed or 0
+        if self.count == 0:
+            block.seed, block.clock = self.settings.seed or 0, self.record.clock
+            with self.bench.rewriting():
+                self.formulation.restart(block)
         plan = self.formulation.next_round(block)
         request = self._request(plan.time_share, self._warm_start(block))
         self._stats.update(variables=block.nvariables(), constraints=block.nconstraints())
@@ -96,7 +100,7 @@ class Rounds:
 
     @property
     def _final_gap(self) -> float:
-        return self.settings.wanted_gap / 2  # leaves the other half for repairs and rounding
+        return self.record.gap / 2  # leaves the other half for repairs and rounding
 
     def _gap(self) -> float:
         """While the model is still too coarse, proving its optimum to the last digit is wasted."""
@@ -149,7 +153,7 @@ class Rounds:
         if judged._complete and not judged.valid and self.formulation.is_relaxation:
             program = runs_of(self.problem, schedule)
             self.seeds.append(program)
-            offer_greedy(self.record, self.formulation, program, f"{name}+greedy")
+            offer_greedy(self.record, program, f"{name}+greedy", **self.allowed)
         return judged
 
     def _clock_in(self, account: str, since: float) -> float:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from remat_opt.clock import Clock
 from remat_opt.errors import OptionError
-from remat_opt.model.record import Progress
+from remat_opt.model.record import Progress, Record
+from remat_opt.problem import Problem
 from remat_opt.units import require_number
 
 DEFAULT_TIME_LIMIT = 60.0
@@ -26,6 +28,7 @@ class Settings:
     warm_start: Iterable[Sequence[Any]] | None = None
     options: Mapping[str, Any] | None = None
     progress: Callable[[Progress], object] | None = None
+    first_plan_only: bool = False  # any plan that fits will do
 
     def __post_init__(self) -> None:
         require_number("time_limit", self.time_limit, least=0)
@@ -44,6 +47,10 @@ class Settings:
         if not (self.progress is None or callable(self.progress)):
             raise OptionError(f"progress is {self.progress!r}. Give a function of one argument.")
 
+    def new_record(self, problem: Problem, clock: Clock) -> Record:
+        gap = DEFAULT_GAP if self.gap is None else self.gap
+        return Record(problem, clock, gap, self.progress, first_plan_only=self.first_plan_only)
+
     @property
     def seconds(self) -> float:
         if self.time_limit is not None:
@@ -56,10 +63,6 @@ class Settings:
         if self.work_limit is not None:
             return 1
         return self.threads or min(2, os.cpu_count() or 1)
-
-    @property
-    def wanted_gap(self) -> float:
-        return DEFAULT_GAP if self.gap is None else self.gap
 
     @property
     def explicit_controls(self) -> list[str]:

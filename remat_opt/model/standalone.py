@@ -5,6 +5,7 @@ import math
 from remat_opt.clock import Clock
 from remat_opt.errors import OptionError, unknown
 from remat_opt.model.driver import read_warm_start
+from remat_opt.model.heuristics import offer_greedy
 from remat_opt.model.infeasibility import explain_infeasibility
 from remat_opt.model.methods import FORMULATIONS
 from remat_opt.model.record import Record
@@ -13,7 +14,6 @@ from remat_opt.model.settings import Settings
 from remat_opt.model.verdict import Claims, conclude
 from remat_opt.problem import Problem
 from remat_opt.result import Result
-from remat_opt.scheduling.greedy import evict_greedily
 from remat_opt.scheduling.runs import given_runs, schedule_from_runs
 
 
@@ -26,7 +26,7 @@ def solve_heuristically(
         raise OptionError(f"{method!r} does not page, so it has no use for a storage. Use an offload form.")
     if settings.options:
         raise OptionError(f"{method!r} calls no solver, so it has no use for raw options. Leave them out.")
-    record = Record(problem, clock, settings.wanted_gap, settings.progress)
+    record = settings.new_record(problem, clock)
     record.offer(read_warm_start(problem, settings), "warm start")
     reason, moves = explain_infeasibility(problem, may_evict_run_once=False), 0
     try:
@@ -40,8 +40,9 @@ def solve_heuristically(
 def _search(record: Record, settings: Settings) -> int:
     problem = record.problem
     record.offer(schedule_from_runs(problem, given_runs(problem)), "given order")
-    for look_back in () if record.closed else (True, False):
-        record.offer(evict_greedily(problem, look_back=look_back), "greedy")
+    if record.closed:
+        return 0
+    offer_greedy(record, None, "greedy")
     searches = [Search(record, settings.seed or 0, stream) for stream in range(settings.cores)]
     with searching_beside(searches[1:]):
         searches[0].run(math.inf if settings.work_limit is None else settings.work_limit * MOVES_PER_WORK)

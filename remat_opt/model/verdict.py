@@ -46,7 +46,7 @@ def conclude(record: Record, claims: Claims, stats: Mapping[str, Any]) -> Result
         interrupted=record.clock.interrupted,
         graph_name=problem.graph.name,
         fingerprint=problem.graph.fingerprint,
-        stats=stats,
+        stats={**stats, "none_in_class": True} if record.bound == math.inf else stats,
     )
 
 

@@ -53,9 +53,11 @@ def evict_greedily(
     recompute: bool = True,
     paging: bool = False,
     look_back: bool = True,
+    forward_only: bool = False,
 ) -> Schedule | None:
     """Make `program` (the given order by default) fit. Where no victim is left the schedule overflows.
 
+    `forward_only` reruns no backward operation, which saves a tight budget from bursts that overflow.
     Returns None when the evictions thrash.
     """
     graph, prices = problem.arrays, problem.prices
@@ -64,10 +66,14 @@ def evict_greedily(
     # Free operations still cost a little, so that short bursts win ties.
     least = 1e-9 * (problem.base_cost or 1) / operations
     room = problem.storage_capacity
+    if forward_only:
+        may_rerun = np.array([node.recomputable and not node.backward for node in problem.graph.operations])
+    else:
+        may_rerun = graph.recomputable
     policy = _Policy(
         capacity=problem.capacity,
         storage_capacity=int(graph.size.sum()) if room is None else min(room, int(graph.size.sum())),
-        rerun_cost=np.where(graph.recomputable & recompute, prices.compute + least, np.inf),
+        rerun_cost=np.where(may_rerun & recompute, prices.compute + least, np.inf),
         page_out_cost=prices.page_out if paging else np.full(tensors, np.inf),
         page_in_cost=prices.page_in + least if paging else np.full(tensors, np.inf),
         look_back=look_back,

@@ -92,6 +92,7 @@ class _Run:
         self.solution: list[float] | None = None
         self.bound = -math.inf
         self._cancelled = False
+        self._polls, self._most_polls = 0, request.nodes or math.inf
         self._done = threading.Event()
         highs.cbMipImprovingSolution.subscribe(self._on_solution)
         highs.cbMipInterrupt.subscribe(self._on_poll)
@@ -108,7 +109,9 @@ class _Run:
 
     def _on_poll(self, event: Any) -> None:
         self.bound = event.data_out.mip_dual_bound
-        if self._cancelled:
+        # The root can take most of the time, so polls count as nodes too. They come repeatably.
+        self._polls += 1
+        if self._cancelled or self._polls > self._most_polls:
             event.interrupt()
 
     def wait(self) -> bool:

@@ -1,0 +1,50 @@
+"""Offload, LP rounding and the largest batch."""
+
+from statistics import geometric_mean
+
+import remat_opt as ro
+
+ROUNDED = ("keras_vgg16", "keras_vgg19", "keras_unet", "keras_fcn8", "keras_segnet")
+# The batch that each graph was measured at, and the gain in the Checkmate paper.
+BATCHES = {"keras_mobilenet": (512, 5.1), "keras_unet": (32, 3.8)}
+
+
+def test_offload_rows(targets, once, report):
+    rows = targets("offload")
+
+    def solve(row):
+        rules = {"objective": "energy", "max_slowdown": row.max_slowdown}
+        return ro.solve(row.graph(), row.budget, "adaptive-offload", gap=5e-6, **rules)
+
+    results = once(lambda: [solve(row) for row in rows])
+    worst = max(abs(result.cost / row.best_known - 1) for row, result in zip(rows, results, strict=True))
+    report(
+        f"offload: longest {max(r.seconds for r in results):.2f} s, at most {worst:.1e} from the best known"
+    )
+    assert {result.status for result in results} == {"optimal"}
+    assert worst <= 1e-5
+
+
+def test_rounding(targets, once, report):
+    rows = [row for row in targets("proven") if row.name in ROUNDED]
+    results = once(lambda: [ro.solve(row.graph(), row.budget, "rounding") for row in rows])
+    assert {result.found_by for result in results} == {"rounding"}
+    ratios = [result.cost / row.best_known for row, result in zip(rows, results, strict=True)]
+    report(
+        f"rounding: {len(rows)} rows, geometric mean {geometric_mean(ratios):.4f} of the optimum, worst "
+        f"{max(ratios):.4f}, longest {max(r.seconds for r in results):.1f} s, "
+        f"{sum(r.stats['repaired'] for r in results)} from a repaired sample"
+    )
+    assert geometric_mean(ratios) <= 1.03
+
+
+def test_largest_batch(targets, once, report):
+    graphs = {row.name: row.graph() for row in targets("proven") if row.name in BATCHES}
+    answers = once(lambda: {name: ro.max_batch(g, "16GB", BATCHES[name][0]) for name, g in graphs.items()})
+    for name, answer in answers.items():
+        report(
+            f"{name} in 16 GB: batch {answer.plain_batch_size} to {answer.batch_size} "
+            f"(bound {answer.batch_bound}), {answer.gain:.2f} times at {answer.plan.overhead:.1%} overhead; "
+            f"the paper has {BATCHES[name][1]}"
+        )
+        assert ro.simulate(answer.graph, answer.plan).valid

@@ -1,0 +1,151 @@
+"""Checkmate's LP relaxation with two-phase rounding: round S, then derive R from it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import pyomo.environ as pyo
+
+from remat_opt.errors import OptionError, unknown
+from remat_opt.formulations import groups, staged
+from remat_opt.formulations.base import Formulation, Round
+from remat_opt.graph import Bools, Floats
+from remat_opt.problem import Problem
+from remat_opt.schedule import Schedule
+from remat_opt.scheduling.greedy import evict_greedily
+from remat_opt.scheduling.runs import runs_of, schedule_from_runs
+from remat_opt.scheduling.stages import runs_from_kept
+from remat_opt.simulator import Replay, replay
+from remat_opt.units import require_number
+
+_MODES = ("randomized", "threshold", "threshold-sweep", "random-thresholds")
+_TIGHTENINGS = (1.0, 0.97, 0.94, 0.9, 0.8)  # the LP's budget in each round, as a share of the true one
+_REPAIRS = 30  # overflowing samples repaired in each round, cheapest first
+
+
+@dataclass
+class _Tally:
+    round: int = 0
+    drawn: int = 0
+    fitted: int = 0
+    first_lp: dict[str, Any] = field(default_factory=dict)
+    best_cost: float = float("inf")
+    best_origin: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounding(Formulation):
+    """Solve the LP, round it many times, and keep the cheapest sample that fits.
+
+    mode: "randomized" keeps each tensor with its fractional S as the probability; "threshold" keeps those
+        above 0.5; "threshold-sweep" and "random-thresholds" try `samples` thresholds.
+    samples: how many roundings of each LP to replay.
+    repair: make the cheapest overflowing samples fit by eviction.
+    tighten: also round the LPs of a few smaller budgets. The bound comes from the full budget alone.
+    max_operations: refuse a larger graph; None lifts the limit.
+    """
+
+    name: ClassVar[str] = "rounding"
+    bound_class: ClassVar[str] = "staged"
+    takes_constraints: ClassVar[bool] = False
+
+    mode: str = "randomized"
+    samples: int = 200
+    repair: bool = True
+    tighten: bool = True
+    max_operations: int | None = staged.MAX_OPERATIONS
+
+    def __post_init__(self) -> None:
+        if self.mode not in _MODES:
+            raise OptionError(unknown("rounding mode", self.mode, _MODES))
+        require_number("samples", self.samples, least=1, whole=True)
+
+    def check(self, problem: Problem) -> None:
+        staged.require_size(problem, self.name, self.max_operations, "adaptive")
+
+    def build(self, block: pyo.Block, problem: Problem) -> None:
+        staged.add_variables(block, staged.lay_out(problem, frontier=True, recompute=True), relaxed=True)
+        staged.fix_frontier(block)
+        staged.require_residency(block)
+        staged.restrict_frees(block)
+        staged.account_for_ram(block)
+        groups.limit_slowdown(block, counts_first_runs=True)
+        groups.minimise_cost(block, counts_first_runs=True)
+        block.tally = _Tally()
+
+    def restart(self, block: pyo.Block) -> None:
+        block.tally = _Tally()
+        block.U.setub(block.scale.capacity)
+
+    def next_round(self, block: pyo.Block) -> Round:
+        return Round(proves=block.tally.round == 0)
+
+    def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
+        tally: _Tally = block.tally
+        count = problem.operation_count
+        kept = _dense(block.S, count + 2, len(problem.graph))
+        if tally.round == 0:
+            tally.first_lp = {
+                "lp_bound": pyo.value(block.cost) * block.scale.cost,
+                "fractional_R": _dense(block.R, len(block.layout.runs), count).round(6).tolist(),
+                "fractional_S": kept[: len(block.layout.runs)].round(6).tolist(),
+            }
+        samples = self._replayed_samples(block, problem, kept)
+        candidates = [(sample, False) for sample in samples]
+        if self.repair:
+            overflowing = {sample.cost: sample for sample in samples if not sample.valid}
+            for cost in sorted(overflowing)[:_REPAIRS]:
+                repaired = evict_greedily(
+                    problem, runs_of(problem, overflowing[cost].schedule), look_back=False
+                )
+                candidates += [] if repaired is None else [(replay(problem, repaired), True)]
+        best, was_repaired = min(candidates, key=lambda pair: _rank(pair[0]))
+        if best.valid and best.cost < tally.best_cost:
+            tally.best_cost = best.cost
+            tally.best_origin = {"lp_budget_share": _TIGHTENINGS[tally.round], "repaired": was_repaired}
+        return best.schedule
+
+    def _replayed_samples(self, block: pyo.Block, problem: Problem, kept: Floats) -> list[Replay]:
+        samples = []
+        for rounded in self._roundings(kept, np.random.default_rng([block.seed, block.tally.round])):
+            samples.append(replay(problem, schedule_from_runs(problem, runs_from_kept(problem, rounded))))
+            if block.clock.expired:
+                break
+        block.tally.drawn += len(samples)
+        block.tally.fitted += sum(sample.valid for sample in samples)
+        return samples
+
+    def _roundings(self, kept: Floats, random: np.random.Generator) -> Iterator[Bools]:
+        if self.mode == "randomized":
+            return (random.random(kept.shape) < kept for _ in range(self.samples))
+        thresholds = {
+            "threshold": np.array([0.5]),
+            "threshold-sweep": np.linspace(0, 1, self.samples + 2)[1:-1],
+            "random-thresholds": random.random(self.samples),
+        }
+        return (kept > threshold for threshold in thresholds[self.mode])
+
+    def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
+        tally: _Tally = block.tally
+        if not self.tighten or replay is None or tally.round + 1 == len(_TIGHTENINGS):
+            return False
+        tally.round += 1
+        block.U.setub(_TIGHTENINGS[tally.round] * block.scale.capacity)
+        return True
+
+    def report(self, block: pyo.Block) -> Mapping[str, Any]:
+        tally: _Tally = block.tally
+        share = {"samples": tally.drawn, "share_fit": tally.fitted / tally.drawn} if tally.drawn else {}
+        return {**share, **tally.best_origin, **tally.first_lp}
+
+
+def _rank(sample: Replay) -> tuple[bool, float]:
+    return (False, sample.cost) if sample.valid else (True, sample.peak_ram)
+
+
+def _dense(variable: pyo.Var, rows: int, columns: int) -> Floats:
+    matrix = np.zeros((rows, columns))
+    for index, entry in variable.items():
+        matrix[index] = entry.value or 0.0
+    return matrix.clip(0, 1)

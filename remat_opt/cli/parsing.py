@@ -1,0 +1,47 @@
+"""From flags to the library's objects."""
+
+import dataclasses
+import json
+from typing import Any
+
+from remat_opt.errors import OptionError, unknown
+from remat_opt.storage import Storage
+from remat_opt.units import parse_budget
+
+
+def storage_from(name: str | None, capacity: str | None, seconds_per_cost: float | None) -> Storage | None:
+    if name is None:
+        if capacity is not None or seconds_per_cost is not None:
+            raise OptionError("--storage-capacity and --seconds-per-cost describe a storage. Add --storage.")
+        return None
+    room = None if capacity is None else parse_budget(capacity)
+    if not (room is None or isinstance(room, int)):
+        raise OptionError(f"--storage-capacity is {capacity}. Give a size, such as 2GiB.")
+    return Storage.preset(
+        name, capacity=room, seconds_per_cost=1 if seconds_per_cost is None else seconds_per_cost
+    )
+
+
+def method_from(name: str | None, assignments: list[str] | None, storage: Storage | None) -> Any:
+    """A method's name, or its instance with the options that `--set` gives."""
+    if not assignments:
+        return name
+    from remat_opt.model.methods import default_method, method_named
+
+    method = method_named(name or default_method(storage))
+    fields = {field.name: field.default for field in dataclasses.fields(method)}  # type: ignore[arg-type]
+    changes = {}
+    for assignment in assignments:
+        option, _, text = assignment.partition("=")
+        option = option.replace("-", "_")
+        if option not in fields:
+            raise OptionError(
+                unknown("option", option, fields) if fields else f"{method.name!r} has no options."
+            )
+        try:
+            changes[option] = None if text.lower() == "none" else json.loads(text.lower())
+        except ValueError:
+            changes[option] = text
+        if isinstance(fields[option], bool) and not isinstance(changes[option], bool):
+            raise OptionError(f"--set {option} is {text!r}. Write {option}=true or {option}=false.")
+    return dataclasses.replace(method, **changes)  # type: ignore[type-var]
