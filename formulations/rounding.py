@@ -100,7 +100,7 @@ class Rounding(Formulation):
                     problem, runs_of(problem, overflowing[cost].schedule), look_back=False
                 )
                 candidates += [] if repaired is None else [(replay(problem, repaired), True)]
-        best, was_repaired = min(candidates, key=lambda pair: _rank(pair[0]))
+        best, was_repaired = min(candidates, key=lambda pair: pair[0]._rank)
         if best.valid and best.cost < tally.best_cost:
             tally.best_cost = best.cost
             tally.best_origin = {"lp_budget_share": _TIGHTENINGS[tally.round], "repaired": was_repaired}
@@ -118,7 +118,9 @@ class Rounding(Formulation):
 
     def _roundings(self, kept: Floats, random: np.random.Generator) -> Iterator[Bools]:
         if self.mode == "randomized":
-            return (random.random(kept.shape) < kept for _ in range(self.samples))
+            # One draw for all of a tensor's stages gives the same odds, and drops it less often in a row.
+            shapes = (kept.shape[1] if sample % 4 else kept.shape for sample in range(self.samples))
+            return (random.random(shape) < kept for shape in shapes)
         thresholds = {
             "threshold": np.array([0.5]),
             "threshold-sweep": np.linspace(0, 1, self.samples + 2)[1:-1],
@@ -138,10 +140,6 @@ class Rounding(Formulation):
         tally: _Tally = block.tally
         share = {"samples": tally.drawn, "share_fit": tally.fitted / tally.drawn} if tally.drawn else {}
         return {**share, **tally.best_origin, **tally.first_lp}
-
-
-def _rank(sample: Replay) -> tuple[bool, float]:
-    return (False, sample.cost) if sample.valid else (True, sample.peak_ram)
 
 
 def _dense(variable: pyo.Var, rows: int, columns: int) -> Floats:
