@@ -9,11 +9,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from remat_opt import examples, formulations
+    from remat_opt import baselines, examples, formulations, plot
     from remat_opt.errors import (
         BudgetError,
         FileError,
         GraphError,
+        MissingExtraError,
         OptionError,
         PlanError,
         RematError,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from remat_opt.graph import Graph, Node
     from remat_opt.io import read_graph, write_graph
     from remat_opt.model.api import Model, build_model, solve
+    from remat_opt.model.explain import Explanation, explain
     from remat_opt.model.extremes import LargestBatch, LeastMemory, max_batch, min_memory
     from remat_opt.model.judge import simulate
     from remat_opt.model.record import Progress
@@ -29,16 +31,19 @@ if TYPE_CHECKING:
     from remat_opt.schedule import Schedule, Step
     from remat_opt.simulator import Replay
     from remat_opt.storage import Storage
+    from remat_opt.sweeping import Row, Sweep, read_sweep, sweep
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BudgetError",
+    "Explanation",
     "FileError",
     "Graph",
     "GraphError",
     "LargestBatch",
     "LeastMemory",
+    "MissingExtraError",
     "Model",
     "Node",
     "OptionError",
@@ -47,19 +52,26 @@ __all__ = [
     "RematError",
     "Replay",
     "Result",
+    "Row",
     "Schedule",
     "SolverError",
     "Step",
     "Storage",
+    "Sweep",
+    "baselines",
     "build_model",
     "examples",
+    "explain",
     "formulations",
     "max_batch",
     "min_memory",
+    "plot",
     "read_graph",
     "read_plan",
+    "read_sweep",
     "simulate",
     "solve",
+    "sweep",
     "write_graph",
 ]
 
@@ -70,6 +82,8 @@ _HOMES = {
     "io": ["read_graph", "write_graph"],
     "model.api": ["Model", "build_model", "solve"],
     "model.extremes": ["LargestBatch", "LeastMemory", "max_batch", "min_memory"],
+    "model.explain": ["Explanation", "explain"],
+    "sweeping": ["Row", "Sweep", "read_sweep", "sweep"],
     "model.judge": ["simulate"],
     "model.record": ["Progress"],
     "result": ["Result", "read_plan"],

@@ -40,6 +40,14 @@ class Clock:
         """End the solve early, at the user's wish."""
         self.interrupted = True
 
+    @contextmanager
+    def catching_interrupts(self) -> Iterator[None]:
+        """Let Ctrl-C end the block and the solve, but not the program."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupt()
+
 
 _enforced: ContextVar[Clock | None] = ContextVar("enforced_clock", default=None)
 

@@ -32,6 +32,10 @@ class SolverError(RematError, RuntimeError):
     """A solver is missing, is over its licence limit, or failed."""
 
 
+class MissingExtraError(RematError, ImportError):
+    """An optional dependency is not installed."""
+
+
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest one."""
     names = {name.lower(): name for name in known}

@@ -1,5 +1,6 @@
 """The result of a solve, which is also the plan file."""
 
+import html
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -107,6 +108,10 @@ class Result:
             part = f", found by {self.found_by}" if self.found_by not in (None, self.method) else ""
             lines.append(("method", f"{self.method}{solver}{part}, {self.seconds or 0:.2f} s"))
         return [*lines, ("note", self.message)] if self.message else lines
+
+    def _repr_html_(self) -> str:
+        cells = (f"<tr><th>{label}</th><td>{html.escape(text)}</td></tr>" for label, text in self._summary())
+        return f"<table><caption>{html.escape(self.graph_name)}</caption>{''.join(cells)}</table>"
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<14}{text}" for label, text in self._summary())

@@ -48,12 +48,14 @@ def require_number(name: str, value: object, *, least: float, whole: bool = Fals
     raise OptionError(f"{name} must be {kind} of at least {least:g}, not {value!r}.")
 
 
+def byte_unit(count: float) -> tuple[str, int]:
+    """The largest binary unit that keeps a size at or above one, and its bytes."""
+    return next(((name, factor) for name, factor in reversed(_BINARY.items()) if count >= factor), ("B", 1))
+
+
 def format_bytes(count: float) -> str:
-    """A size in the largest binary unit that keeps it at or above one."""
-    for name, factor in reversed(_BINARY.items()):
-        if count >= factor:
-            return f"{count / factor:.2f} {name}"
-    return f"{int(count)} B"
+    name, factor = byte_unit(count)
+    return f"{int(count)} B" if factor == 1 else f"{count / factor:.2f} {name}"
 
 
 def format_exact_bytes(count: int) -> str:
@@ -63,3 +65,8 @@ def format_exact_bytes(count: int) -> str:
 
 def format_cost(cost: float) -> str:
     return f"{cost:,}" if isinstance(cost, int) else f"{cost:.7g}"
+
+
+def printable(text: object) -> str:
+    """With control characters written as escapes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))

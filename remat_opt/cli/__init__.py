@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from remat_opt import __version__
-from remat_opt.cli import inspecting, planning
+from remat_opt.cli import comparing, inspecting, planning
 from remat_opt.cli.output import print_error
 from remat_opt.errors import RematError
 
@@ -22,7 +22,11 @@ for command in (
     planning.solve,
     planning.min_memory,
     planning.max_batch,
+    comparing.sweep,
+    comparing.plot,
     inspecting.check,
+    inspecting.explain,
+    inspecting.methods,
     inspecting.info,
     inspecting.solvers,
 ):

@@ -93,3 +93,71 @@ def solvers(as_json: options.Json = False) -> None:
         ("solver", "installed", "honours"),
         ((s.name, "yes" if s.installed else f"no: {s.install}", ", ".join(s.controls)) for s in specs),
     )
+
+
+def methods(as_json: options.Json = False) -> None:
+    """List the formulations and heuristics, with the options that --set takes."""
+    from remat_opt.formulations import Formulation
+    from remat_opt.model.methods import METHODS
+
+    rows = [
+        (
+            name,
+            "formulation" if isinstance(method, Formulation) else "heuristic",
+            (type(method).__doc__ or "").partition("\n")[0],
+            list(vars(method)),
+        )
+        for name, method in METHODS.items()
+    ]
+    header = ("name", "kind", "summary", "options")
+    if as_json:
+        print_json([dict(zip(header, row, strict=True)) for row in rows])
+    else:
+        print_table(header, ((*row[:3], ", ".join(row[3])) for row in rows))
+
+
+def explain(
+    graph: options.GraphArgument,
+    plan: options.PlanArgument,
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="The most rows in each table.")] = 15,
+    as_json: options.Json = False,
+) -> None:
+    """Show what a plan holds at its peak, and what it recomputes or pages."""
+    from remat_opt.model.explain import explain as explain_plan
+    from remat_opt.model.sources import as_graph
+    from remat_opt.result import read_plan
+
+    loaded = as_graph(graph)
+    with compile_notice():
+        told = explain_plan(loaded, read_plan(plan))
+    if as_json:
+        lists = {
+            name: [row._asdict() for row in getattr(told, name)]
+            for name in ("resident", "recomputed", "paged")
+        }
+        print_json(vars(told) | lists)
+        return
+    doing = f"{told.running.action} {loaded.node(told.running.node).label}"
+    print_fields(
+        [
+            (
+                "peak RAM",
+                f"{format_bytes(told.peak_ram)} at step {told.peak_step}, {doing}",
+            ),
+            ("fixed RAM", format_bytes(told.fixed_ram)),
+            ("workspace", format_bytes(told.workspace)),
+        ]
+    )
+    tables: dict[tuple[str, ...], list[tuple[object, ...]]] = {
+        ("resident at the peak", "size"): [
+            (loaded.node(n).label, format_bytes(size)) for n, size in told.resident
+        ]
+    }
+    for title, extras in (("recomputed", told.recomputed), ("paged in", told.paged)):
+        tables[title, "times", "cost"] = [
+            (loaded.node(n).label, times, format_cost(cost)) for n, times, cost in extras
+        ]
+    for header, rows in tables.items():
+        if rows:
+            print()
+            print_table(header, rows[:top] + [(f"and {len(rows) - top} more",)] * (len(rows) > top))

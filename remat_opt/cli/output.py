@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from remat_opt.units import format_cost, printable
+
 if TYPE_CHECKING:
     from remat_opt.model.record import Progress
 
 
-def printable(text: object) -> str:
+def _shown(text: object) -> str:
     """With control characters, and whatever the terminal cannot encode, written as escapes."""
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_error(message: str) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print(f"error: {_shown(message)}", file=sys.stderr)
 
 
 def print_json(data: object) -> None:
@@ -28,7 +29,7 @@ def print_json(data: object) -> None:
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:
     for label, value in fields:
-        print(f"{label:<14}{printable(value)}")
+        print(f"{label:<14}{_shown(value)}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -39,7 +40,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for title in header:
         table.add_column(title, overflow="fold")
     for row in rows:
-        table.add_row(*("" if cell is None else printable(cell) for cell in row))
+        table.add_row(*("" if cell is None else _shown(cell) for cell in row))
     width = None if sys.stdout.isatty() else 400  # a pipe gets whole lines
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
@@ -74,8 +75,6 @@ def live_progress() -> "Iterator[Callable[[Progress], None] | None]":
         from rich.console import Console
         from rich.progress import Progress as Display
         from rich.progress import SpinnerColumn, TimeElapsedColumn
-
-        from remat_opt.units import format_cost
 
         # Pyomo redirects the standard streams while some solvers run; a copy still reaches the terminal.
         with os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal:

@@ -26,9 +26,9 @@ def method_from(name: str | None, assignments: list[str] | None, storage: Storag
     """A method's name, or its instance with the options that `--set` gives."""
     if not assignments:
         return name
-    from remat_opt.model.methods import default_method, method_named
+    from remat_opt.model.methods import method_named
 
-    method = method_named(name or default_method(storage))
+    method = method_named(name, storage)
     fields = {field.name: field.default for field in dataclasses.fields(method)}  # type: ignore[arg-type]
     changes = {}
     for assignment in assignments:

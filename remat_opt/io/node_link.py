@@ -27,11 +27,11 @@ def read_graph(path: PathLike) -> Graph:
 
 def write_graph(graph: Graph, path: PathLike) -> None:
     """Write node-link JSON, whole or not at all, which networkx reads too."""
-    write_text(path, json.dumps(to_node_link(graph), default=_plain) + "\n")
+    write_text(path, dumps(graph) + "\n")
 
 
-def to_node_link(graph: Graph) -> dict[str, Any]:
-    return {
+def dumps(graph: Graph) -> str:
+    document = {
         "format": FORMAT,
         "version": VERSION,
         "directed": True,
@@ -40,6 +40,7 @@ def to_node_link(graph: Graph) -> dict[str, Any]:
         "nodes": [node_to_record(node) for node in graph.nodes],
         "edges": [{"source": source, "target": target} for source, target in graph.edges],
     }
+    return json.dumps(document, default=_plain)
 
 
 def from_node_link(document: Any) -> Graph:

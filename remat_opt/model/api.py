@@ -7,20 +7,23 @@ from typing import Any
 
 import pyomo.environ as pyo
 
+from remat_opt.baselines.base import Baseline
 from remat_opt.clock import Clock
-from remat_opt.errors import OptionError
+from remat_opt.errors import OptionError, unknown
 from remat_opt.files import PathLike, replacing
 from remat_opt.formulations import Formulation
 from remat_opt.graph import Graph
 from remat_opt.model.driver import solve_formulation
-from remat_opt.model.methods import FORMULATIONS, default_method, formulation_named
+from remat_opt.model.methods import Method, method_named, takes_storage
+from remat_opt.model.ordering import in_list_order
 from remat_opt.model.record import Progress
 from remat_opt.model.settings import Settings
 from remat_opt.model.sources import GraphSource, as_graph
-from remat_opt.model.standalone import solve_heuristically
+from remat_opt.model.standalone import solve_by_baseline, solve_by_search
 from remat_opt.model.workbench import Workbench
 from remat_opt.problem import Problem, make_rules
 from remat_opt.result import Result
+from remat_opt.solvers import Solver
 from remat_opt.storage import Storage
 from remat_opt.units import Budget
 
@@ -31,10 +34,7 @@ class Model:
     """A formulation of one graph and budget. `build_model` makes it."""
 
     def __init__(self, problem: Problem, formulation: Formulation) -> None:
-        if problem.rules.storage is not None and not (formulation.pages or hasattr(formulation, "paging")):
-            raise OptionError(
-                f"{formulation.name!r} does not page, so it has no use for a storage. Use an offload form."
-            )
+        _require_use_for_storage(problem, formulation)
         formulation.check(problem)
         self._bench = Workbench(problem, formulation)
         self._lock = threading.RLock()
@@ -135,15 +135,21 @@ def build_model(
     overlap: whether transfers run beside compute and so take no time; by default only under `energy`.
     """
     problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap)
-    return Model(problem, formulation_named(formulation or default_method(problem.rules.storage)))
+    method = method_named(formulation, storage)
+    if not isinstance(method, Formulation):
+        raise OptionError(
+            f"{method.name!r} is a heuristic, and has no model. Pass it to solve() as the method."
+        )
+    return Model(problem, method)
 
 
 def solve(
     graph: GraphSource,
     budget: Budget,
-    method: str | Formulation | None = None,
+    method: str | Method | None = None,
     *,
     solver: object = None,
+    order: str = "given",
     reorder: bool = False,
     objective: str = "time",
     max_slowdown: float | None = None,
@@ -158,7 +164,10 @@ def solve(
     options: Mapping[str, Any] | None = None,
     progress: Callable[[Progress], object] | None = None,
 ) -> Result:
-    """Plan with any formulation or heuristic. The arguments are those of `build_model` and `Model.solve`."""
+    """Plan with any formulation or heuristic. The arguments are those of `build_model` and `Model.solve`.
+
+    order: "list" first puts the operations in list order, which makes the plan one under `reorder`.
+    """
     settings = Settings(
         time_limit=time_limit,
         gap=gap,
@@ -171,17 +180,32 @@ def solve(
     )
     clock = Clock(settings.seconds)
     problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap)
+    if order == "list":
+        return in_list_order(problem, lambda moved: solve_problem(moved, method, solver, settings, clock))
+    if order != "given":
+        raise OptionError(unknown("order", order, ("given", "list")))
     return solve_problem(problem, method, solver, settings, clock)
 
 
 def solve_problem(
-    problem: Problem, method: str | Formulation | None, solver: object, settings: Settings, clock: Clock
+    problem: Problem, choice: str | Method | None, solver: object, settings: Settings, clock: Clock
 ) -> Result:
-    method = method or default_method(problem.rules.storage)
-    if isinstance(method, str) and method not in FORMULATIONS:
-        return solve_heuristically(problem, method, solver, settings, clock)
-    model = Model(problem, formulation_named(method))
-    return model._solve("highs" if solver is None else solver, settings, clock)
+    method = method_named(choice, problem.rules.storage)
+    if isinstance(method, Formulation):
+        return Model(problem, method)._solve("highs" if solver is None else solver, settings, clock)
+    _require_use_for_storage(problem, method)
+    if solver is not None:
+        Solver(solver)  # a heuristic calls none, but a misspelt one is still a mistake
+    if isinstance(method, Baseline):
+        return solve_by_baseline(problem, method, settings, clock)
+    return solve_by_search(problem, settings, clock)
+
+
+def _require_use_for_storage(problem: Problem, method: Method) -> None:
+    if problem.rules.storage is not None and not takes_storage(method):
+        raise OptionError(
+            f"{method.name!r} does not page, so it has no use for a storage. Use an offload form."
+        )
 
 
 def pose(graph: GraphSource, budget: Budget, *rules: Any) -> Problem:

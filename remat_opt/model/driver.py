@@ -30,11 +30,9 @@ def solve_formulation(bench: Workbench, solver_choice: object, settings: Setting
         )
     rounds.hint = read_warm_start(problem, settings, **rounds.allowed)
     reason = explain_infeasibility(problem, may_evict_run_once=formulation.pages)
-    try:
+    with clock.catching_interrupts():
         if reason is None:
             _work(rounds)
-    except KeyboardInterrupt:
-        clock.interrupt()
     claims = Claims(
         method=formulation.name,
         solver=solver.name,

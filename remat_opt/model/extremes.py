@@ -7,11 +7,11 @@ from typing import Any
 
 from remat_opt.clock import Clock
 from remat_opt.errors import GraphError, OptionError
-from remat_opt.formulations import Formulation
 from remat_opt.graph import Graph
 from remat_opt.graph.node import MAX_BYTES
 from remat_opt.model.api import solve_problem
 from remat_opt.model.infeasibility import footprints
+from remat_opt.model.methods import Method
 from remat_opt.model.settings import Settings
 from remat_opt.model.sources import GraphSource, as_graph
 from remat_opt.problem import Problem, Rules, make_rules
@@ -58,9 +58,7 @@ class LargestBatch:
 class _Prober:
     """Asks one method, again and again, whether a graph fits a budget within the allowed cost."""
 
-    def __init__(
-        self, method: str | Formulation | None, solver: object, settings: Settings, rules: Rules
-    ) -> None:
+    def __init__(self, method: str | Method | None, solver: object, settings: Settings, rules: Rules) -> None:
         self.method, self.solver, self.settings, self.rules = method, solver, settings, rules
         self.clock = Clock(settings.seconds)
 
@@ -79,7 +77,7 @@ def min_memory(
     graph: GraphSource,
     max_overhead: float | None = None,
     *,
-    method: str | Formulation | None = None,
+    method: str | Method | None = None,
     solver: object = None,
     reorder: bool = False,
     storage: Storage | str | None = None,
@@ -127,7 +125,7 @@ def max_batch(
     batch_size: int = 1,
     *,
     max_overhead: float | None = None,
-    method: str | Formulation | None = None,
+    method: str | Method | None = None,
     solver: object = None,
     reorder: bool = False,
     storage: Storage | str | None = None,
@@ -181,7 +179,7 @@ def max_batch(
 
 def _prober(
     max_overhead: float | None,
-    method: str | Formulation | None,
+    method: str | Method | None,
     solver: object,
     reorder: bool,
     storage: Storage | str | None,

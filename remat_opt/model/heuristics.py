@@ -3,7 +3,7 @@
 from remat_opt.clock import OutOfTime, enforcing
 from remat_opt.graph import Ints
 from remat_opt.model.record import Record
-from remat_opt.scheduling.greedy import evict_greedily
+from remat_opt.scheduling.greedy import GREEDY_WAYS, evict_greedily
 from remat_opt.scheduling.runs import schedule_from_runs
 from remat_opt.search.exhaustive import search_exhaustively
 
@@ -14,9 +14,7 @@ def offer_greedy(
     record: Record, program: Ints | None, found_by: str, *, recompute: bool = True, paging: bool = False
 ) -> None:
     """Make `program`, or the given order, fit by each kind of eviction that is allowed."""
-    ways: list[dict[str, bool]] = [{}]
-    if recompute:
-        ways += [{"look_back": False}, {"forward_only": True}]
+    ways = list(GREEDY_WAYS if recompute else GREEDY_WAYS[:1])
     if recompute and paging:  # either alone may keep a limit that the mix breaks
         ways += [{"recompute": False}, {"paging": False}]
     for way in ways:

@@ -1,25 +1,56 @@
 """Methods by name."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
 
+from remat_opt.baselines import ChenGreedy, ChenSqrt, Griewank, GroupMerge, Knapsack, simple
+from remat_opt.baselines.base import Baseline
 from remat_opt.errors import OptionError, unknown
 from remat_opt.formulations import Adaptive, AdaptiveOffload, Checkmate, Formulation, Offload, Rounding
 
-FORMULATIONS: dict[str, Callable[[], Formulation]] = {
-    kind.name: kind for kind in (Adaptive, Checkmate, Rounding, AdaptiveOffload, Offload)
-}
+
+@dataclass(frozen=True)
+class SearchAlone:
+    """Annealing over schedules, with no solver and no bound."""
+
+    name: ClassVar[str] = "search"
 
 
-def formulation_named(choice: str | Formulation) -> Formulation:
-    if isinstance(choice, Formulation):
+Method = Formulation | Baseline | SearchAlone
+
+_ALL: tuple[Method, ...] = (
+    Adaptive(),
+    Checkmate(),
+    Rounding(),
+    AdaptiveOffload(),
+    Offload(),
+    SearchAlone(),
+    simple.KeepAll(),
+    simple.KeepArticulation(),
+    simple.KeepLast(),
+    ChenSqrt(),
+    ChenSqrt(linear=True),
+    ChenGreedy(),
+    ChenGreedy(linear=True),
+    Griewank(),
+    GroupMerge(),
+    Knapsack(),
+    simple.Greedy(),
+    simple.ListOrder(),
+)
+METHODS = {method.name: method for method in _ALL}
+
+
+def method_named(choice: str | Method | None, storage: object = None) -> Method:
+    """The default depends on whether there is a storage to page to."""
+    if choice is None:
+        choice = "adaptive" if storage is None else "adaptive-offload"
+    if isinstance(choice, Method):
         return choice
-    if not isinstance(choice, str) or choice not in FORMULATIONS:
-        raise OptionError(unknown("formulation", choice, FORMULATIONS))
-    return FORMULATIONS[choice]()
+    if not isinstance(choice, str) or choice not in METHODS:
+        raise OptionError(unknown("method", choice, METHODS))
+    return METHODS[choice]
 
 
-method_named = formulation_named
-
-
-def default_method(storage: object) -> str:
-    return "adaptive" if storage is None else "adaptive-offload"
+def takes_storage(method: Method) -> bool:
+    return isinstance(method, Offload | AdaptiveOffload) or (isinstance(method, Formulation) and method.pages)

@@ -56,10 +56,11 @@ class Record:
     def within_gap(self, bound: float) -> bool:
         return self.best is not None and relative_gap(self.cost, bound) <= max(self.gap, 10 * _SOLVER_ERROR)
 
-    def offer(self, schedule: Schedule | None, found_by: str) -> Replay | None:
-        if schedule is None:
-            return None
-        judged = replay(self.problem, schedule)
+    def offer(self, schedule: Schedule | None, found_by: str) -> None:
+        if schedule is not None:
+            self.enter(replay(self.problem, schedule), found_by)
+
+    def enter(self, judged: Replay, found_by: str) -> None:
         with self._lock:
             if judged.valid and judged.cost < self.cost:
                 self.best, self.found_by = judged, found_by
@@ -67,7 +68,6 @@ class Record:
                 self._announce()
             elif judged._complete and (self.lowest is None or judged.peak_ram < self.lowest.peak_ram):
                 self.lowest = judged
-        return judged
 
     def prove(self, bound: float, *, any_order: bool = False) -> None:
         """Take a solver's or a search's lower bound. Under `reorder` only infeasibility is passed on."""

@@ -140,17 +140,18 @@ class Rounds:
             options=settings.options or {},
         )
 
-    def _take_solution(self, block: Any) -> Replay | None:
+    def _take_solution(self, block: Any) -> Replay:
         with enforcing(None):  # a solution found at the deadline is still wanted
             schedule = self.formulation.decode(block, self.problem)
         if not isinstance(schedule, Schedule):
             schedule = Schedule(schedule)
         name = self.formulation.name
-        if self.customised:  # the user's constraints may be about when tensors are resident
-            return self.record.offer(schedule, name)
         judged = replay(self.problem, schedule)
-        self.record.offer(tidy(self.problem, schedule) if judged._complete else schedule, name)
-        if judged._complete and not judged.valid and self.formulation.is_relaxation:
+        if self.customised or not judged._complete:  # a user's constraint may be about residency
+            self.record.enter(judged, name)
+            return judged
+        self.record.offer(tidy(self.problem, schedule), name)
+        if not judged.valid and self.formulation.is_relaxation:
             program = runs_of(self.problem, schedule)
             self.seeds.append(program)
             offer_greedy(self.record, program, f"{name}+greedy", **self.allowed)

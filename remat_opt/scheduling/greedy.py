@@ -16,6 +16,9 @@ from remat_opt.schedule import Schedule
 from remat_opt.scheduling.heap import Heap, least_key, new_heap, pop, put
 from remat_opt.scheduling.runs import given_runs, schedule_from_runs
 
+# Options worth trying in turn: none wins on every graph.
+GREEDY_WAYS: tuple[dict[str, bool], ...] = ({}, {"look_back": False}, {"forward_only": True})
+
 _NEVER = -1
 _RAM, _WRITTEN, _WALK, _STORED = range(4)  # the counters
 

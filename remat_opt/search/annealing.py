@@ -35,7 +35,7 @@ class Annealer:
         once = np.flatnonzero(~graph.recomputable)
         earlier[once[1:]], later[once[:-1]] = once[:-1], once[1:]
         self._mover = Mover(
-            random=np.random.SeedSequence(seed).generate_state(1, np.uint64),
+            random=np.array([seed], np.uint64),
             reorder=problem.rules.reorder,
             earlier=earlier,
             later=later,

@@ -50,6 +50,11 @@ class Replay:
         return overhead(self.cost, self._problem.base_cost)
 
     @property
+    def _rank(self) -> tuple[bool, float]:
+        """Lower is better: valid schedules by cost, and then the others by peak."""
+        return (False, self.cost) if self.valid else (True, self.peak_ram)
+
+    @property
     def peak_step(self) -> int:
         return int(self.timeline.argmax()) if len(self.timeline) else 0
 

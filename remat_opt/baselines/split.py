@@ -1,0 +1,84 @@
+"""Judging a user's own split of the forward tensors into saved and recomputed."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from remat_opt.baselines.checkpoints import droppable, runs_keeping
+from remat_opt.errors import OptionError
+from remat_opt.graph import Graph, NodeId
+from remat_opt.graph.node import MAX_BYTES
+from remat_opt.problem import Problem
+from remat_opt.scheduling.runs import schedule_from_runs
+from remat_opt.simulator import Replay, replay
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True)
+class Split:
+    """`recomputed_cost` counts the recomputed candidates alone, as the knapsack does; `replay` counts all."""
+
+    saved_bytes: int
+    recomputed_cost: float
+    peak_ram: int
+    replay: Replay
+
+
+def saved_candidates(problem: Problem) -> list[int]:
+    """The forward tensors that the backward pass reads, and that could be recomputed instead."""
+    backward = (v for v, node in enumerate(problem.graph.operations) if node.backward)
+    return sorted(droppable(problem).intersection(tensor for v in backward for tensor in problem.inputs[v]))
+
+
+def evaluate_split(
+    graph: Graph,
+    saved: Iterable[NodeId],
+    recomputed: Iterable[NodeId],
+    candidates: Iterable[NodeId] | None = None,
+) -> Split:
+    """Replay a split, which must name each candidate once."""
+    problem = Problem(graph, MAX_BYTES)
+    kept, dropped = ([graph.tensor_index(node) for node in nodes] for nodes in (saved, recomputed))
+    named, expected = Counter(kept + dropped), _candidates(problem, candidates)
+    for fault, tensors in (
+        ("repeats", [tensor for tensor, times in named.items() if times > 1]),
+        ("misses", sorted(expected - named.keys())),
+        ("names a node that is no candidate,", sorted(named.keys() - expected)),
+    ):
+        if tensors:
+            raise OptionError(
+                f"The split {fault} {graph._ids[tensors[0]]!r}. Name each candidate exactly once."
+            )
+    judged = replay(problem, schedule_from_runs(problem, runs_keeping(problem, set(kept))))
+    return Split(
+        saved_bytes=sum(problem.size[tensor] for tensor in kept),
+        recomputed_cost=sum(graph.operations[v].cost_cpu for v in {problem.producer[t] for t in dropped}),
+        peak_ram=judged.peak_ram,
+        replay=judged,
+    )
+
+
+def candidate_graph(
+    graph: Graph, candidates: Iterable[NodeId] | None = None, *, through_paths: bool = False
+) -> "nx.DiGraph":
+    """The candidates alone, with their direct edges, or with one for each path through no third candidate."""
+    problem = Problem(graph, MAX_BYTES)
+    chosen = _candidates(problem, candidates)
+    reduced = graph.to_networkx().subgraph(graph._ids[tensor] for tensor in chosen).copy()
+    nearest: list[set[int]] = []  # by tensor: the candidates that reach it
+    for tensor, operation in enumerate(problem.producer):
+        nearest.append(chosen.intersection(problem.inputs[operation]))
+        if through_paths:
+            nearest[-1].update(
+                *(nearest[source] for source in problem.inputs[operation] if source not in chosen)
+            )
+        if tensor in chosen:
+            reduced.add_edges_from((graph._ids[source], graph._ids[tensor]) for source in sorted(nearest[-1]))
+    return reduced
+
+
+def _candidates(problem: Problem, named: Iterable[NodeId] | None) -> set[int]:
+    return set(saved_candidates(problem) if named is None else map(problem.graph.tensor_index, named))

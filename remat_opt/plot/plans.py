@@ -1,0 +1,146 @@
+"""Plots of one plan."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from remat_opt.files import PathLike
+from remat_opt.graph import Floats, Graph, Ints
+from remat_opt.graph.arrays import unplanned_ram
+from remat_opt.model.explain import replay_plan
+from remat_opt.model.sources import GraphSource, as_graph
+from remat_opt.plot.canvas import BLUE, GREEN, GREY, PURPLE, RED, finish, new_figure, plain, ram_axis
+from remat_opt.result import Result
+from remat_opt.schedule import COMPUTE, PAGE_IN
+from remat_opt.scheduling.runs import first_runs, runs_of
+from remat_opt.simulator import Replay
+from remat_opt.units import format_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_LABELS = 40
+_MOST_CELLS = 300  # along each side of a matrix
+
+
+def ram(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figure":
+    """RAM over time, against the budget and the run with nothing recomputed."""
+    graph = as_graph(graph)
+    judged = replay_plan(graph, plan)
+    problem = judged._problem
+    figure, (axis,) = new_figure(_title(graph, judged))
+    label, unit = ram_axis(max(graph.base_peak, judged.peak_ram))
+    actions, _ = judged.schedule._arrays(graph._ids)
+    compute, _, page_in = problem.times
+    durations = (
+        np.nan_to_num(np.append(compute, page_in)) if graph.base_cost else np.ones(len(compute) + len(graph))
+    )
+    base = durations[: len(compute)]
+
+    def draw(spans: Floats, used: Ints, **style: Any) -> None:
+        edges = 100 * np.append(0, np.cumsum(spans)) / base.sum()
+        axis.plot(edges, np.append(used, used[-1]) / unit, drawstyle="steps-post", lw=1.2, **style)
+
+    draw(base, graph.fixed_ram + unplanned_ram(problem.arrays), color=GREY, label="unplanned")
+    during_runs = judged.timeline[(actions == COMPUTE) | (actions == PAGE_IN)]
+    draw(durations[runs_of(problem, judged.schedule)], during_runs, color=BLUE, label="planned")
+    if plan.budget is not None:
+        axis.axhline(plan.budget / unit, color=RED, ls="--", lw=1.2, label="budget")
+    if graph.fixed_ram:
+        axis.axhspan(0, graph.fixed_ram / unit, color=GREY, alpha=0.15, lw=0, label="fixed RAM")
+    axis.set(xlabel="time (% of the unplanned run)", ylabel=label, ylim=(0, None), xlim=(0, None))
+    figure.legend(frameon=False, loc="outside lower center", ncols=4)
+    return finish(figure, path)
+
+
+def lifetimes(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figure":
+    """When each tensor is resident, with reruns and paging marked."""
+    graph = as_graph(graph)
+    judged = replay_plan(graph, plan)
+    spans, marks = _spans(graph, judged)
+    figure, (axis,) = new_figure(_title(graph, judged), height=6)
+    width = float(np.clip(260 / len(graph), 0.25, 9))
+    for kind, colour in (("first run", BLUE), ("rerun", RED), ("page-in", GREEN)):
+        if spans[kind]:
+            axis.hlines(*np.array(spans[kind]).T, color=colour, lw=width)
+            axis.plot([], [], color=colour, lw=4, label=f"resident after a {kind}")
+    for kind, colour, marker in (("rerun", RED, "o"), ("page-out", PURPLE, "v"), ("page-in", GREEN, "^")):
+        if marks[kind]:
+            axis.plot(
+                *np.array(marks[kind]).T,
+                marker,
+                color=colour,
+                mec="black",
+                mew=0.3,
+                ms=max(width, 2.5),
+                label=kind,
+            )
+    axis.set(xlabel="run (computations and page-ins, in order)", ylabel="tensor, in the given order")
+    axis.invert_yaxis()
+    if len(graph) <= _MOST_LABELS:
+        axis.set_yticks(range(len(graph)), [plain(node.label[:30]) for node in graph.nodes], fontsize=8)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
+    return finish(figure, path)
+
+
+def matrices(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figure":
+    """R, what each stage computes, and S, what it starts with. A large graph's cells are merged."""
+    graph = as_graph(graph)
+    judged = replay_plan(graph, plan)
+    problem = judged._problem
+    runs, count = runs_of(problem, judged.schedule), problem.operation_count
+    is_first = first_runs(problem, runs)
+    stage = np.append(np.cumsum(is_first) - is_first, count)  # of each run, and of the end
+    merged = -(-max(count + 1, len(graph)) // _MOST_CELLS)
+    computed, kept = (
+        np.zeros((count // merged + 1, (width - 1) // merged + 1)) for width in (count, len(graph))
+    )
+    computed[stage[:-1][runs < count] // merged, runs[runs < count] // merged] = 1
+    for tensor, start, stop in (span for spans in _spans(graph, judged)[0].values() for span in spans):
+        last = stage[stop if stop == len(runs) and graph.nodes[tensor].output else stop - 1]
+        np.add.at(kept[:, tensor // merged], np.arange(stage[start] + 1, last + 1) // merged, 1 / merged**2)
+    figure, axes = new_figure(_title(graph, judged), columns=2, height=4.8)
+    shade = "" if merged == 1 else f" (share of {merged} x {merged})"
+    panels = (
+        ("R: computed in the stage", "operation", computed),
+        (f"S: kept at its start{shade}", "tensor", kept),
+    )
+    for axis, (title, column, cells) in zip(axes, panels, strict=True):
+        extent = (-0.5, cells.shape[1] * merged - 0.5, cells.shape[0] * merged - 0.5, -0.5)
+        axis.imshow(
+            cells, cmap="Blues", vmin=0, vmax=1, extent=extent, aspect="auto", interpolation="nearest"
+        )
+        axis.set(title=title, xlabel=column, ylabel="stage")
+        axis.locator_params(integer=True)
+    return finish(figure, path)
+
+
+def _spans(
+    graph: Graph, judged: Replay
+) -> tuple[dict[str, list[tuple[int, int, int]]], dict[str, list[tuple[float, int]]]]:
+    """By kind: (tensor, start, stop) of each stay in RAM, and (run, tensor) of each event."""
+    spans: dict[str, list[tuple[int, int, int]]] = {"first run": [], "rerun": [], "page-in": []}
+    marks: dict[str, list[tuple[float, int]]] = {"rerun": [], "page-out": [], "page-in": []}
+    since: dict[int, tuple[str, int]] = {}
+    has_run, now = set[int](), 0
+    for action, node in [*judged.schedule, *(("free", node) for node in judged.resident_at(-1))]:
+        tensor = graph.tensor_index(node)
+        if action == "free":
+            kind, start = since.pop(tensor)
+            spans[kind].append((tensor, start, now))
+        elif action == "page_out":
+            marks["page-out"].append((now, tensor))
+        else:
+            kind = "page-in" if action == "page_in" else "rerun" if tensor in has_run else "first run"
+            for made in (
+                [tensor] if kind == "page-in" else judged._problem.results[graph.operation_index(node)]
+            ):
+                since.setdefault(made, (kind, now))
+            marks.get(kind, []).append((now + 0.5, tensor))
+            has_run.add(tensor)
+            now += 1
+    return spans, marks
+
+
+def _title(graph: Graph, judged: Replay) -> str:
+    return f"{graph.name or 'graph'}: peak {format_bytes(judged.peak_ram)}, overhead {judged.overhead:.2%}"

@@ -1,0 +1,36 @@
+"""One cell of a sweep, as it travels to a worker and back."""
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+from remat_opt.io.node_link import from_node_link
+from remat_opt.model.api import solve
+
+Outcome = dict[str, Any]  # {"plan": a plan file's content} or {"error": what went wrong}
+
+
+class Cell(NamedTuple):
+    """Plain data, but for a method or storage that the user configured."""
+
+    graph: str  # node-link JSON
+    budget: int
+    method: Any
+    solver: str | None
+    options: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        """The same for the same work, in any process and however many cores there are."""
+        options = sorted((name, value) for name, value in self.options.items() if name != "threads")
+        return hashlib.sha256(repr((*self[:4], options)).encode()).hexdigest()[:32]
+
+
+def run_cell(cell: Cell) -> Outcome:
+    try:
+        graph = from_node_link(json.loads(cell.graph))
+        plan = solve(graph, cell.budget, cell.method, solver=cell.solver, **cell.options).to_dict()
+    except Exception as error:  # a cell that fails must not take the sweep with it
+        return {"error": f"{type(error).__name__}: {error}"}
+    plan["stats"] = {name: value for name, value in plan["stats"].items() if not isinstance(value, list)}
+    return {"plan": plan}

@@ -1,0 +1,84 @@
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import remat_opt as ro
+from tests.support.checks import need_module
+from tests.support.graphs import altered
+
+need_module("matplotlib")
+
+CHAIN = altered(ro.examples.chain(4), page_in_time=0.75, page_out_time=0.75)
+NASTY = '$\\frac{<b>&"[/red]\x1b[2J$'
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return ro.solve(CHAIN, 3, "adaptive-offload")
+
+
+@pytest.mark.parametrize(("suffix", "magic"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")])
+@pytest.mark.parametrize("kind", ["ram", "lifetimes", "matrices", "graph"])
+def test_the_command_writes_each_format(cli, tmp_path, plan, kind, suffix, magic):
+    ro.write_graph(CHAIN, tmp_path / "graph.json")
+    plan.save(tmp_path / "plan.json")
+    output = tmp_path / f"plot.{suffix}"
+    assert cli("plot", kind, tmp_path / "graph.json", tmp_path / "plan.json", "--output", output)[0] == 0
+    assert output.read_bytes().startswith(magic)
+
+
+def test_the_ram_plot_shows_both_peaks_and_the_budget(plan):
+    lines = {line.get_label(): max(line.get_ydata()) for line in ro.plot.ram(CHAIN, plan).axes[0].lines}
+    assert lines == {"unplanned": 6, "planned": 3, "budget": 3}
+
+
+def test_the_matrices_are_r_and_s():
+    graph = ro.examples.chain(2)
+    computed, kept = (axis.images[0].get_array() for axis in ro.plot.matrices(graph, ro.solve(graph, 3)).axes)
+    assert np.argwhere(computed).tolist() == [[0, 0], [1, 1], [2, 2], [3, 3], [4, 0], [4, 4]]
+    assert np.argwhere(kept).tolist() == [[1, 0], [2, 1], [3, 1], [3, 2], [4, 3]]
+
+
+def test_the_tradeoff_shows_each_method_the_bound_and_the_knee(cli, tmp_path):
+    table = tmp_path / "table.json"
+    cli(
+        "sweep", "example:chain:8", "--budgets", "4,6,10", "--methods", "adaptive,keep-all", "--output", table
+    )
+    lines = {
+        line.get_label(): list(line.get_xdata())
+        for line in ro.plot.tradeoff(ro.read_sweep(table)).axes[0].lines
+    }
+    assert lines == {
+        "adaptive": [4, 6, 10],
+        "keep-all": [10],
+        "lower bound (given-order)": [4, 6, 10],
+        "knee": [6],
+    }
+    assert cli("plot", "tradeoff", table, "--output", tmp_path / "plot.svg")[0] == 0
+
+
+def test_names_stay_text(cli, tmp_path):
+    graph = ro.Graph([ro.Node(NASTY, 1, 1), ro.Node("b", 1, 1)], [(NASTY, "b")], name=NASTY)
+    plan = ro.solve(graph, 2)
+    ro.plot.lifetimes(graph, plan, tmp_path / "plot.svg")
+    assert ElementTree.parse(tmp_path / "plot.svg").find(".//{*}b") is None
+    assert 'label="$\\\\frac{<b>&amp;\\"[/red]\\\\x1b[2J$' in ro.plot.dot(graph)
+    assert "<b>" not in plan._repr_html_()
+    ro.build_model(graph, 2, "checkmate").write(tmp_path / "model.lp")
+    assert "frac" not in (tmp_path / "model.lp").read_text()
+    ro.write_graph(graph, tmp_path / "graph.json")
+    plan.save(tmp_path / "plan.json")
+    out = cli("explain", tmp_path / "graph.json", tmp_path / "plan.json")[1]
+    assert "[/red]\\x1b" in out
+
+
+def test_explain(cli, tmp_path, plan):
+    told = ro.explain(CHAIN, plan)
+    assert sum(extra.cost for extra in told.recomputed + told.paged) == plan.cost - 9
+    result = ro.solve("example:unet", "60%")
+    result.save(tmp_path / "plan.json")
+    told = json.loads(cli("explain", "example:unet", tmp_path / "plan.json", "--json")[1])
+    sizes = [tensor["bytes"] for tensor in told["resident"]]
+    assert (sizes, sum(sizes) + told["fixed_ram"]) == (sorted(sizes, reverse=True), result.peak_ram)
