@@ -21,8 +21,9 @@ class Round(NamedTuple):
 class Formulation(ABC):
     """A frozen dataclass of options that writes a model onto a Pyomo block, and reads its solution.
 
-    It never calls a solver, and keeps its state on the block. Before `build`, the block is given
-    `problem` and `scale`; it minimises the total cost divided by `block.scale.cost`.
+    It never calls a solver, and keeps its state on the block. The block is given
+    `problem` and `scale` before
+    `build`, and `seed` and `clock` for each solve. It minimises the total cost divided by `block.scale.cost`.
     """
 
     name: ClassVar[str] = "custom"
@@ -65,7 +66,7 @@ class Formulation(ABC):
         return False
 
     def restart(self, block: pyo.Block) -> None:  # noqa: B027
-        """Forget an earlier solve. By now the block has this one's `seed` and `clock`."""
+        """Undo what a solve did to the block for its own use."""
 
     def next_round(self, block: pyo.Block) -> Round:
         return Round()

@@ -1,9 +1,12 @@
 import math
+import random
 
 import pyomo.environ as pyo
 import pytest
 
 import remat_opt as ro
+from remat_opt.problem import Problem
+from remat_opt.search.exhaustive import search_exhaustively
 from tests.support.checks import assert_consistent, assert_sound
 from tests.support.graphs import CHAIN_OPTIMA, altered, random_case, shared_graph, small
 from tests.support.oracle import least_budget, optimum
@@ -115,3 +118,36 @@ def test_reference_optima(name, share, best_known):
     assert result.status == "optimal"
     assert result.cost == pytest.approx(best_known, rel=1e-4)
     assert_sound(graph, result)
+
+
+def test_the_exhaustive_search_equals_the_oracle_with_large_workspaces():
+    for seed in range(150):
+        rng = random.Random(seed)
+        graph, _ = random_case(seed, operations=(7, 9))
+        nodes = [
+            ro.Node(op, rng.randint(1, 9), rng.randint(1, 6), workspace=rng.choice([0, 0, 7, 10]))
+            for op in graph.order
+        ]
+        graph = ro.Graph(nodes, [(u, v) for u, v in graph.edges if u in graph.order])
+        problem = Problem(graph, graph.base_peak - rng.randint(1, 6))
+        verdict = search_exhaustively(
+            problem, recompute=True, paging=False, cutoff=math.inf, max_states=10**6
+        )
+        assert verdict.bound == optimum(graph, problem.budget)
+
+
+def test_a_rerun_that_fits_only_before_the_next_first_run():
+    facts = [
+        (9, 1, 0),
+        (2, 2, 0),
+        (2, 3, 7),
+        (5, 1, 0),
+        (2, 4, 7),
+        (6, 6, 0),
+        (1, 1, 10),
+        (7, 4, 0),
+        (1, 2, 0),
+    ]
+    nodes = [ro.Node(index, cost, size, workspace=room) for index, (cost, size, room) in enumerate(facts)]
+    graph = ro.Graph(nodes, [(0, 3), (1, 5), (0, 6), (0, 7), (6, 7), (1, 8), (4, 8), (5, 8), (7, 8)])
+    assert ro.solve(graph, 20).cost == optimum(graph, 20) == 39

@@ -127,3 +127,16 @@ def test_highs_survives_a_change_of_threads():
 def test_an_invalid_warm_start_is_refused():
     with pytest.raises(ro.PlanError, match="over the budget"):
         ro.solve("example:chain:4", 4, warm_start=ro.solve("example:chain:4", 6).schedule)
+
+
+@pytest.mark.parametrize(("name", "option"), [("cbc", "allowableGap"), ("cplex", "mip_tolerances_absmipgap")])
+def test_a_raw_tolerance_cannot_fake_a_bound(name, option):
+    need_solver(name)
+    assert ro.solve("example:chain:8", 4, "checkmate", solver=name, options={option: 20}).lower_bound <= 26
+
+
+def test_a_deadline_during_the_build_is_quiet_and_keeps_the_warm_start(capfd, caplog):
+    start = ro.solve("example:resnet50", "70%")
+    result = ro.solve("example:resnet50", "70%", "checkmate", time_limit=2, warm_start=start.schedule)
+    assert (result.cost, result.found_by) == (start.cost, "warm start")
+    assert (capfd.readouterr(), caplog.text) == (("", ""), "")

@@ -41,7 +41,11 @@ def solve_formulation(bench: Workbench, solver_choice: object, settings: Setting
         customised=rounds.customised,
         restricted=not formulation.recomputes,
     )
-    return conclude(record, claims, rounds.stats())
+    stats = rounds.stats() | ({} if formulation.recomputes else {"recompute": False})
+    if bench.is_built:
+        with bench.rewriting():
+            formulation.restart(bench.block)
+    return conclude(record, claims, stats)
 
 
 def read_warm_start(
@@ -70,8 +74,9 @@ def _work(rounds: Rounds) -> None:
         record.offer(schedule_from_runs(problem, given_runs(problem)), "given order")
     if record.closed:
         return
-    if formulation.is_relaxation:
+    if not rounds.customised:
         record.offer(rounds.hint, "warm start")
+    if formulation.is_relaxation:
         offer_greedy(record, None, "greedy", **rounds.allowed)
         solve_anytime(rounds)
     else:

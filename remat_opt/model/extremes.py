@@ -153,6 +153,11 @@ def max_batch(
         )
     plain = _last_true(lambda batch: _at_batch(graph, batch, batch_size).base_peak <= limit, bound)
 
+    # Latency does not grow with the batch and the time allowed does, so a larger batch may yet fit.
+    device = prober.rules.storage
+    monotonic = prober.rules.max_slowdown is None or not (
+        device and device.read_latency + device.write_latency
+    )
     best, batch = 0, max(plain, 1)
     while True:
         scaled = _at_batch(graph, batch, batch_size)
@@ -162,7 +167,7 @@ def max_batch(
         if result.schedule is not None:
             best = batch
         else:
-            untried, bound = min(untried, batch - 1), min(bound, batch - 1) if proven else bound
+            untried, bound = min(untried, batch - 1), min(bound, batch - 1) if proven and monotonic else bound
         if best >= untried or prober.clock.expired:
             break
         batch = (best + untried + 1) // 2

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections import deque
 from typing import Any
 
@@ -58,10 +59,7 @@ class Rounds:
             return
         started = time.monotonic()
         block = self.bench.block
-        if self.count == 0:
-            block.seed, block.clock = self.settings.seed or 0, self.record.clock
-            with self.bench.rewriting():
-                self.formulation.restart(block)
+        block.seed, block.clock = self.settings.seed or 0, self.record.clock
         plan = self.formulation.next_round(block)
         request = self._request(plan.time_share, self._warm_start(block))
         self._stats.update(variables=block.nvariables(), constraints=block.nconstraints())
@@ -116,7 +114,10 @@ class Rounds:
         schedule = best.schedule if best is not None else self.hint
         if schedule is None or not self.solver.honours("warm_start"):
             return False
-        return self.formulation.encode(block, self.problem, schedule)
+        encoded = self.formulation.encode(block, self.problem, schedule)
+        if not encoded and self.customised and schedule is self.hint:
+            warnings.warn("The model cannot express the warm start, so it is not used.", stacklevel=1)
+        return encoded
 
     def _request(self, time_share: float, warm_start: bool) -> Request:
         settings, clock = self.settings, self.record.clock

@@ -1,14 +1,20 @@
 """The Pyomo model of one problem: built when first needed, and watched for a user's changes."""
 
 import gc
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyomo.environ as pyo
 
+from remat_opt.clock import OutOfTime
 from remat_opt.formulations import Formulation
 from remat_opt.formulations.scale import scale_of
 from remat_opt.problem import Problem
+
+# Pyomo logs whatever a rule raises as an error, which a deadline is not.
+logging.getLogger("pyomo.core").addFilter(lambda _: not isinstance(sys.exception(), OutOfTime))
 
 
 class Workbench:

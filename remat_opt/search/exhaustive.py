@@ -81,11 +81,8 @@ class _Moves:
         for operation in self._first_runs(done):
             if not self.reads[operation] & ~resident:
                 after = done | 1 << operation
-                choices = self._after_running(resident, operation)
-                for kept in choices:
+                for kept in self._after_running(resident, operation):
                     yield operation, 0.0, (after, kept & self.useful(after), stored)
-                if choices == [resident | self.makes[operation]] and not self.problem.rules.reorder:
-                    return  # it fits beside everything, so nothing is gained by waiting
         useful = self.useful(done)
         missing = [t for t in _members(useful & ~resident) if done >> self.problem.producer[t] & 1]
         for operation in sorted({self.problem.producer[tensor] for tensor in missing}):

@@ -96,6 +96,8 @@ class _Run:
         self._done = threading.Event()
         highs.cbMipImprovingSolution.subscribe(self._on_solution)
         highs.cbMipInterrupt.subscribe(self._on_poll)
+        highs.cbSimplexInterrupt.subscribe(self._on_iteration)
+        highs.cbIpmInterrupt.subscribe(self._on_iteration)
         threading.Thread(target=self._work, name="remat-opt-highs").start()
 
     def _work(self) -> None:
@@ -106,6 +108,10 @@ class _Run:
 
     def _on_solution(self, event: Any) -> None:
         self.solution = np.asarray(event.data_out.mip_solution).tolist()
+
+    def _on_iteration(self, event: Any) -> None:
+        if self._cancelled:
+            event.interrupt()
 
     def _on_poll(self, event: Any) -> None:
         self.bound = event.data_out.mip_dual_bound

@@ -27,6 +27,7 @@ from remat_opt.solvers.table import SOLVERS, SolverSpec
 # A solver's own limit starts after Pyomo has handed the model over.
 _HANDOVER_SECONDS_PER_ROW = 8e-5
 _LICENCE = re.compile(r"licen[cs]e|community edition|size limits|too many rows", re.IGNORECASE)
+_TOLERANCE = re.compile("gap|allow|ratio|cutoff|increment|objdiff", re.IGNORECASE)
 _V2_SETTINGS = {"time_limit": "time_limit", "gap": "rel_gap", "threads": "threads"}
 
 _lock = threading.Lock()  # Pyomo's output capture and temporary files are shared by the process
@@ -186,6 +187,11 @@ def _solve_legacy(
         model.solutions.load_from(results)
         has_solution = finished or _is_feasible(model)
     reported = _finite(results.problem.lower_bound)
+    if any(
+        _TOLERANCE.search(name)
+        for name in {*options, *getattr(solver, "options", ())} - {spec.controls.get("gap")}
+    ):
+        return Outcome(finished=finished, has_solution=has_solution)  # it may have stopped at any gap
     if finished and has_solution and "gap" in spec.controls:
         # These interfaces report the incumbent as the bound, however wide the gap they were given.
         objective = pyo.value(next(model.component_data_objects(pyo.Objective, active=True)))

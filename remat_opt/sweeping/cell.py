@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from remat_opt.io.node_link import from_node_link
 from remat_opt.model.api import solve
+from remat_opt.schedule import Schedule
 
 Outcome = dict[str, Any]  # {"plan": a plan file's content} or {"error": what went wrong}
 
@@ -23,7 +24,11 @@ class Cell(NamedTuple):
     def key(self) -> str:
         """The same for the same work, in any process and however many cores there are."""
         options = sorted((name, value) for name, value in self.options.items() if name != "threads")
-        return hashlib.sha256(repr((*self[:4], options)).encode()).hexdigest()[:32]
+        fields = getattr(self.method, "__dict__", {}).values()
+        schedules = [
+            list(field) for field in fields if isinstance(field, Schedule)
+        ]  # their repr is a summary
+        return hashlib.sha256(repr((*self[:4], options, schedules)).encode()).hexdigest()[:32]
 
 
 def run_cell(cell: Cell) -> Outcome:
