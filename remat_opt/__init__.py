@@ -15,10 +15,12 @@ if TYPE_CHECKING:
         FileError,
         GraphError,
         MissingExtraError,
+        NoPlanError,
         OptionError,
         PlanError,
         RematError,
         SolverError,
+        TraceError,
     )
     from remat_opt.graph import Graph, Node
     from remat_opt.io import read_graph, write_graph
@@ -45,6 +47,7 @@ __all__ = [
     "LeastMemory",
     "MissingExtraError",
     "Model",
+    "NoPlanError",
     "Node",
     "OptionError",
     "PlanError",
@@ -58,6 +61,7 @@ __all__ = [
     "Step",
     "Storage",
     "Sweep",
+    "TraceError",
     "baselines",
     "build_model",
     "examples",

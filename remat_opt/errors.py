@@ -32,6 +32,14 @@ class SolverError(RematError, RuntimeError):
     """A solver is missing, is over its licence limit, or failed."""
 
 
+class TraceError(RematError, RuntimeError):
+    """A model cannot be turned into a graph, or was used in a way that its plan does not cover."""
+
+
+class NoPlanError(RematError, RuntimeError):
+    """A model was to be wrapped, and no plan fits its budget."""
+
+
 class MissingExtraError(RematError, ImportError):
     """An optional dependency is not installed."""
 

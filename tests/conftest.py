@@ -14,6 +14,13 @@ def _compiled():
     ro.solve("example:chain:4", 3, "search", work_limit=0.01)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REMAT_OPT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def cli(capsys):
     """Run the command line in this process; returns the exit status, standard output and standard error."""

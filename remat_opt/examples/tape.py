@@ -4,11 +4,9 @@ import math
 from dataclasses import dataclass
 
 from remat_opt.graph import Graph, Node
+from remat_opt.roofline import estimate_seconds
 
 _BYTES_PER_VALUE = 4
-# A nominal GPU. An operation takes as long as its arithmetic or its memory traffic, whichever is slower.
-_FLOPS_PER_SECOND = 2e13
-_BYTES_PER_SECOND = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +76,6 @@ class Tape:
 
     def _node(self, layer: Layer, name: str, values: int, *, backward: bool) -> Node:
         moved = self.batch_size * (layer.values + sum(x.values for x in layer.inputs)) + layer.weights
-        seconds = max(
-            self.batch_size * layer.flops / _FLOPS_PER_SECOND, moved * _BYTES_PER_VALUE / _BYTES_PER_SECOND
-        )
+        seconds = estimate_seconds(self.batch_size * layer.flops, moved * _BYTES_PER_VALUE)
         size = self.batch_size * values * _BYTES_PER_VALUE
         return Node(name, 2 * seconds if backward else seconds, size, backward=backward)

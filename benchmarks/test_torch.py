@@ -1,0 +1,113 @@
+"""PyTorch on the CPU: against per-block checkpointing and `activation_memory_budget`, and the time to plan."""
+
+import copy
+import time
+from functools import partial
+from statistics import median
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from torch._functorch import config  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+import remat_opt as ro  # noqa: E402
+import remat_opt.torch as rt  # noqa: E402
+from tests.support import torch_models  # noqa: E402
+from tests.support.torch_models import measured_peak, step  # noqa: E402
+
+STEPS = 21
+SUBJECTS = {
+    "gpt2": (partial(torch_models.gpt2, 6, 128, 4, 512, batch=4, length=256, dropout=0.0), "GPT2Block"),
+    "resnet": (
+        partial(torch_models.resnet, (3, 4, 6, 3), (64, 128, 256, 512), 8, 128),
+        "ResNetBottleNeckLayer",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _cold_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("REMAT_OPT_CACHE", str(tmp_path))
+
+
+def checkpointed(model, block):
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if type(module).__name__ == block:
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    return model
+
+
+def partitioned(model, batch, share):
+    """PyTorch's own partitioner, on the same kernels as everything else here."""
+    from functorch.compile import min_cut_rematerialization_partition
+    from torch._dynamo.backends.common import aot_autograd
+
+    def run(graph, _):
+        graph.graph.set_codegen(torch.fx.graph._BoxedCodeGen())  # or its saved tensors would stay to the end
+        graph.recompile()
+        boxed = lambda arguments: graph.forward(arguments)  # noqa: E731
+        boxed._boxed_call = True
+        return boxed
+
+    backend = aot_autograd(fw_compiler=run, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(copy.deepcopy(model), backend=backend, dynamic=False)
+    with config.patch(activation_memory_budget=share):
+        step(compiled, batch)
+    return compiled
+
+
+def interleaved_medians(models, batch):
+    times = {name: [] for name in models}
+    for _ in range(STEPS):
+        for name, model in models.items():
+            model.zero_grad()
+            start = time.perf_counter()
+            step(model, batch)
+            times[name].append(time.perf_counter() - start)
+    return {name: median(values) for name, values in times.items()}
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_against_peers(subject, once, report):
+    build, block = SUBJECTS[subject]
+    model, batch = build()
+    peers = {"checkpoint": checkpointed(model, block)}
+    peers |= {f"budget {share}": partitioned(model, batch, share) for share in (0.5, 0.3, 0.1)}
+    peaks = {name: measured_peak(peer, batch) for name, peer in peers.items()}
+    ours = {f"ours at {name}": rt.wrap(model, peak, kwargs=batch) for name, peak in peaks.items()}
+    seconds = once(lambda: interleaved_medians({"eager": model, **peers, **ours}, batch))
+    added = {name: value / seconds["eager"] - 1 for name, value in seconds.items()}
+    report(
+        f"{subject}: eager peaks at {measured_peak(model, batch) / 2**20:.1f} MiB, {seconds['eager']:.3f} s a step"
+    )
+    for name, peak in peaks.items():
+        report(
+            f"  {name}, {peak / 2**20:.1f} MiB: {added[name]:+.1%} against our {added[f'ours at {name}']:+.1%}"
+        )
+        assert measured_peak(ours[f"ours at {name}"], batch) <= peak
+    least = ro.min_memory(rt.trace(model, kwargs=batch), max_overhead=0.5, gap=0.02, time_limit=10)
+    lowest = measured_peak(rt.wrap(model, kwargs=batch, plan=least.plan), batch)
+    report(f"  our lowest peak: {lowest / 2**20:.1f} MiB")
+    assert lowest <= min(peaks.values())
+
+
+def test_wrapping_gpt2_124m(once, benchmark, report):
+    model, batch = torch_models.gpt2(12, 768, 12, 50257, batch=1, length=1024)
+    plan = once(lambda: rt.wrap(model, "50%", kwargs=batch)).plan
+    report(f"wrapping GPT-2 124M at 50%: {benchmark.stats['max']:.1f} s, {plan.status}, {plan.overhead:.1%}")
+    assert plan.peak_ram <= plan.budget
+
+
+def test_planning_llama_7b(once, benchmark, report):
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False))
+        tokens = torch.zeros(1, 4096, dtype=torch.long)
+    plan = once(lambda: ro.solve(rt.trace(model, kwargs={"input_ids": tokens, "labels": tokens}), "70%"))
+    report(
+        f"tracing and planning Llama-7B at 70%: {benchmark.stats['max']:.1f} s, {plan.status}, {plan.overhead:.1%}"
+    )
+    assert plan.schedule is not None

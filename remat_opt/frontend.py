@@ -1,0 +1,78 @@
+"""What the PyTorch and TensorFlow front ends share: getting a plan that can be run."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from remat_opt.errors import NoPlanError, OptionError, PlanError, unknown
+from remat_opt.files import PathLike
+from remat_opt.formulations import Formulation
+from remat_opt.graph import Graph
+from remat_opt.model.api import solve
+from remat_opt.model.judge import simulate
+from remat_opt.model.methods import method_named
+from remat_opt.result import Result, read_plan
+from remat_opt.schedule import PAGE_OUT
+from remat_opt.units import Budget, parse_budget
+
+# Measured costs are not exact enough to be worth the solver's default gap and minute.
+_TIME_LIMIT, _GAP = 10.0, 1e-3
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Solves for a graph with the options of `solve`, or vouches for a saved plan."""
+
+    budget: Budget | None
+    saved: Result | None
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls, budget: Budget | None, plan: Result | PathLike | None, options: Mapping[str, Any]
+    ) -> "Planner":
+        known = list(inspect.signature(solve).parameters)[2:]
+        for name in options.keys() - known:
+            raise OptionError(unknown("option", name, known))
+        if budget is None and plan is None:
+            raise OptionError("Give a budget, such as '8GiB' or '50%', or a saved plan.")
+        if budget is not None:
+            parse_budget(budget)
+        return cls(budget, plan if plan is None or isinstance(plan, Result) else read_plan(plan), options)
+
+    @property
+    def pages(self) -> bool:
+        if self.saved is not None:
+            return self.saved.storage is not None or _pages(self.saved)
+        method = method_named(self.options.get("method"), self.options.get("storage"))
+        return isinstance(method, Formulation) and method.pages
+
+    @property
+    def reorders(self) -> bool:
+        if self.saved is not None:
+            return self.saved.reorder
+        method = method_named(self.options.get("method"))
+        moved = self.options.get("reorder") or self.options.get("order", "given") != "given"
+        return bool(moved or getattr(method, "reorders", False))
+
+    def plan(self, graph: Graph) -> Result:
+        if self.saved is not None:
+            judged = simulate(graph, self.saved, self.budget)
+            if not judged.valid:
+                raise PlanError(
+                    f"The saved plan is not valid here. {judged.message} Plan again with a budget."
+                )
+            return replace(self.saved, peak_ram=judged.peak_ram)
+        assert self.budget is not None
+        limits = {"gap": _GAP} if "work_limit" in self.options else {"gap": _GAP, "time_limit": _TIME_LIMIT}
+        result = solve(graph, self.budget, **{**limits, **self.options})
+        if result.interrupted:
+            raise KeyboardInterrupt  # the user means to stop training, not just planning
+        if result.schedule is None:
+            raise NoPlanError(f"{result.message} A smaller batch needs less.")
+        return result
+
+
+def _pages(plan: Result) -> bool:
+    return plan.schedule is not None and bool((plan.schedule._actions == PAGE_OUT).any())

@@ -1,0 +1,16 @@
+"""Train a PyTorch model inside a memory budget.
+
+```
+model = remat_opt.torch.wrap(model, budget="8GiB", kwargs=batch)
+model(**batch).loss.backward()
+```
+"""
+
+from remat_opt.extras import require_extra
+
+require_extra("torch", "torch")
+
+from remat_opt.torch.api import backend, trace, wrap  # noqa: E402
+from remat_opt.torch.module import PlannedModule  # noqa: E402
+
+__all__ = ["PlannedModule", "backend", "trace", "wrap"]

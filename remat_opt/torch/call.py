@@ -1,0 +1,77 @@
+"""One call of a model as a flat list of tensors, and all else that its graph depends on."""
+
+import enum
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from remat_opt.errors import TraceError
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+
+
+class Call:
+    """`tensors` holds the parameters, then the buffers, then the tensors among the arguments."""
+
+    def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.model = model
+        self.state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        self.parameters = sum(isinstance(tensor, torch.nn.Parameter) for tensor in self.state.values())
+        self._leaves, self._structure = pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
+        for leaf in self._leaves:
+            if not isinstance(leaf, (torch.Tensor, *PLAIN)):
+                raise TraceError(
+                    f"An argument is a {type(leaf).__name__}, which a plan cannot follow. Pass tensors, numbers "
+                    "and strings, in lists, tuples or dicts."
+                )
+        self.tensors = [
+            *self.state.values(),
+            *(leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)),
+        ]
+
+    @property
+    def device(self) -> torch.device:
+        devices = {tensor.device for tensor in self.tensors if tensor.device.type != "meta"}
+        if len(accelerators := {device for device in devices if device.type != "cpu"}) > 1:
+            raise TraceError(
+                "The model spans several devices, and a budget is for one. Wrap each part by itself."
+            )
+        return accelerators.pop() if accelerators else torch.device("cpu")
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        """Call the model on stand-ins. Returns its result, and the stand-ins as it left them."""
+        state, rest = dict(zip(self.state, tensors, strict=False)), iter(tensors[len(self.state) :])
+        leaves = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
+        result = torch.func.functional_call(
+            self.model, state, *pytree.tree_unflatten(leaves, self._structure)
+        )
+        return result, [*state.values(), *tensors[len(state) :]]
+
+    def key(self) -> Hashable:
+        """Equal for calls that one plan serves."""
+        kind = self.device.type
+        return (
+            tuple((x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in self.tensors),
+            tuple(None if isinstance(leaf, torch.Tensor) else (type(leaf), leaf) for leaf in self._leaves),
+            self._structure,
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            tuple(attributes(self.model).items()),
+        )
+
+
+def attributes(model: torch.nn.Module) -> dict[tuple[str, str], Hashable]:
+    """The plain attributes of every module, such as its mode or a dropout rate, which a trace freezes."""
+    found: dict[tuple[str, str], Hashable] = {}
+    for path, module in model.named_modules():
+        found[path, "hooks"] = (*module._forward_pre_hooks, *module._forward_hooks)
+        for name, value in vars(module).items():
+            if type(value) in _SCALARS:
+                found[path, name] = value
+            elif isinstance(value, torch.Tensor):
+                found[path, name] = id(value)
+    return found
+
+
+_SCALARS = frozenset({bool, int, float, str})

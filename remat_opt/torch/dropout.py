@@ -1,0 +1,39 @@
+"""Dropout on the CPU, as eager PyTorch rounds it, with the mask as a tensor of its own.
+
+Drawing the mask is slow and keeping it is cheap, while applying it again is quick. The fused
+operation would tie the two together, and in bfloat16 it rounds differently.
+"""
+
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+def _dropout(x: torch.Tensor, rate: float, train: bool | None) -> Any:
+    if x.device.type != "cpu" or train is False or not 0 < rate < 1:
+        return NotImplemented
+    # Built from the shape where it can be, so that the mask does not depend on x.
+    blank = (
+        torch.empty(x.shape, dtype=torch.bool) if x.is_contiguous() else torch.empty_like(x, dtype=torch.bool)
+    )
+    mask = aten.bernoulli.p(blank, 1 - rate)
+    return _apply(x, mask, 1 - rate), mask
+
+
+def _dropout_backward(gradient: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
+    return (
+        _apply(gradient, mask, 1 / scale) if gradient.device.type == "cpu" and scale > 1 else NotImplemented
+    )
+
+
+def _apply(x: torch.Tensor, mask: torch.Tensor, kept: float) -> torch.Tensor:
+    # As bytes, a mask converts several times faster.
+    return x * (mask.view(torch.uint8) * (torch.ones((), dtype=x.dtype) / kept))
+
+
+DECOMPOSITIONS = {
+    aten.native_dropout.default: _dropout,
+    aten.native_dropout_backward.default: _dropout_backward,
+}

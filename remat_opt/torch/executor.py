@@ -1,0 +1,201 @@
+"""Running a plan's steps, as one autograd function."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd.function import once_differentiable
+from torch.utils import _pytree as pytree
+
+from remat_opt.errors import TraceError
+from remat_opt.files import PathLike
+from remat_opt.result import Result
+from remat_opt.schedule import Step
+from remat_opt.torch.capture import TENSOR, Joint, is_random
+from remat_opt.torch.lowering import END, TURN, Lowered
+from remat_opt.torch.paging import Pager
+
+
+class Program:
+    """A plan, cut in two where the backward pass starts."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        lowered: Lowered,
+        plan: Result,
+        device: torch.device,
+        page_directory: PathLike | None,
+    ) -> None:
+        self.joint, self.lowered, self.plan = joint, lowered, plan
+        self.device, self.page_directory = device, page_directory
+        steps = list(plan.schedule or ())
+        turn = steps.index(Step("compute", TURN))
+        # The two markers hold nothing, and paging what the caller holds would change nothing.
+        idle = lowered.held | {TURN, END}
+
+        def real(steps: list[Step]) -> list[Step]:
+            return [
+                s
+                for s in steps
+                if s.node not in idle or (s.action == "compute" and s.node in lowered.operations)
+            ]
+
+        self.forward, self.backward = real(steps[:turn]), real(steps[turn + 1 :])
+        runs = Counter(step.node for step in steps if step.action == "compute")
+        self.replayed = {
+            name for name, node in lowered.operations.items() if runs[name] > 1 and is_random(node)
+        }
+        self.constants = {
+            node: operator.attrgetter(str(node.target))(joint.module)
+            for node in joint.module.graph.find_nodes(op="get_attr")
+        }
+        later = {step.node for step in self.backward if step.action == "compute"}
+        self.read_later = {u for u, v in lowered.graph.edges if v in later or v == END}
+        self.inputs_read_later = self._inputs_read_by([lowered.operations[str(name)] for name in later])
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        results = iter(_Planned.apply(self, *tensors))
+        leaves = [next(results) if leaf is TENSOR else leaf for leaf in self.joint.leaves]
+        return pytree.tree_unflatten(leaves, self.joint.structure)
+
+    def _inputs_read_by(self, operations: list[fx.Node]) -> list[fx.Node]:
+        pending, seen = [source for node in operations for source in node.all_input_nodes], set()
+        while pending:
+            node = pending.pop()
+            if node not in seen and node not in self.lowered.owned:
+                seen.add(node)
+                pending += node.all_input_nodes
+        return [node for node in self.joint.inputs if node in seen]
+
+
+class _Run:
+    """One step's tensors. They are held here, and not by autograd, so that each can go on time."""
+
+    def __init__(self, program: Program, inputs: Sequence[torch.Tensor]) -> None:
+        self.program = program
+        self.given: dict[fx.Node, Any] = (
+            dict(zip(program.joint.inputs, inputs, strict=True)) | program.constants
+        )
+        self.resident: dict[Any, torch.Tensor] = {}
+        self.pager = Pager(program.page_directory)
+        self.seeds: dict[str, Any] = {}
+
+    def value(self, node: fx.Node) -> Any:
+        """A view is built anew for each use, so that none keeps its storage alive."""
+        tensor = self.program.lowered.owned.get(node)
+        if tensor is not None:
+            return self.resident[tensor]
+        if node in self.given:
+            return self.given[node]
+        return None if node.meta.get("val") is None else self._call(node)
+
+    def follow(self, steps: list[Step]) -> None:
+        with torch.autocast(self.program.device.type, enabled=False):  # its casts are in the graph
+            for action, name in steps:
+                if action == "free":
+                    self.resident.pop(name, None)  # an operation that only checks has no tensor
+                elif action == "compute":
+                    self._compute(str(name))
+                elif action == "page_out":
+                    self.pager.write(str(name), self.resident[name])
+                else:
+                    self.resident[name] = self.pager.read(str(name))
+
+    def _call(self, node: fx.Node) -> Any:
+        target: Callable[..., Any] = node.target  # type: ignore[assignment]
+        kwargs = fx.node.map_arg(node.kwargs, self.value) if node.kwargs else {}
+        return target(*fx.node.map_arg(node.args, self.value), **kwargs)
+
+    def _compute(self, name: str) -> None:
+        lowered = self.program.lowered
+        node = lowered.operations[name]
+        made = self._call_with_seed(node) if name in self.program.replayed else self._call(node)
+        for tensor, value in zip(
+            lowered.results[name], made if isinstance(made, list | tuple) else [made], strict=True
+        ):
+            if tensor is not None:
+                self.resident[tensor] = value
+
+    def _call_with_seed(self, node: fx.Node) -> Any:
+        """A rerun draws what the first run drew, and leaves the generator as it found it."""
+        read, write = _generator_of(node)
+        if node.name not in self.seeds:
+            self.seeds[node.name] = read().numpy().copy()
+            return self._call(node)
+        current = read()
+        write(torch.from_numpy(self.seeds[node.name]))
+        try:
+            return self._call(node)
+        finally:
+            write(current)
+
+
+def _generator_of(node: fx.Node) -> tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], Any]]:
+    if (generator := node.kwargs.get("generator")) is not None:
+        own = operator.attrgetter(str(generator.target))(node.graph.owning_module)  # type: ignore[union-attr]
+        return own.get_state, own.set_state
+    device = pytree.tree_leaves(node.meta["val"])[0].device
+    if device.type == "cpu":
+        return torch.get_rng_state, torch.set_rng_state
+    module = torch.get_device_module(device)
+    return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
+
+
+class _Planned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        joint, run = program.joint, _Run(program, inputs)
+        run.follow(program.forward)
+        results = tuple(run.value(node).detach() for node in joint.results)
+        for position, node in joint.updates.items():
+            inputs[position].copy_(run.value(node))
+        for name in program.lowered.held - program.read_later:
+            run.resident.pop(name, None)
+        shared = [run.given[node] for node in program.inputs_read_later]
+        shared += [run.resident[name] for name in program.lowered.held if name in run.resident]
+        ctx.run, ctx.versions = run, [(tensor, tensor._version) for tensor in shared]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(x for x, wanted in zip(results, joint.differentiable, strict=True) if not wanted)
+        )
+        return results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        run: _Run | None = ctx.run
+        if run is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Pass retain_graph=True the first time."
+            )
+        if any(tensor._version != version for tensor, version in ctx.versions):
+            raise RuntimeError(
+                "A parameter, argument or result was modified by an inplace operation before backward."
+            )
+        joint = run.program.joint
+        if any(
+            tangent is not None and position not in joint.tangents for position, tangent in enumerate(arrived)
+        ):
+            raise TraceError(
+                "A gradient arrived for a result other than the loss, which the plan does not cover. Wrap the "
+                "model with loss_only=False."
+            )
+        retained = dict(run.resident) if torch._C._autograd._get_current_graph_task_keep_graph() else None
+        try:
+            for position, node in joint.tangents.items():
+                like, tangent = node.meta["val"], arrived[position]
+                if tangent is None:
+                    tangent = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+                run.resident[node.name] = tangent.contiguous()
+            run.follow(run.program.backward)
+            gradients = {position: run.value(node) for position, node in joint.gradients.items()}
+        finally:
+            run.resident = retained or {}
+            if retained is None:
+                run.pager.close()
+                ctx.run = ctx.versions = None
+        return None, *(gradients.get(position) for position in range(len(joint.inputs)))
