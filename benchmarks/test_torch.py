@@ -10,19 +10,19 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from torch._functorch import config  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch._functorch import config
+from torch.utils.checkpoint import checkpoint
 
-import remat_opt as ro  # noqa: E402
-import remat_opt.torch as rt  # noqa: E402
-from tests.support import torch_models  # noqa: E402
-from tests.support.torch_models import measured_peak, step  # noqa: E402
+import remat_opt as ro
+import remat_opt.torch as rt
+from tests.support import torch_models
+from tests.support.torch_models import measured_peak, step
 
 STEPS = 21
 SUBJECTS = {
     "gpt2": (partial(torch_models.gpt2, 6, 128, 4, 512, batch=4, length=256, dropout=0.0), "GPT2Block"),
     "resnet": (
-        partial(torch_models.resnet, (3, 4, 6, 3), (64, 128, 256, 512), 8, 128),
+        partial(torch_models.resnet, (3, 4, 6, 3), (64, 128, 256, 512), 16, 128),
         "ResNetBottleNeckLayer",
     ),
 }
@@ -41,6 +41,12 @@ def checkpointed(model, block):
     return model
 
 
+def batch_norm_on_copies(norm, x):
+    """PyTorch's partitioner fails when it reruns a batch norm that updates its statistics."""
+    statistics = norm.running_mean.clone(), norm.running_var.clone()
+    return torch.nn.functional.batch_norm(x, *statistics, norm.weight, norm.bias, training=True)
+
+
 def partitioned(model, batch, share):
     """PyTorch's own partitioner, on the same kernels as everything else here."""
     from functorch.compile import min_cut_rematerialization_partition
@@ -54,7 +60,11 @@ def partitioned(model, batch, share):
         return boxed
 
     backend = aot_autograd(fw_compiler=run, partition_fn=min_cut_rematerialization_partition)
-    compiled = torch.compile(copy.deepcopy(model), backend=backend, dynamic=False)
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.forward = partial(batch_norm_on_copies, module)
+    compiled = torch.compile(model, backend=backend, dynamic=False)
     with config.patch(activation_memory_budget=share):
         step(compiled, batch)
     return compiled

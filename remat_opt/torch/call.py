@@ -9,6 +9,8 @@ from torch.utils import _pytree as pytree
 
 from remat_opt.errors import TraceError
 
+Modules = list[tuple[str, torch.nn.Module]]
+
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
 
 
@@ -17,8 +19,9 @@ class Call:
 
     def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.model = model
-        self.state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        self.parameters = sum(isinstance(tensor, torch.nn.Parameter) for tensor in self.state.values())
+        self.modules = list(model.named_modules())  # walked once, since this runs at every step
+        parameters = _members(self.modules, "_parameters")
+        self.state, self.parameters = parameters | _members(self.modules, "_buffers"), len(parameters)
         self._leaves, self._structure = pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
         for leaf in self._leaves:
             if not isinstance(leaf, (torch.Tensor, *PLAIN)):
@@ -57,19 +60,29 @@ class Call:
             tuple(None if isinstance(leaf, torch.Tensor) else (type(leaf), leaf) for leaf in self._leaves),
             self._structure,
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
-            tuple(attributes(self.model).items()),
+            tuple(attributes(self.modules).items()),
         )
 
 
-def attributes(model: torch.nn.Module) -> dict[tuple[str, str], Hashable]:
+def _members(modules: Modules, kind: str) -> dict[str, torch.Tensor]:
+    """By path, with a tied tensor listed once."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for path, module in modules:
+        for name, tensor in vars(module)[kind].items():
+            if tensor is not None and id(tensor) not in found:
+                found[id(tensor)] = (f"{path}.{name}" if path else name, tensor)
+    return dict(found.values())
+
+
+def attributes(modules: Modules) -> dict[tuple[str, str], Hashable]:
     """The plain attributes of every module, such as its mode or a dropout rate, which a trace freezes."""
     found: dict[tuple[str, str], Hashable] = {}
-    for path, module in model.named_modules():
+    for path, module in modules:
         found[path, "hooks"] = (*module._forward_pre_hooks, *module._forward_hooks)
         for name, value in vars(module).items():
             if type(value) in _SCALARS:
                 found[path, name] = value
-            elif isinstance(value, torch.Tensor):
+            elif type(value) is torch.Tensor:
                 found[path, name] = id(value)
     return found
 

@@ -109,8 +109,8 @@ def _tracing(call: Call) -> Iterator[None]:
             torch.get_rng_state().tolist(),
         )
 
-    before, seeds = attributes(call.model), generators()
-    saved = [(module, dict(vars(module))) for module in call.model.modules()]
+    before, seeds = attributes(call.modules), generators()
+    saved = [(module, dict(vars(module))) for _, module in call.modules]
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
@@ -121,7 +121,7 @@ def _tracing(call: Call) -> Iterator[None]:
                 stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
                 torch._C._set_mkldnn_enabled(False)
             yield
-        after = attributes(call.model)
+        after = attributes(call.modules)
     except RematError:
         raise
     except Exception as error:
