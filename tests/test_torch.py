@@ -11,11 +11,11 @@ from tests.support.checks import need_module
 need_module("torch")
 need_module("transformers")
 
-import torch  # noqa: E402
-from torch import nn  # noqa: E402
+import torch
+from torch import nn
 
-import remat_opt.torch as rt  # noqa: E402
-from tests.support.torch_models import MODELS, measured_peak, step  # noqa: E402
+import remat_opt.torch as rt
+from tests.support.torch_models import MODELS, measured_peak, step
 
 QUICK = {"time_limit": 2, "gap": 0.01}
 

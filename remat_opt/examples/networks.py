@@ -1,6 +1,6 @@
 """The example networks. Sizes are float32, and costs are estimated seconds on a GPU."""
 
-from remat_opt.examples.tape import Layer, Tape
+from remat_opt.examples.tape import Activation, Tape
 from remat_opt.graph import Graph, Node
 from remat_opt.units import require_number
 
@@ -47,7 +47,7 @@ def unet(batch_size: int = 16) -> Graph:
     """A U-Net of four levels on 256 x 256 images, with two classes."""
     tape = _tape(batch_size, (3, 256, 256))
 
-    def two_convolutions(x: Layer, channels: int) -> Layer:
+    def two_convolutions(x: Activation, channels: int) -> Activation:
         return _relu(tape, _conv(tape, _relu(tape, _conv(tape, x, channels)), channels))
 
     x, skips = tape.input, []
@@ -69,11 +69,11 @@ def transformer(layers: int = 12, batch_size: int = 8) -> Graph:
     tokens, width, heads, vocabulary = 1024, 768, 12, 8192
     tape = _tape(batch_size, (tokens,))
 
-    def linear(x: Layer, features: int) -> Layer:
+    def linear(x: Activation, features: int) -> Activation:
         weights = x.shape[-1] * features
         return tape.add("linear", (tokens, features), x, flops=2 * tokens * weights, weights=weights)
 
-    def norm(x: Layer) -> Layer:
+    def norm(x: Activation) -> Activation:
         return tape.add("norm", x.shape, x, weights=2 * width)
 
     x = tape.add("embedding", (tokens, width), tape.input, weights=vocabulary * width)
@@ -95,33 +95,33 @@ def _tape(batch_size: int, sample_shape: tuple[int, ...]) -> Tape:
     return Tape(batch_size, sample_shape)
 
 
-def _conv(tape: Tape, x: Layer, channels: int, kernel: int = 3, stride: int = 1) -> Layer:
+def _conv(tape: Tape, x: Activation, channels: int, kernel: int = 3, stride: int = 1) -> Activation:
     height, width = x.shape[1] // stride, x.shape[2] // stride
     weights = x.shape[0] * channels * kernel * kernel
     return tape.add("conv", (channels, height, width), x, flops=2 * weights * height * width, weights=weights)
 
 
-def _conv_norm(tape: Tape, x: Layer, channels: int, kernel: int = 3, stride: int = 1) -> Layer:
+def _conv_norm(tape: Tape, x: Activation, channels: int, kernel: int = 3, stride: int = 1) -> Activation:
     x = _conv(tape, x, channels, kernel, stride)
     return tape.add("norm", x.shape, x, weights=2 * channels)
 
 
-def _relu(tape: Tape, x: Layer) -> Layer:
+def _relu(tape: Tape, x: Activation) -> Activation:
     return tape.add("relu", x.shape, x, saves_inputs=False, saves_result=True)
 
 
-def _pool(tape: Tape, x: Layer) -> Layer:
+def _pool(tape: Tape, x: Activation) -> Activation:
     return tape.add("pool", (x.shape[0], x.shape[1] // 2, x.shape[2] // 2), x)
 
 
-def _dense(tape: Tape, x: Layer, features: int) -> Layer:
+def _dense(tape: Tape, x: Activation, features: int) -> Activation:
     return tape.add("dense", (features,), x, flops=2 * x.values * features, weights=x.values * features)
 
 
-def _sum(tape: Tape, x: Layer, y: Layer) -> Layer:
+def _sum(tape: Tape, x: Activation, y: Activation) -> Activation:
     return tape.add("add", x.shape, x, y, saves_inputs=False)
 
 
-def _with_loss(tape: Tape, prediction: Layer, name: str) -> Graph:
+def _with_loss(tape: Tape, prediction: Activation, name: str) -> Graph:
     tape.add("loss", (), prediction)
     return tape.training_graph(name)

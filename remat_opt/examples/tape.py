@@ -1,25 +1,18 @@
-"""Recording a forward pass from shapes, and deriving its training graph."""
+"""Recording a forward pass from shapes."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from remat_opt.graph import Graph, Node
+from remat_opt.graph import Graph
+from remat_opt.layers import Layer, training_graph
 from remat_opt.roofline import estimate_seconds
 
 _BYTES_PER_VALUE = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """A forward operation, and what its gradient needs to see again."""
-
-    name: str
+class Activation(NamedTuple):
     shape: tuple[int, ...]  # of one sample
-    inputs: tuple["Layer", ...] = ()
-    flops: int = 0  # for one sample
-    weights: int = 0
-    saves_inputs: bool = True
-    saves_result: bool = False
+    layer: Layer | None  # None for the network's input
 
     @property
     def values(self) -> int:
@@ -30,52 +23,34 @@ class Tape:
     """The layers of one network in the order they run. Its input counts as `fixed_ram`."""
 
     def __init__(self, batch_size: int, sample_shape: tuple[int, ...]) -> None:
-        self.batch_size = batch_size
-        self.input = Layer("input", sample_shape)
-        self.layers: list[Layer] = []
+        self.input = Activation(sample_shape, None)
+        self._batch_size = batch_size
+        self._layers: list[Layer] = []
+        self._fixed_values = batch_size * self.input.values
 
     def add(
         self,
         kind: str,
         shape: tuple[int, ...],
-        *inputs: Layer,
+        *inputs: Activation,
         flops: int = 0,
         weights: int = 0,
-        saves_inputs: bool = True,
-        saves_result: bool = False,
-    ) -> Layer:
-        name = f"{kind}_{len(self.layers)}"
-        self.layers.append(Layer(name, shape, inputs, flops, weights, saves_inputs, saves_result))
-        return self.layers[-1]
+        **saves: bool,
+    ) -> Activation:
+        """`flops` is for one sample, and `saves` are the flags of a `Layer`."""
+        moved = self._batch_size * (math.prod(shape) + sum(x.values for x in inputs)) + weights
+        seconds = estimate_seconds(self._batch_size * flops, moved * _BYTES_PER_VALUE)
+        layer = Layer(
+            name=f"{kind}_{len(self._layers)}",
+            size=self._batch_size * math.prod(shape) * _BYTES_PER_VALUE,
+            seconds=seconds,
+            backward_seconds=2 * seconds,
+            inputs=tuple(x.layer for x in inputs if x.layer is not None),
+            **saves,
+        )
+        self._layers.append(layer)
+        self._fixed_values += 2 * weights  # and their gradients
+        return Activation(shape, layer)
 
     def training_graph(self, name: str) -> Graph:
-        """Each layer, then in reverse one node per layer that holds the gradients of its inputs."""
-        nodes, edges = [], []
-        readers: dict[Layer, list[Layer]] = {layer: [] for layer in self.layers}
-        for layer in self.layers:
-            nodes.append(self._node(layer, layer.name, layer.values, backward=False))
-            for source in self._activations(layer):
-                edges.append((source.name, layer.name))
-                readers[source].append(layer)
-        for layer in reversed(self.layers):
-            gradient, sources = f"{layer.name}_grad", self._activations(layer)
-            # The inputs of a sum share one gradient.
-            sizes = [source.values for source in sources] or [0]
-            values = max(sizes) if set(sizes) == {layer.values} and not layer.saves_inputs else sum(sizes)
-            nodes.append(self._node(layer, gradient, values, backward=True))
-            edges += [(f"{reader.name}_grad", gradient) for reader in readers[layer]]
-            edges += [(source.name, gradient) for source in sources if layer.saves_inputs]
-            if layer.saves_result or not readers[layer]:
-                edges.append((layer.name, gradient))
-        weights_and_gradients = 2 * sum(layer.weights for layer in self.layers)
-        fixed_values = weights_and_gradients + self.batch_size * self.input.values
-        return Graph(nodes, edges, name=name, fixed_ram=fixed_values * _BYTES_PER_VALUE)
-
-    def _activations(self, layer: Layer) -> list[Layer]:
-        return [source for source in layer.inputs if source is not self.input]
-
-    def _node(self, layer: Layer, name: str, values: int, *, backward: bool) -> Node:
-        moved = self.batch_size * (layer.values + sum(x.values for x in layer.inputs)) + layer.weights
-        seconds = estimate_seconds(self.batch_size * layer.flops, moved * _BYTES_PER_VALUE)
-        size = self.batch_size * values * _BYTES_PER_VALUE
-        return Node(name, 2 * seconds if backward else seconds, size, backward=backward)
+        return training_graph(self._layers, name, self._fixed_values * _BYTES_PER_VALUE)

@@ -1,0 +1,110 @@
+"""Running a TensorFlow function by a plan."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from remat_opt.errors import OptionError
+from remat_opt.files import PathLike
+from remat_opt.frontend import Planner
+from remat_opt.graph import Graph
+from remat_opt.result import Result
+from remat_opt.tensorflow.functions import VIEWS, Traced, trace
+from remat_opt.units import Budget
+
+
+class PlannedFunction:
+    """Called like the function that it wraps. `plan` is the `Result` for `graph`."""
+
+    def __init__(self, traced: Traced, plan: Result, specs: Sequence[Any]) -> None:
+        self.plan = plan
+        self.graph: Graph = traced.graph
+        self._traced = traced
+        self._function = tf.function(self._rebuild, input_signature=specs, autograph=False)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def _rebuild(self, *arguments: Any) -> Any:
+        source = self._traced.concrete.graph
+        copier = _Copier(source, tf.nest.flatten(arguments, expand_composites=True))
+        for action, node in self.plan.schedule or ():
+            if action == "compute":  # TensorFlow frees a tensor by itself, after its last reader
+                copier.run(source.get_operation_by_name(node))
+        outputs = iter([copier.finished(tensor) for tensor in source.outputs])
+        return tf.nest.map_structure(
+            lambda x: None if x is None else next(outputs), source.structured_outputs, expand_composites=True
+        )
+
+
+class _Copier:
+    """Copies operations into the graph being traced, each waiting for the one before.
+
+    That pins the order, and keeps Grappler from merging a rerun with the run that it repeats.
+    """
+
+    def __init__(self, source: Any, arguments: list[Any]) -> None:
+        self._target = tf.compat.v1.get_default_graph()
+        given = [*arguments, *map(self._target.capture, source.external_captures)]
+        self._latest = {tensor.name: value for tensor, value in zip(source.inputs, given, strict=True)}
+        self._previous: list[Any] = []
+
+    def run(self, operation: Any) -> None:
+        copy = self._copy(operation, self._previous)
+        self._latest.update((old.name, new) for old, new in zip(operation.outputs, copy.outputs, strict=True))
+        self._previous = [copy]
+
+    def finished(self, tensor: Any) -> Any:
+        with tf.control_dependencies(self._previous):
+            return tf.identity(self._value(tensor))
+
+    def _value(self, tensor: Any) -> Any:
+        if tensor.op.type in VIEWS:  # of the latest copy of what it views
+            return self._copy(tensor.op, self._previous).outputs[0]
+        if tensor.name not in self._latest:  # a constant
+            self._latest[tensor.name] = self._copy(tensor.op, []).outputs[0]
+        return self._latest[tensor.name]
+
+    def _copy(self, operation: Any, after: list[Any]) -> Any:
+        inputs, attributes = (
+            [self._value(tensor) for tensor in operation.inputs],
+            dict(operation.node_def.attr),
+        )
+        for attribute in attributes.values():
+            if attribute.HasField("func"):  # a nested function is one operation
+                self._target._add_function_recursive(operation.graph._get_function(attribute.func.name))
+        with tf.control_dependencies(after), tf.device(operation.device or None):
+            dtypes = [tensor.dtype for tensor in operation.outputs]
+            copy = self._target._create_op_internal(
+                operation.type, inputs, dtypes, name=operation.name, attrs=attributes
+            )
+        for old, new in zip(operation.outputs, copy.outputs, strict=True):
+            new.set_shape(old.shape)
+        return copy
+
+
+def wrap(
+    fn: Callable[..., Any],
+    budget: Budget | None = None,
+    specs: Sequence[Any] = (),
+    *,
+    plan: Result | PathLike | None = None,
+    **options: Any,
+) -> PlannedFunction:
+    """A function with the results of `fn` that follows a plan, for arguments like `specs` and no others.
+
+    plan: a saved plan to follow in place of solving. One made for another graph is refused.
+    options: those of `remat_opt.solve`; here the defaults are 10 seconds and a gap of 0.001.
+    """
+    planner = Planner.of(budget, plan, options)
+    if planner.pages:
+        raise OptionError(
+            "A TensorFlow plan cannot page. Leave out the storage, and use a method that recomputes."
+        )
+    specs = tf.nest.map_structure(
+        lambda x: x if isinstance(x, tf.TypeSpec) else tf.type_spec_from_value(x),
+        list(specs) if isinstance(specs, list | tuple) else [specs],
+    )
+    traced = trace(fn, specs)
+    return PlannedFunction(traced, planner.plan(traced.graph), specs)

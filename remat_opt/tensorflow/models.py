@@ -1,0 +1,165 @@
+"""A Keras model as a graph of layers."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from remat_opt.errors import OptionError, TraceError, unknown
+from remat_opt.graph import Graph
+from remat_opt.layers import Layer, training_graph
+from remat_opt.roofline import estimate_seconds
+from remat_opt.units import require_number
+
+Times = Mapping[str, float | tuple[float, float]]
+
+# What a layer's gradient reads, where that is not its inputs alone.
+_SAVES_NOTHING = {
+    "Add",
+    "Average",
+    "Concatenate",
+    "Cropping",
+    "Dropout",
+    "Flatten",
+    "GlobalAverage",
+    "Identity",
+}
+_SAVES_NOTHING |= {"Permute", "Rescaling", "Reshape", "Subtract", "UpSampling", "ZeroPadding"}
+_ACTIVATIONS_OF_THE_RESULT = ("relu", "sigmoid", "softmax", "tanh")
+
+
+def from_keras(model: keras.Model, batch_size: int = 1, *, layer_times: Times | None = None) -> Graph:
+    """The training graph of a functional or sequential model: a node for each layer, and one for its gradient.
+
+    layer_times: measured times by layer name, each a number or (forward, backward); a backward pass
+        takes twice the forward one unless given. By default, seconds are estimated from FLOPs and bytes.
+    """
+    require_number("batch_size", batch_size, least=1, whole=True)
+    function = _functional(model)
+    if function is None:
+        raise TraceError(
+            "Only a functional or sequential model with a known input shape has a graph of layers. Start it with "
+            "keras.Input, or use from_function on its training step."
+        )
+    inputs = [keras.KerasTensor((batch_size, *x.shape[1:]), x.dtype, name=x.name) for x in function.inputs]
+    fixed_ram = sum(_bytes(x, x.name) for x in inputs)
+    fixed_ram += sum(_bytes(weight, weight.path) for weight in [*model.weights, *model.trainable_weights])
+    walk = _Walk(layer_times)
+    outputs = walk.through(function, inputs, "")
+    for name in (layer_times or {}).keys() - walk.timed:
+        raise OptionError(unknown("layer", name, sorted(walk.timed)))
+    loss = Layer(
+        name="<loss>", size=4 * batch_size, seconds=0, backward_seconds=0, inputs=walk.makers(outputs)
+    )
+    return training_graph([*walk.layers, loss], model.name, fixed_ram)
+
+
+class _Walk:
+    """Follows a model's own graph with the batch size filled in, entering nested models."""
+
+    def __init__(self, times: Times | None) -> None:
+        self.times = times
+        self.timed: set[str] = set()
+        self.layers: list[Layer] = []
+        self._calls: Counter[str] = Counter()
+        self._maker: dict[int, tuple[Any, Layer]] = {}  # holds each tensor, so that its id stays its own
+
+    def through(self, function: Any, inputs: Any, prefix: str) -> Any:
+        def visit(operation: Any) -> Callable[..., Any]:
+            return lambda *args, **kwargs: self._call(operation, prefix, args, kwargs)
+
+        return function._run_through_graph(inputs, operation_fn=visit)
+
+    def makers(self, values: Any) -> tuple[Layer, ...]:
+        return tuple(dict.fromkeys(self._maker[id(x)][1] for x in _tensors(values) if id(x) in self._maker))
+
+    def _call(self, operation: Any, prefix: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = prefix + operation.name
+        self._calls[name] += 1
+        name += f"#{self._calls[name]}" if self._calls[name] > 1 else ""  # a shared layer
+        if (nested := _functional(operation)) is not None:
+            return self.through(nested, args[0] if args else kwargs["inputs"], f"{name}/")
+        spec = operation.compute_output_spec(*args, **kwargs)
+        outputs = keras.tree.map_structure(
+            lambda x: None if x is None else keras.KerasTensor(x.shape, x.dtype), spec
+        )
+        read, made = _tensors((args, kwargs)), _tensors(outputs)
+        size = sum(_bytes(x, name) for x in made)
+        moved = size + sum(_bytes(x, name) for x in [*read, *getattr(operation, "weights", ())])
+        forward, backward = self._seconds(
+            operation, name, estimate_seconds(_flops(operation, read, made), moved)
+        )
+        inner = operation._flatten_layers() if isinstance(operation, keras.Layer) else ()
+        layer = Layer(
+            name=name,
+            size=size,
+            seconds=forward,
+            backward_seconds=backward,
+            inputs=self.makers(read),
+            recomputable=not any(map(_is_random, inner)),
+            **_saves(operation),
+        )
+        self.layers.append(layer)
+        self._maker.update((id(x), (x, layer)) for x in made)
+        return outputs
+
+    def _seconds(self, operation: Any, name: str, estimate: float) -> tuple[float, float]:
+        if self.times is None:
+            return estimate, 2 * estimate
+        key = name if name in self.times else operation.name
+        if key not in self.times:
+            raise OptionError(f"layer_times has no entry for {name!r}. Give every layer a time, if only 0.")
+        self.timed.add(key)
+        given = self.times[key]
+        return (given[0], given[1]) if isinstance(given, tuple | list) else (given, 2 * given)
+
+
+def _functional(model: Any) -> Any:
+    function = model._functional if isinstance(model, keras.Sequential) else model
+    return function if hasattr(function, "_run_through_graph") else None
+
+
+def _tensors(values: Any) -> list[Any]:
+    return [x for x in keras.tree.flatten(values) if isinstance(x, keras.KerasTensor)]
+
+
+def _bytes(tensor: Any, owner: str) -> int:
+    if None in tuple(tensor.shape):
+        raise TraceError(
+            f"{owner!r} has the shape {tuple(tensor.shape)}. Give every input dimension but the batch."
+        )
+    return math.prod(tensor.shape) * tf.as_dtype(tensor.dtype).size
+
+
+def _flops(operation: Any, read: list[Any], made: list[Any]) -> int:
+    """Each weight of a kernel is used once at each position: of the output, or of a sequence that is consumed."""
+    kernels = sum(math.prod(w.shape) for w in getattr(operation, "weights", ()) if "kernel" in w.name)
+    if not kernels:
+        return 0
+    consumes = (
+        isinstance(operation, keras.layers.RNN | keras.layers.Bidirectional)
+        or "Transpose" in type(operation).__name__
+    )
+    shape = (read if consumes else made)[0].shape
+    channels = shape[1 if getattr(operation, "data_format", None) == "channels_first" else -1]
+    return 2 * kernels * math.prod(shape) // channels
+
+
+def _is_random(layer: Any) -> bool:
+    draws = hasattr(layer, "seed_generator") or hasattr(layer, "generator")
+    return draws and bool(
+        getattr(layer, "rate", getattr(layer, "dropout", True)) or getattr(layer, "recurrent_dropout", 0)
+    )
+
+
+def _saves(operation: Any) -> dict[str, bool]:
+    kind = type(operation).__name__
+    activation = getattr(getattr(operation, "activation", None), "__name__", "linear")
+    if kind in ("ReLU", "Softmax") or (kind == "Activation" and activation in _ACTIVATIONS_OF_THE_RESULT):
+        return {"saves_inputs": False, "saves_result": True}
+    if kind.rstrip("123D").removesuffix("Pooling") in _SAVES_NOTHING:
+        return {"saves_inputs": False}
+    return {"saves_result": kind != "Activation" and (activation != "linear" or "MaxPool" in kind)}

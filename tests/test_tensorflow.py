@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+import remat_opt as ro
+from tests.support.checks import need_module
+from tests.support.graphs import shared_graph
+
+need_module("tensorflow")
+
+import keras
+import tensorflow as tf
+
+import remat_opt.tensorflow as rtf
+from tests.support.keras_models import cnn_step, measured_bytes
+
+
+@pytest.mark.parametrize(("name", "budget"), [("VGG16", "85%"), ("MobileNetV2", "70%"), ("ResNet50", "50%")])
+def test_keras_applications_are_planned(name, budget):
+    model = getattr(keras.applications, name)(weights=None)
+    graph = rtf.from_keras(model, batch_size=256)
+    result = ro.solve(graph, budget, gap=1e-3)
+    assert (result.status, result.overhead > 0) == ("optimal", True)
+    weights = sum(np.prod(w.shape) for w in [*model.weights, *model.trainable_weights])
+    assert graph.fixed_ram == 4 * (weights + 256 * 224 * 224 * 3)
+
+
+def test_vgg16_has_the_checkmate_papers_sizes():
+    reference = {node.label: node.cost_ram for node in shared_graph("keras_vgg16").nodes if not node.backward}
+    graph = rtf.from_keras(keras.applications.VGG16(weights=None), batch_size=256)
+    assert [node.cost_ram for node in graph.nodes[:22]] == list(reference.values())
+
+
+@pytest.fixture
+def nested():
+    inner = keras.Sequential(
+        [keras.Input((8,)), keras.layers.Dense(8, name="d"), keras.layers.Dropout(0.5, name="p")], name="in"
+    )
+    left, right = keras.Input((8,)), keras.Input((8,))
+    joined = keras.layers.Concatenate(name="join", dtype="float16")([inner(left), inner(right)])
+    return keras.Model([left, right], joined)
+
+
+def test_nested_models_shared_layers_and_dtypes(nested):
+    graph = rtf.from_keras(nested, batch_size=10)
+    sizes = {node.id: node.cost_ram for node in graph.nodes if not node.backward}
+    assert sizes == {"in/d": 320, "in/p": 320, "in#2/d": 320, "in#2/p": 320, "join": 320, "<loss>": 40}
+    assert graph.fixed_ram == 2 * 320 + 2 * 4 * (64 + 8)
+    assert {node.id for node in graph.nodes if not node.recomputable} == {"in/p", "in#2/p"}
+
+
+def test_measured_layer_times(nested):
+    assert rtf.from_keras(nested, layer_times={"d": (3, 4), "p": 1, "join": 0}).base_cost == 2 * (7 + 3)
+    with pytest.raises(ro.OptionError, match="'join'"):
+        rtf.from_keras(nested, layer_times={"d": 3, "p": 1})
+
+
+def test_a_wrapped_step_gives_the_plain_results_in_less_memory():
+    (model, step, arguments), (twin, twin_step, _) = cnn_step(), cnn_step()
+    plain, wrapped = tf.function(twin_step), rtf.wrap(step, "55%", arguments, gap=0.01)
+    for _ in range(3):
+        ours, theirs = wrapped(*arguments), plain(*arguments)
+        for a, b in zip(
+            *(tf.nest.flatten([r, [*m.variables]]) for r, m in ((ours, model), (theirs, twin))), strict=True
+        ):
+            np.testing.assert_allclose(a.numpy(), b.numpy(), rtol=1e-4, atol=1e-5)
+    # The allocator counts whole chunks, which can be twice the request, so the fall is what can be compared.
+    planned_fall = wrapped.graph.base_peak - wrapped.plan.peak_ram
+    assert measured_bytes(plain, arguments) - measured_bytes(wrapped, arguments) > planned_fall / 2
+
+
+def test_stateful_and_random_operations_run_once_and_nested_functions_work():
+    counter, inner = tf.Variable(0.0), tf.function(tf.sin)
+
+    def step(x):
+        counter.assign_add(1.0)
+        return inner(x) + counter + 0 * tf.random.uniform(x.shape), None
+
+    spec = tf.TensorSpec((4,))
+    once = {node.extra["op"] for node in rtf.from_function(step, spec).operations if not node.recomputable}
+    assert {"AssignAddVariableOp", "RandomUniform"} <= once
+    wrapped = rtf.wrap(step, "100%", [spec])
+    assert [wrapped(tf.zeros(4))[0].numpy().tolist() for _ in range(2)] == [[1] * 4, [2] * 4]
+    with pytest.raises(TypeError):
+        wrapped(tf.zeros(5))
+
+
+def test_errors_name_the_operation_and_the_remedy():
+    with pytest.raises(ro.TraceError, match=r"'x:0'.*the batch too"):
+        rtf.from_function(lambda x: x * x, tf.TensorSpec((None, 4)))
+    with pytest.raises(ro.TraceError, match=r"'cond'.*tf\.where"):
+        rtf.from_function(lambda x: tf.cond(x > 0, lambda: x, lambda: -x), tf.TensorSpec(()))
+    with pytest.raises(ro.TraceError, match=r"'free'.*every input dimension"):
+        rtf.from_keras(keras.Sequential([keras.Input((None, 4), name="free"), keras.layers.Dense(2)]))
