@@ -1,4 +1,4 @@
-"""PyTorch on the CPU: against per-block checkpointing and `activation_memory_budget`, and the time to plan."""
+"""PyTorch on the CPU: against per-block checkpointing and `activation_memory_budget`."""
 
 import copy
 import time
@@ -92,12 +92,11 @@ def test_against_peers(subject, once, report):
     seconds = once(lambda: interleaved_medians({"eager": model, **peers, **ours}, batch))
     added = {name: value / seconds["eager"] - 1 for name, value in seconds.items()}
     report(
-        f"{subject}: eager peaks at {measured_peak(model, batch) / 2**20:.1f} MiB, {seconds['eager']:.3f} s a step"
+        f"{subject}: eager peaks at {measured_peak(model, batch) / 2**20:.1f} MiB, "
+        f"{seconds['eager']:.3f} s a step"
     )
     for name, peak in peaks.items():
-        report(
-            f"  {name}, {peak / 2**20:.1f} MiB: {added[name]:+.1%} against our {added[f'ours at {name}']:+.1%}"
-        )
+        report(f"  {name}, {peak / 2**20:.1f} MiB: {added[name]:+.1%}, ours {added[f'ours at {name}']:+.1%}")
         assert measured_peak(ours[f"ours at {name}"], batch) <= peak
     least = ro.min_memory(rt.trace(model, kwargs=batch), max_overhead=0.5, gap=0.02, time_limit=10)
     lowest = measured_peak(rt.wrap(model, kwargs=batch, plan=least.plan), batch)
@@ -117,7 +116,5 @@ def test_planning_llama_7b(once, benchmark, report):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False))
         tokens = torch.zeros(1, 4096, dtype=torch.long)
     plan = once(lambda: ro.solve(rt.trace(model, kwargs={"input_ids": tokens, "labels": tokens}), "70%"))
-    report(
-        f"tracing and planning Llama-7B at 70%: {benchmark.stats['max']:.1f} s, {plan.status}, {plan.overhead:.1%}"
-    )
+    report(f"Llama-7B at 70%: {benchmark.stats['max']:.1f} s, {plan.status}, {plan.overhead:.1%}")
     assert plan.schedule is not None

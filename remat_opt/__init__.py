@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from remat_opt.schedule import Schedule, Step
     from remat_opt.simulator import Replay
     from remat_opt.storage import Storage
-    from remat_opt.sweeping import Row, Sweep, read_sweep, sweep
+    from remat_opt.sweeping import Sweep, read_sweep, sweep
 
 __version__ = "0.1.0"
 
@@ -55,7 +55,6 @@ __all__ = [
     "RematError",
     "Replay",
     "Result",
-    "Row",
     "Schedule",
     "SolverError",
     "Step",
@@ -87,7 +86,7 @@ _HOMES = {
     "model.api": ["Model", "build_model", "solve"],
     "model.extremes": ["LargestBatch", "LeastMemory", "max_batch", "min_memory"],
     "model.explain": ["Explanation", "explain"],
-    "sweeping": ["Row", "Sweep", "read_sweep", "sweep"],
+    "sweeping": ["Sweep", "read_sweep", "sweep"],
     "model.judge": ["simulate"],
     "model.record": ["Progress"],
     "result": ["Result", "read_plan"],

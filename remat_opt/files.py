@@ -1,31 +1,15 @@
-"""Reading files within limits, and writing them whole or not at all."""
+"""Writing files whole or not at all."""
 
-import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from remat_opt.errors import FileError, RematError
+from remat_opt.errors import FileError
 
 PathLike = str | os.PathLike[str]
-
-
-def read_json(path: PathLike, error: type[RematError]) -> Any:
-    """Parse a JSON file; what is wrong with its content is raised as `error`."""
-    try:
-        data = Path(path).read_bytes()
-    except OSError as cause:
-        raise FileError(f"Cannot read {path}: {cause.strerror}. Check the path.") from cause
-    if not data.strip():
-        raise error(f"{path} is empty. Save it again.")
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as cause:
-        raise error(f"{path} is not complete JSON ({cause}). Save it again.") from cause
 
 
 def require_writable(path: PathLike) -> None:

@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, get_args
 
 from remat_opt.errors import OptionError, PlanError
-from remat_opt.files import PathLike, read_json, write_text
+from remat_opt.files import PathLike, write_text
 from remat_opt.problem import Rules, make_rules, overhead, relative_gap
+from remat_opt.reading import read_json
 from remat_opt.schedule import Schedule
 from remat_opt.storage import Storage
 from remat_opt.units import format_bytes, format_cost

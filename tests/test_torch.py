@@ -251,5 +251,6 @@ def test_the_command_traces_a_model_too_large_to_run(cli, tmp_path):
 
 
 def test_the_core_imports_no_framework():
-    code = "import sys, remat_opt as ro; ro.solve('example:chain:4', 4); print({'torch', 'ray', 'matplotlib'} & {*sys.modules})"
+    code = "import sys, remat_opt as ro; ro.solve('example:chain:4', 4)"
+    code += "; print({'torch', 'ray', 'matplotlib'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

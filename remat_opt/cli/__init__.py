@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from remat_opt import __version__
-from remat_opt.cli import comparing, inspecting, planning, tracing
+from remat_opt.cli import comparing, converting, inspecting, planning
 from remat_opt.cli.output import print_error
 from remat_opt.errors import RematError
 
@@ -29,7 +29,8 @@ for command in (
     inspecting.methods,
     inspecting.info,
     inspecting.solvers,
-    tracing.trace,
+    converting.convert,
+    converting.trace,
 ):
     app.command()(command)
 

@@ -9,14 +9,19 @@ from remat_opt.storage import Storage
 from remat_opt.units import parse_budget
 
 
+def size_from(flag: str, text: str | None) -> int | None:
+    size = None if text is None else parse_budget(text)
+    if not (size is None or isinstance(size, int)):
+        raise OptionError(f"{flag} is {text}. Give a size, such as 2GiB.")
+    return size
+
+
 def storage_from(name: str | None, capacity: str | None, seconds_per_cost: float | None) -> Storage | None:
     if name is None:
         if capacity is not None or seconds_per_cost is not None:
             raise OptionError("--storage-capacity and --seconds-per-cost describe a storage. Add --storage.")
         return None
-    room = None if capacity is None else parse_budget(capacity)
-    if not (room is None or isinstance(room, int)):
-        raise OptionError(f"--storage-capacity is {capacity}. Give a size, such as 2GiB.")
+    room = size_from("--storage-capacity", capacity)
     return Storage.preset(
         name, capacity=room, seconds_per_cost=1 if seconds_per_cost is None else seconds_per_cost
     )

@@ -67,6 +67,7 @@ class Node:
 
 
 _DEFAULTS = {spec.name: spec.default for spec in fields(Node) if spec.name != "extra"}
+ATTRIBUTES = tuple(_DEFAULTS)
 
 
 def node_from_record(record: Mapping[str, Any]) -> Node:
@@ -82,7 +83,11 @@ def node_from_record(record: Mapping[str, Any]) -> Node:
     for name, spelling in _OTHER_SPELLINGS.items():
         if name not in known:
             if spelling not in extra:
-                raise GraphError(f"Node {known['id']!r} has no {name!r}, only {list(record)}. Add it.")
+                given = [key for key, value in record.items() if value is not None]
+                raise GraphError(
+                    f"Node {known['id']!r} has no {name!r}, only {given}. Add it, or map your name "
+                    "(attributes=, or convert --attribute)."
+                )
             known[name] = extra.pop(spelling)
     return Node(**known, extra=extra)
 

@@ -1,5 +1,5 @@
 """Graph files."""
 
-from remat_opt.io.node_link import read_graph, write_graph
+from remat_opt.io.formats import read_graph, write_graph
 
 __all__ = ["read_graph", "write_graph"]

@@ -7,27 +7,14 @@ from typing import Any
 import numpy as np
 
 from remat_opt.errors import GraphError
-from remat_opt.files import PathLike, read_json, write_text
 from remat_opt.graph import Graph, NodeId
 from remat_opt.graph.node import node_to_record
+from remat_opt.io.names import Parsed
+from remat_opt.reading import parse_json, require_node_count
 
 FORMAT = "remat-opt-graph"
 VERSION = 1
 _ENDS = (("source", "target"), ("0", "1"))  # the second is Moccasin's spelling
-
-
-def read_graph(path: PathLike) -> Graph:
-    """Read a graph from a node-link JSON file."""
-    document = read_json(path, GraphError)
-    try:
-        return from_node_link(document)
-    except GraphError as error:
-        raise GraphError(f"{path}: {error}") from None
-
-
-def write_graph(graph: Graph, path: PathLike) -> None:
-    """Write node-link JSON, whole or not at all, which networkx reads too."""
-    write_text(path, dumps(graph) + "\n")
 
 
 def dumps(graph: Graph) -> str:
@@ -43,13 +30,15 @@ def dumps(graph: Graph) -> str:
     return json.dumps(document, default=_plain)
 
 
-def from_node_link(document: Any) -> Graph:
+def parse(text: str) -> Parsed:
+    require_node_count(text.count('"cost_ram"'))  # before the time and memory that parsing takes
+    document = parse_json(text)
     nodes = document.get("nodes") if isinstance(document, dict) else None
     if not isinstance(nodes, list) or not all(isinstance(node, dict) for node in nodes):
         raise GraphError(
             'Not a graph: it needs a list of "nodes", each an object. Save it as node-link JSON.'
         )
-    if document.get("format") == FORMAT and document.get("version") != VERSION:
+    if document.get("format") == FORMAT and document.get("version") not in (VERSION, str(VERSION)):
         raise GraphError(
             f"The graph has version {document.get('version')!r}, and this release reads {VERSION}. "
             "Upgrade remat-opt."
@@ -59,7 +48,10 @@ def from_node_link(document: Any) -> Graph:
     attributes = document.get("graph") or {}
     if not isinstance(attributes, dict):
         raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
-    return Graph._from_records(nodes, _edges(document), attributes)
+    require_node_count(len(nodes))
+    for name in document.keys() & {"fixed_ram", "order"}:
+        raise GraphError(f'"{name}" is at the top level. Move it into "graph".')
+    return nodes, list(_edges(document)), attributes
 
 
 def _edges(document: dict[str, Any]) -> Iterator[tuple[NodeId, NodeId]]:
@@ -69,6 +61,7 @@ def _edges(document: dict[str, Any]) -> Iterator[tuple[NodeId, NodeId]]:
     if all(lists) and lists[0] != lists[-1]:
         raise GraphError('The graph has both "edges" and "links", and they differ. Keep one.')
     for edge in lists[0] or lists[-1]:
+        edge = dict(zip(_ENDS[0], edge, strict=True)) if isinstance(edge, list) and len(edge) == 2 else edge
         for source, target in _ENDS:
             if isinstance(edge, dict) and source in edge and target in edge:
                 yield edge[source], edge[target]

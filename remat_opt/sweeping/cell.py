@@ -1,10 +1,10 @@
 """One cell of a sweep, as it travels to a worker and back."""
 
 import hashlib
-import json
 from typing import Any, NamedTuple
 
-from remat_opt.io.node_link import from_node_link
+from remat_opt.graph import Graph
+from remat_opt.io import node_link
 from remat_opt.model.api import solve
 from remat_opt.schedule import Schedule
 
@@ -33,7 +33,7 @@ class Cell(NamedTuple):
 
 def run_cell(cell: Cell) -> Outcome:
     try:
-        graph = from_node_link(json.loads(cell.graph))
+        graph = Graph._from_records(*node_link.parse(cell.graph))
         plan = solve(graph, cell.budget, cell.method, solver=cell.solver, **cell.options).to_dict()
     except Exception as error:  # a cell that fails must not take the sweep with it
         return {"error": f"{type(error).__name__}: {error}"}

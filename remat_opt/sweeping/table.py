@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, overload
 
 from remat_opt.errors import OptionError, PlanError, unknown
-from remat_opt.files import PathLike, read_json, require_writable, write_text
+from remat_opt.files import PathLike, require_writable, write_text
+from remat_opt.reading import read_json
 from remat_opt.result import Result
 
 FORMAT = "remat-opt-sweep"

@@ -29,7 +29,7 @@ class Traced:
 
 
 def from_function(fn: Callable[..., Any], *specs: Any) -> Graph:
-    """The graph of a function that computes gradients, for arguments like `specs`: `TensorSpec`s or tensors."""
+    """The graph of a function that computes gradients, for arguments like `specs` (specs or tensors)."""
     return trace(fn, specs).graph
 
 
@@ -44,7 +44,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Traced:
         ) from error
     source = concrete.graph
     outputs = {_owner(tensor) for tensor in source.outputs}
-    nodes, edges, backward = [], [], set()
+    nodes, edges, backward = [], [], set[object]()
     fixed_ram = sum(_bytes(variable) for variable in concrete.variables)
     for operation in _needed(source):
         if operation.type in _GIVEN:
@@ -68,7 +68,7 @@ def _needed(source: Any) -> list[Any]:
             needed.update(tensor.op for tensor in operation.inputs)
             if operation.type in _CONTROL_FLOW:
                 raise TraceError(
-                    f"The operation {operation.name!r} is control flow ({operation.type}), which has no fixed "
+                    f"The operation {operation.name!r} is control flow ({operation.type}), which has no set "
                     "schedule. Unroll the loop in Python, or use tf.where."
                 )
     return [operation for operation in operations if operation in needed]
@@ -120,8 +120,8 @@ def _bytes(tensor: Any) -> int:
     if kind.startswith("FusedBatchNorm") and tensor.value_index:
         return 0  # its reserved spaces are per channel at most
     raise TraceError(
-        f"{tensor.name!r} ({kind}) has the shape {shape}, so its size is unknown. Give every dimension in the "
-        "specs, the batch too, and fix other shapes with tf.ensure_shape."
+        f"{tensor.name!r} ({kind}) has the shape {shape}, so its size is unknown. Give every dimension in "
+        "the specs, the batch too, and fix other shapes with tf.ensure_shape."
     )
 
 

@@ -32,7 +32,7 @@ _ACTIVATIONS_OF_THE_RESULT = ("relu", "sigmoid", "softmax", "tanh")
 
 
 def from_keras(model: keras.Model, batch_size: int = 1, *, layer_times: Times | None = None) -> Graph:
-    """The training graph of a functional or sequential model: a node for each layer, and one for its gradient.
+    """The training graph of a functional or sequential model: a node for each layer and for its gradient.
 
     layer_times: measured times by layer name, each a number or (forward, backward); a backward pass
         takes twice the forward one unless given. By default, seconds are estimated from FLOPs and bytes.
@@ -41,8 +41,8 @@ def from_keras(model: keras.Model, batch_size: int = 1, *, layer_times: Times | 
     function = _functional(model)
     if function is None:
         raise TraceError(
-            "Only a functional or sequential model with a known input shape has a graph of layers. Start it with "
-            "keras.Input, or use from_function on its training step."
+            "Only a functional or sequential model with a known input shape has a graph of layers. Start "
+            "it with keras.Input, or use from_function on its training step."
         )
     inputs = [keras.KerasTensor((batch_size, *x.shape[1:]), x.dtype, name=x.name) for x in function.inputs]
     fixed_ram = sum(_bytes(x, x.name) for x in inputs)
@@ -135,7 +135,7 @@ def _bytes(tensor: Any, owner: str) -> int:
 
 
 def _flops(operation: Any, read: list[Any], made: list[Any]) -> int:
-    """Each weight of a kernel is used once at each position: of the output, or of a sequence that is consumed."""
+    """A kernel's weights are used once at each position: of the output, or of an input that is consumed."""
     kernels = sum(math.prod(w.shape) for w in getattr(operation, "weights", ()) if "kernel" in w.name)
     if not kernels:
         return 0

@@ -26,8 +26,8 @@ class Call:
         for leaf in self._leaves:
             if not isinstance(leaf, (torch.Tensor, *PLAIN)):
                 raise TraceError(
-                    f"An argument is a {type(leaf).__name__}, which a plan cannot follow. Pass tensors, numbers "
-                    "and strings, in lists, tuples or dicts."
+                    f"An argument is a {type(leaf).__name__}, which a plan cannot follow. Pass tensors, "
+                    "numbers and strings, in lists, tuples or dicts."
                 )
         self.tensors = [
             *self.state.values(),
@@ -52,7 +52,7 @@ class Call:
         )
         return result, [*state.values(), *tensors[len(state) :]]
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Any, ...]:
         """Equal for calls that one plan serves."""
         kind = self.device.type
         return (

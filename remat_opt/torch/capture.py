@@ -22,7 +22,7 @@ from remat_opt.torch.dropout import DECOMPOSITIONS
 
 @dataclass
 class Joint:
-    """The graph, and what its nodes stand for. Dictionaries go by position among the inputs or the results."""
+    """The graph, and what its nodes stand for. Dictionaries go by position among the inputs or results."""
 
     module: fx.GraphModule
     inputs: list[fx.Node]
@@ -101,7 +101,7 @@ def _tracing(call: Call) -> Iterator[None]:
     """Explain a failure, and refuse a model whose Python code has effects that a graph would lose."""
 
     def generators() -> tuple[Any, ...]:
-        numpy_state = np.random.get_state(legacy=False)["state"]  # type: ignore[index]
+        numpy_state = np.random.get_state(legacy=False)["state"]
         return (
             random.getstate(),
             numpy_state["pos"],
@@ -127,8 +127,8 @@ def _tracing(call: Call) -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
         raise TraceError(
-            f"The model cannot be traced ({cause}). Check that it runs on these arguments, and that no branch or "
-            "shape depends on a tensor's values, as with .item(); or wrap the parts that are free of that."
+            f"The model cannot be traced ({cause}). Check that it runs on these arguments, and that no "
+            "branch or shape depends on a tensor's values, as with .item(); or wrap the other parts."
         ) from error
     finally:
         torch.clear_autocast_cache()
@@ -137,13 +137,13 @@ def _tracing(call: Call) -> Iterator[None]:
             vars(module).update(values)
     for path, name in (key for key in after if before.get(key) != after[key]):
         raise TraceError(
-            f"The forward pass sets {path or 'model'}.{name}, which a plan would not repeat. Return the value, "
-            "or keep it in a registered buffer."
+            f"The forward pass sets {path or 'model'}.{name}, which a plan would not repeat. Return the "
+            "value, or keep it in a registered buffer."
         )
     if generators() != seeds:
         raise TraceError(
-            "The forward pass draws from Python's or NumPy's generator, or reseeds PyTorch's, which a plan would "
-            "not repeat. Use torch's random functions."
+            "The forward pass draws from Python's or NumPy's generator, or reseeds PyTorch's, which a plan "
+            "would not repeat. Use torch's random functions."
         )
 
 
@@ -154,7 +154,7 @@ def _read(module: fx.GraphModule, call: Call, facts: dict[str, Any]) -> Joint:
         graph.erase_node(alias)
     _correct_statistics(graph)
     inputs = list(graph.find_nodes(op="placeholder"))
-    finals = graph.output_node().args[0][len(facts["differentiable"]) :][: len(inputs)]  # type: ignore[index]
+    finals = graph.output_node().args[0][len(facts["differentiable"]) :][: len(inputs)]
     changed, snapshots = [], set()
     for position, (source, final) in enumerate(zip(inputs, finals, strict=True)):
         copy = None if position < call.parameters else _copy_of(source)
@@ -170,7 +170,7 @@ def _read(module: fx.GraphModule, call: Call, facts: dict[str, Any]) -> Joint:
             changed.append(position)
             snapshots.add(copy)
 
-    outputs = iter(graph.output_node().args[0])  # type: ignore[arg-type]
+    outputs = iter(graph.output_node().args[0])
     results, finals = [next(outputs) for _ in facts["differentiable"]], [next(outputs) for _ in inputs]
     tangents = {position: next(outputs) for position in facts["roots"]}
     gradients = {
@@ -207,7 +207,7 @@ _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 
 def _correct_statistics(graph: fx.Graph) -> None:
-    """With float32 weights a normalisation's mean and deviation are float32; fake CPU kernels say otherwise."""
+    """With float32 weights a normalisation's statistics are float32, which fake CPU kernels get wrong."""
     for node in graph.nodes:
         value = node.meta.get("val")
         if "_norm" in str(node.target) and "backward" not in str(node.target) and isinstance(value, tuple):

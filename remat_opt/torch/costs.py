@@ -89,7 +89,7 @@ def _timed(node: fx.Node, device: torch.device, timings: list[Cost]) -> Callable
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: _made_up(x.meta["val"], integers))  # noqa: B023
 
         def run(args: Any = args, kwargs: Any = kwargs) -> object:
-            result = node.target(*args, **kwargs)  # type: ignore[operator]
+            result = node.target(*args, **kwargs)
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
             return result

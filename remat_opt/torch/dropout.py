@@ -33,7 +33,7 @@ def _apply(x: torch.Tensor, mask: torch.Tensor, kept: float) -> torch.Tensor:
     return x * (mask.view(torch.uint8) * (torch.ones((), dtype=x.dtype) / kept))
 
 
-DECOMPOSITIONS = {
+DECOMPOSITIONS: dict[Any, Any] = {
     aten.native_dropout.default: _dropout,
     aten.native_dropout_backward.default: _dropout_backward,
 }

@@ -106,7 +106,7 @@ class _Run:
                     self.resident[name] = self.pager.read(str(name))
 
     def _call(self, node: fx.Node) -> Any:
-        target: Callable[..., Any] = node.target  # type: ignore[assignment]
+        target: Callable[..., Any] = node.target
         kwargs = fx.node.map_arg(node.kwargs, self.value) if node.kwargs else {}
         return target(*fx.node.map_arg(node.args, self.value), **kwargs)
 
@@ -136,7 +136,7 @@ class _Run:
 
 def _generator_of(node: fx.Node) -> tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], Any]]:
     if (generator := node.kwargs.get("generator")) is not None:
-        own = operator.attrgetter(str(generator.target))(node.graph.owning_module)  # type: ignore[union-attr]
+        own = operator.attrgetter(str(generator.target))(node.graph.owning_module)
         return own.get_state, own.set_state
     device = pytree.tree_leaves(node.meta["val"])[0].device
     if device.type == "cpu":
@@ -166,7 +166,7 @@ class _Planned(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         run: _Run | None = ctx.run
         if run is None:
             raise RuntimeError(
@@ -181,8 +181,8 @@ class _Planned(torch.autograd.Function):
             tangent is not None and position not in joint.tangents for position, tangent in enumerate(arrived)
         ):
             raise TraceError(
-                "A gradient arrived for a result other than the loss, which the plan does not cover. Wrap the "
-                "model with loss_only=False."
+                "A gradient arrived for a result other than the loss, which the plan does not cover. Wrap "
+                "the model with loss_only=False."
             )
         retained = dict(run.resident) if torch._C._autograd._get_current_graph_task_keep_graph() else None
         try:

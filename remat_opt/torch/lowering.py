@@ -74,7 +74,7 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
 def _find_owners(
     nodes: list[fx.Node], tangents: list[fx.Node]
 ) -> tuple[dict[fx.Node, list[str]], dict[fx.Node, str], dict[str, list[str | None]]]:
-    """The tensors whose storage each node's value uses; the nodes that own one; and each operation's results."""
+    """The tensors whose storage each node uses; the nodes that own one; and each operation's results."""
     owners: dict[fx.Node, list[str]] = {}
     owned: dict[fx.Node, str] = {}
     results: dict[str, list[str | None]] = {}
@@ -85,7 +85,7 @@ def _find_owners(
         if node in tangents:
             owned[node] = node.name
         elif node.target is operator.getitem and sources[0].name in results:
-            if (tensor := results[sources[0].name][node.args[1]]) is not None:  # type: ignore[call-overload]
+            if (tensor := results[sources[0].name][node.args[1]]) is not None:
                 owned[node] = tensor
         elif node.target is operator.getitem or _is_view(node):
             owners[node] = [tensor for source in sources for tensor in owners.get(source, ())]
@@ -119,8 +119,8 @@ def _require_pure(node: fx.Node) -> None:
     schema = getattr(node.target, "_schema", None)
     if schema is None or schema.is_mutable:
         raise TraceError(
-            f"The operation {node.target} changes a tensor in place, or is no plain operation. Register the tensors "
-            "that the model changes as buffers, or wrap the parts around it."
+            f"The operation {node.target} changes a tensor in place, or is no plain operation. Register the "
+            "tensors that the model changes as buffers, or wrap the parts around it."
         )
 
 
@@ -129,8 +129,8 @@ def _operation(
 ) -> list[Node]:
     if backward and is_random(node) and _draws(node):
         raise TraceError(
-            f"The backward pass draws random numbers ({node.target}), as under torch.utils.checkpoint. Switch the "
-            "model's own checkpointing off."
+            f"The backward pass draws random numbers ({node.target}), as under torch.utils.checkpoint. "
+            "Switch the model's own checkpointing off."
         )
     ids = [tensor for tensor in results if tensor is not None]
     sizes = cost.sizes or [0]

@@ -27,7 +27,7 @@ def peaks_of(calls: Iterable[Callable[[], object]], device: torch.device) -> lis
             with torch.autograd.profiler.record_function(_LABEL):
                 call()
             del call  # and its inputs, before the next call's are made
-    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = [event for event in events if event.name() == "[memory]"]
     times = [event.start_ns() for event in changes]
     peaks = []

@@ -63,7 +63,7 @@ class Tracing:
 
 
 class PlannedModule(torch.nn.Module):
-    """Calls the model by a plan. It shares the model's parameters and buffers, and passes on its attributes."""
+    """Calls the model by a plan. It shares the model's parameters, buffers and attributes."""
 
     _model: torch.nn.Module
     _programs: dict[Hashable, Program]
@@ -72,7 +72,9 @@ class PlannedModule(torch.nn.Module):
         self, model: torch.nn.Module, planner: Planner, tracing: Tracing, page_directory: PathLike | None
     ) -> None:
         super().__init__()
-        vars(self).update({name: vars(model)[name] for name in _SHARED}, _model=model, _programs={})
+        own = {name: vars(model)[name] for name in _SHARED} | {"_model": model, "_programs": {}}
+        for name, value in own.items():
+            object.__setattr__(self, name, value)  # a module would register the model as its child
         self.training = model.training
         self._planner, self._tracing, self._page_directory = planner, tracing, page_directory
 

@@ -1,18 +1,22 @@
-"""The command that turns a PyTorch model into a graph file."""
+"""Commands that write a graph file."""
 
 import importlib
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from remat_opt.cli.output import print_fields
+from remat_opt.cli.parsing import size_from
 from remat_opt.errors import OptionError
 from remat_opt.files import require_writable
 from remat_opt.units import format_bytes
+
+if TYPE_CHECKING:
+    from remat_opt.graph import Graph
 
 _FACTORY = "A function that returns (model, args), (model, kwargs) or (model, args, kwargs)."
 
@@ -25,11 +29,40 @@ def trace(
     """Write the graph of a PyTorch model's training step."""
     require_writable(output)
     from remat_opt import torch as frontend
-    from remat_opt.io import write_graph
 
     model, *arguments = _build(factory)
     kwargs = arguments.pop() if isinstance(arguments[-1], Mapping) else None
     graph = frontend.trace(model, arguments[0] if arguments else (), kwargs, costs=costs)
+    _save(graph, output)
+
+
+def convert(
+    source: Annotated[Path, Argument(metavar="FILE", help="JSON, GraphML, CSV or TSV.")],
+    output: Annotated[Path, Option(metavar="GRAPH", help="Write node-link JSON here.")],
+    attribute: Annotated[
+        list[str] | None,
+        Option(metavar="OURS=YOURS", help="The file's name for an attribute: cost_cpu=time."),
+    ] = None,
+    decimal: Annotated[str | None, Option(metavar=".|,", help="A table's decimal mark.")] = None,
+    fixed_ram: Annotated[str | None, Option(metavar="SIZE", help="What is always resident.")] = None,
+) -> None:
+    """Rewrite a graph that has its own attribute names, or needs other help to be read."""
+    require_writable(output)
+    from remat_opt.io import read_graph
+
+    pairs = [pair.partition("=") for pair in attribute or ()]
+    if not all(theirs for _, _, theirs in pairs):
+        raise OptionError("--attribute takes two names. Write it as in cost_cpu=time.")
+    names = {ours: theirs for ours, _, theirs in pairs}
+    _save(
+        read_graph(source, attributes=names, decimal=decimal, fixed_ram=size_from("--fixed-ram", fixed_ram)),
+        output,
+    )
+
+
+def _save(graph: "Graph", output: Path) -> None:
+    from remat_opt.io import write_graph
+
     write_graph(graph, output)
     print_fields(
         [

@@ -1,0 +1,77 @@
+"""Graphs as GraphML. networkx's reader would merge repeated ids, and invent the nodes that edges name."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from xml.etree import ElementTree
+
+from remat_opt.errors import GraphError
+from remat_opt.io.names import Parsed, typed_ids
+from remat_opt.reading import MAX_NESTING, require_node_count
+
+_CHUNK = 2**16
+
+
+def parse(text: str) -> Parsed:
+    if "<!ENTITY" in text:
+        raise GraphError("It declares XML entities, which GraphML has no use for. Remove them.")
+    require_node_count(text.count("<node "))
+    keys: dict[str | None, str] = {}
+    defaults: dict[str, dict[str, Any]] = {"node": {}, "graph": {}}
+    nodes: list[dict[str, Any]] = []
+    edges: list[tuple[str, str]] = []
+    graphs: list[dict[str, Any]] = []
+    for tag, element in _closed_elements(text):
+        values = {
+            keys.get(data.get("key"), str(data.get("key"))): data.text for data in element.findall("{*}data")
+        }
+        if tag == "key":
+            name = keys[element.get("id")] = element.get("attr.name") or str(element.get("id"))
+            for scope in defaults if (default := element.findtext("{*}default")) else ():
+                if element.get("for", "all") in (scope, "all"):
+                    defaults[scope][name] = default
+        elif tag == "node":
+            nodes.append({**defaults["node"], **values, "id": element.get("id", "")})
+        elif tag == "edge":
+            edges.append((element.get("source", ""), element.get("target", "")))
+        elif tag == "graph":
+            graphs.append(defaults["graph"] | values)
+        if (
+            tag == "hyperedge"
+            or element.get("directed") == "false"
+            or element.get("edgedefault") == "undirected"
+        ):
+            raise GraphError(
+                "It has undirected edges. Save a directed graph, with edges from input to reader."
+            )
+        if tag in ("node", "edge"):
+            element.clear()
+    if len(graphs) != 1:
+        raise GraphError(f"It holds {len(graphs)} GraphML graphs, nested ones included. Save exactly one.")
+
+    ids = typed_ids(node["id"] for node in nodes)
+    for node in nodes:
+        node.update({name: ids.get(node[name], node[name]) for name in ("id", "produced_by") if name in node})
+    if order := graphs[0].get("order"):
+        try:
+            graphs[0]["order"] = [ids.get(str(node), node) for node in json.loads(order)]
+        except (ValueError, TypeError, RecursionError):
+            raise GraphError("The graph's order cannot be read. Write it as a JSON list of ids.") from None
+    return nodes, [(ids.get(source, source), ids.get(target, target)) for source, target in edges], graphs[0]
+
+
+def _closed_elements(text: str) -> Iterator[tuple[str, ElementTree.Element]]:
+    parser: Any = ElementTree.XMLPullParser(("start", "end"))
+    depth, text = 0, text.lstrip()
+    try:
+        for start in range(0, len(text), _CHUNK):
+            parser.feed(text[start : start + _CHUNK])
+            for event, element in parser.read_events():
+                depth += 1 if event == "start" else -1
+                if depth > MAX_NESTING:
+                    raise GraphError(f"It nests over {MAX_NESTING} deep, which is the limit. Check the file.")
+                if event == "end":
+                    yield element.tag.rpartition("}")[2], element
+        parser.close()
+    except (ElementTree.ParseError, UnicodeError) as cause:
+        raise GraphError(f"It is not complete XML ({cause}). Save it again.") from None

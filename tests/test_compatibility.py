@@ -1,0 +1,69 @@
+"""The two promises. The files in `released/` are never edited: the surface may only grow."""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import typer
+
+import remat_opt as ro
+from remat_opt.cli import app
+from remat_opt.model.methods import METHODS
+from remat_opt.solvers import SOLVERS
+from remat_opt.storage import PRESETS
+from tests.support.checks import need_module
+
+RELEASED = Path(__file__).parent / "released"
+SURFACE = json.loads((RELEASED / "surface.json").read_text())
+NEEDS = {"remat_opt.torch": "torch", "remat_opt.tensorflow": "tensorflow"}
+
+
+def parameters(function):
+    """Each name, with its position if it can be passed by one."""
+    found = inspect.signature(function).parameters.values()
+    return [f"{p.name}@{i}" if p.kind is p.POSITIONAL_OR_KEYWORD else p.name for i, p in enumerate(found)]
+
+
+def surface(name):
+    """What a program can rely on, as {name: its parameters or members}."""
+    if name == "commands":
+        commands = typer.main.get_command(app).commands.items()
+        return {
+            name: [flag for p in command.params for flag in p.opts + p.secondary_opts]
+            for name, command in commands
+        }
+    if name == "names":
+        return {"methods": [*METHODS], "solvers": [*SOLVERS], "storage": [*PRESETS]}
+    module, found = importlib.import_module(name), {}
+    for public in module.__all__:
+        value = getattr(module, public)
+        is_call = callable(value) and not (inspect.isclass(value) and issubclass(value, Exception))
+        is_made_by_users = is_call and public not in ("Model", "Replay", "PlannedModule", "PlannedFunction")
+        found[public] = parameters(value) if is_made_by_users else []
+        for member, item in vars(value).items() if inspect.isclass(value) else ():
+            if not member.startswith("_"):
+                found[f"{public}.{member}"] = parameters(item) if inspect.isfunction(item) else []
+    return found
+
+
+@pytest.mark.parametrize("name", SURFACE)
+def test_the_public_surface_only_grows(name):
+    if name in NEEDS:
+        need_module(NEEDS[name])
+    current = surface(name)
+    assert current.keys() >= SURFACE[name].keys()
+    for public, released in SURFACE[name].items():
+        assert set(current[public]) >= set(released), public
+
+
+def test_version_1_files_open_whole(tmp_path):
+    graph, plan = ro.read_graph(RELEASED / "graph-v1.json"), ro.read_plan(RELEASED / "plan-v1.json")
+    replay = ro.simulate(graph, plan)
+    assert (replay.valid, replay.cost, replay.peak_ram) == (True, plan.cost, plan.peak_ram)
+    ro.write_graph(graph, tmp_path / "graph-v1.json")
+    plan.save(tmp_path / "plan-v1.json")
+    for name in ("graph-v1.json", "plan-v1.json"):
+        old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
+        assert old.items() <= (new | {"version": 1}).items()
