@@ -198,6 +198,7 @@ class Doing(nn.Linear):
         (lambda m, y: y * random.random(), "torch's random functions"),
         (lambda m, y: setattr(m, "calls", m.calls + 1) or y, "registered buffer"),
         (lambda m, y: (y, object()), "tuples or dicts"),
+        (lambda m, y, outside=torch.zeros(4): y + outside.add_(1), "in place|traced"),  # noqa: B008
         (lambda m, y: y.detach(), "needs a gradient"),
         (
             lambda m, y: torch.utils.checkpoint.checkpoint(nn.Dropout(), y, use_reentrant=False),
@@ -210,6 +211,22 @@ def test_what_cannot_be_followed_is_refused(action, remedy):
     with pytest.raises(ro.TraceError, match=remedy):
         rt.wrap(model, "100%", torch.randn(2, 4))
     assert model.calls == 0
+
+
+def test_a_tensor_held_as_a_plain_attribute_is_state():
+    model = Doing(lambda m, y: y + m.total.add_(1))
+    model.total, x = torch.zeros(4), torch.randn(2, 4)
+    eager, wrapped = copy.deepcopy(model), rt.wrap(model, "100%", x)
+    assert_identical([wrapped(x), wrapped(x), model.total], [eager(x), eager(x), eager.total])
+
+
+def test_dropout_of_a_transposed_tensor():
+    model, x = Doing(lambda m, y: nn.functional.dropout(y.t())), torch.randn(8, 4)
+    results = []
+    for each in (rt.wrap(model, "100%", x), model):
+        torch.manual_seed(0)
+        results.append(each(x))
+    assert_identical(*results)
 
 
 def test_a_budget_that_cannot_be_met(noisy):

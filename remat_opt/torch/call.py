@@ -1,7 +1,7 @@
 """One call of a model as a flat list of tensors, and all else that its graph depends on."""
 
 import enum
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ class Call:
     def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.model = model
         self.modules = list(model.named_modules())  # walked once, since this runs at every step
-        parameters = _members(self.modules, "_parameters")
-        self.state, self.parameters = parameters | _members(self.modules, "_buffers"), len(parameters)
+        parameters = _members(self.modules, lambda module: module._parameters)
+        self.state, self.parameters = parameters | _members(self.modules, _buffers), len(parameters)
         self._leaves, self._structure = pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
         for leaf in self._leaves:
             if not isinstance(leaf, (torch.Tensor, *PLAIN)):
@@ -64,11 +64,17 @@ class Call:
         )
 
 
-def _members(modules: Modules, kind: str) -> dict[str, torch.Tensor]:
+def _buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """A tensor held as a plain attribute is as much state as a registered one."""
+    plain = {name: x for name, x in vars(module).items() if type(x) is torch.Tensor and not x.requires_grad}
+    return module._buffers | plain
+
+
+def _members(modules: Modules, members: Callable[[Any], Mapping[str, Any]]) -> dict[str, torch.Tensor]:
     """By path, with a tied tensor listed once."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for path, module in modules:
-        for name, tensor in vars(module)[kind].items():
+        for name, tensor in members(module).items():
             if tensor is not None and id(tensor) not in found:
                 found[id(tensor)] = (f"{path}.{name}" if path else name, tensor)
     return dict(found.values())
@@ -83,7 +89,7 @@ def attributes(modules: Modules) -> dict[tuple[str, str], Hashable]:
             if type(value) in _SCALARS:
                 found[path, name] = value
             elif type(value) is torch.Tensor:
-                found[path, name] = id(value)
+                found[path, name] = value.requires_grad and id(value)
     return found
 
 

@@ -198,9 +198,9 @@ def is_random(node: fx.Node) -> bool:
 
 
 def has_effect(node: fx.Node) -> bool:
-    """A random operation moves the generator on, and one with no result is there to check something."""
+    """A random operation moves the generator on, and others check or change something."""
     schema = getattr(node.target, "_schema", None)
-    return is_random(node) or (schema is not None and not schema.returns)
+    return is_random(node) or (schema is not None and (schema.is_mutable or not schema.returns))
 
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)

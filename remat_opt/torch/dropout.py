@@ -11,14 +11,21 @@ import torch
 aten = torch.ops.aten
 
 
+@torch.library.custom_op("remat_opt::dropout_mask", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def _mask(shape: list[int], strides: list[int], kept: float) -> torch.Tensor:
+    """Laid out as eager's is, since that decides which element gets which draw."""
+    return torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu").bernoulli_(kept)
+
+
+@_mask.register_fake
+def _fake_mask(shape: list[int], strides: list[int], kept: float) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu")
+
+
 def _dropout(x: torch.Tensor, rate: float, train: bool | None) -> Any:
     if x.device.type != "cpu" or train is False or not 0 < rate < 1:
         return NotImplemented
-    # Built from the shape where it can be, so that the mask does not depend on x.
-    blank = (
-        torch.empty(x.shape, dtype=torch.bool) if x.is_contiguous() else torch.empty_like(x, dtype=torch.bool)
-    )
-    mask = aten.bernoulli.p(blank, 1 - rate)
+    mask = _mask(list(x.shape), list(torch.empty_like(x).stride()), 1 - rate)
     return _apply(x, mask, 1 - rate), mask
 
 

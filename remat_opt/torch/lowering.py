@@ -82,6 +82,8 @@ def _find_owners(
         if node.op != "call_function":
             continue
         sources, value = node.all_input_nodes, node.meta.get("val")
+        if any(tensor.layout != torch.strided for tensor in tensors_in(value)):
+            raise TraceError(f"{node.target} makes a sparse tensor, whose size is unknown. Use sparse=False.")
         if node in tangents:
             owned[node] = node.name
         elif node.target is operator.getitem and sources[0].name in results:

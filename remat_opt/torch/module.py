@@ -72,7 +72,10 @@ class PlannedModule(torch.nn.Module):
         self, model: torch.nn.Module, planner: Planner, tracing: Tracing, page_directory: PathLike | None
     ) -> None:
         super().__init__()
-        own = {name: vars(model)[name] for name in _SHARED} | {"_model": model, "_programs": {}}
+        own: dict[str, Any] = {name: vars(model)[name] for name in _SHARED} | {
+            "_model": model,
+            "_programs": {},
+        }
         for name, value in own.items():
             object.__setattr__(self, name, value)  # a module would register the model as its child
         self.training = model.training
