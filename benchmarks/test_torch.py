@@ -59,13 +59,17 @@ def partitioned(model, batch, share):
         boxed._boxed_call = True
         return boxed
 
-    backend = aot_autograd(fw_compiler=run, partition_fn=min_cut_rematerialization_partition)
+    def partition(*args, **kwargs):
+        with config.patch(activation_memory_budget=share):  # here, since a later call may compile again
+            return min_cut_rematerialization_partition(*args, **kwargs)
+
+    backend = aot_autograd(fw_compiler=run, partition_fn=partition)
     model = copy.deepcopy(model)
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.forward = partial(batch_norm_on_copies, module)
     compiled = torch.compile(model, backend=backend, dynamic=False)
-    with config.patch(activation_memory_budget=share):
+    for _ in range(2):
         step(compiled, batch)
     return compiled
 
@@ -85,6 +89,8 @@ def interleaved_medians(models, batch):
 def test_against_peers(subject, once, report):
     build, block = SUBJECTS[subject]
     model, batch = build()
+    torch.compiler.reset()
+    step(model, batch)  # the first call changes the model, which would use up Dynamo's recompilations
     peers = {"checkpoint": checkpointed(model, block)}
     peers |= {f"budget {share}": partitioned(model, batch, share) for share in (0.5, 0.3, 0.1)}
     peaks = {name: measured_peak(peer, batch) for name, peer in peers.items()}
