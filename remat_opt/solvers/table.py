@@ -43,7 +43,7 @@ SOLVERS = {
         SolverSpec(
             "gurobi",
             "v2",
-            "gurobi_direct",
+            "gurobi_persistent",  # the direct interface needs SciPy
             _controls(".time_limit", ".rel_gap", ".threads", "Seed", "NodeLimit", ".warmstart_discrete_vars"),
             install="pip install gurobipy",
             module="gurobipy",
