@@ -38,7 +38,8 @@ class Rounds:
         self.hint: Schedule | None = None  # a warm start that is not on the record
         self.seeds: deque[Ints] = deque(maxlen=1)  # the latest decoded runs, for the search to start from
         self.work = 0.0  # a repeatable measure of the effort so far
-        self._slice = _FIRST_SLICE
+        # A solver that takes no warm start loses all its work when a slice ends.
+        self._slice = _FIRST_SLICE if solver.honours("warm_start") else 10 * _FIRST_SLICE
         self._hurried = False  # a round ran out of its slice, so the next ones settle for a wider gap
         self._stats: dict[str, Any] = {"build_seconds": 0.0, "solve_seconds": 0.0}
 
