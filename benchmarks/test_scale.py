@@ -2,10 +2,11 @@
 
 import dataclasses
 import multiprocessing
-import resource
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import remat_opt as ro
 from benchmarks.targets import warm_up
@@ -22,7 +23,8 @@ def end_to_end(graph, copies):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Linux's figure for this program alone; `getrusage` would include the parent's."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def measure(make, budget, time_limit):
