@@ -53,11 +53,21 @@ class _Copier:
     def run(self, operation: Any) -> None:
         copy = self._copy(operation, self._previous)
         self._latest.update((old.name, new) for old, new in zip(operation.outputs, copy.outputs, strict=True))
-        self._previous = [copy]
+        self._previous = [self._gate_after(copy)]
 
     def finished(self, tensor: Any) -> Any:
         with tf.control_dependencies(self._previous):
             return tf.identity(self._value(tensor))
+
+    def _gate_after(self, operation: Any) -> Any:
+        """Something to wait for that Grappler keeps: it prunes a NoOp, and a wait that the data implies.
+
+        oneDNN would then fuse operations with the same waits, even across others, which makes a cycle.
+        """
+        with tf.control_dependencies([operation]):
+            gate = tf.constant(0, name="gate").op
+        gate._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+        return gate
 
     def _value(self, tensor: Any) -> Any:
         if tensor.op.type in VIEWS:  # of the latest copy of what it views
