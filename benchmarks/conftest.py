@@ -1,14 +1,10 @@
 """`pytest benchmarks` prints the figures in docs/benchmarks.md. Results are asserted; times are reported."""
 
-import os
 from pathlib import Path
 
 import pytest
 
 from benchmarks.targets import DEFAULT_GRAPHS, DEFAULT_TARGETS, read_targets, warm_up
-
-# TensorFlow reads this when it starts; its default CPU allocator keeps no statistics.
-os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
 
 _FIGURES = []
 

@@ -2,21 +2,15 @@
 
 import pytest
 
-import remat_opt as ro
+BUDGETS = ("100%", "75%", "60%")
 
 
-def test_predicted_beside_measured(once, report):
+@pytest.mark.parametrize("onednn", [False, True])
+def test_predicted_beside_measured(once, report, onednn):
     models = pytest.importorskip("tests.support.keras_models")
-    from remat_opt.tensorflow import wrap
-
-    _, step, arguments = models.cnn_step()
-    report(
-        f"tf.function: {models.measured_bytes(models.tf.function(step), arguments) / 2**20:.1f} MiB measured"
-    )
-    for budget, wrapped in once(
-        lambda: {b: wrap(step, b, arguments) for b in ("100%", "70%", "55%")}
-    ).items():
-        planned = wrapped.plan.peak_ram - wrapped.graph.fixed_ram
-        measured = models.measured_bytes(wrapped, arguments)
-        report(f"  at {budget}: {planned / 2**20:.1f} MiB predicted, {measured / 2**20:.1f} measured")
-        assert ro.simulate(wrapped.graph, wrapped.plan).valid
+    runs = once(lambda: models.in_fresh_process(onednn, models.compare_steps, BUDGETS))
+    for label, run in zip(("plain", *BUDGETS), runs, strict=True):
+        figures = {"predicted": run.predicted, "requested": run.requested, "in chunks": run.in_chunks}
+        text = ", ".join(f"{size / 2**20:.1f} MiB {name}" for name, size in figures.items() if size)
+        report(f"oneDNN {'on' if onednn else 'off'}, {label}: {text}")
+    assert all(run.requested < 1.03 * run.predicted for run in runs[1:])

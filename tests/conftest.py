@@ -1,12 +1,7 @@
-import os
-
 import pytest
 from hypothesis import settings
 
 import remat_opt as ro
-
-# TensorFlow reads this when it starts; its default CPU allocator keeps no statistics.
-os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 import remat_opt.tensorflow as rtf
-from tests.support.keras_models import cnn_step, measured_bytes
+from tests.support.keras_models import compare_steps, in_fresh_process
 
 
 @pytest.mark.parametrize(("name", "budget"), [("VGG16", "85%"), ("MobileNetV2", "70%"), ("ResNet50", "50%")])
@@ -54,18 +54,15 @@ def test_measured_layer_times(nested):
         rtf.from_keras(nested, layer_times={"d": 3, "p": 1})
 
 
-def test_a_wrapped_step_gives_the_plain_results_in_less_memory():
-    (model, step, arguments), (twin, twin_step, _) = cnn_step(), cnn_step()
-    plain, wrapped = tf.function(twin_step), rtf.wrap(step, "55%", arguments, gap=0.01)
-    for _ in range(3):
-        ours, theirs = wrapped(*arguments), plain(*arguments)
-        for a, b in zip(
-            *(tf.nest.flatten([r, [*m.variables]]) for r, m in ((ours, model), (theirs, twin))), strict=True
-        ):
-            np.testing.assert_allclose(a.numpy(), b.numpy(), rtol=1e-4, atol=1e-5)
-    # The allocator counts whole chunks, which can be twice the request, so the fall is what can be compared.
-    planned_fall = wrapped.graph.base_peak - wrapped.plan.peak_ram
-    assert measured_bytes(plain, arguments) - measured_bytes(wrapped, arguments) > planned_fall / 2
+@pytest.mark.parametrize("onednn", [False, True])
+def test_a_wrapped_step_gives_the_plain_results_in_the_planned_memory(onednn):
+    plain, wrapped = in_fresh_process(onednn, compare_steps, ["60%"])
+    for ours, theirs in zip(wrapped.values, plain.values, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+    assert wrapped.requested < 1.03 * wrapped.predicted < 0.75 * plain.requested
+    assert wrapped.in_chunks < 0.8 * plain.in_chunks
+    if not onednn:  # whose convolutions need less scratch space than is planned for
+        assert wrapped.requested > 0.9 * wrapped.predicted  # an operation may reuse its input's buffer
 
 
 def test_stateful_and_random_operations_run_once_and_nested_functions_work():

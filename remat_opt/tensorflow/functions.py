@@ -1,6 +1,5 @@
 """A TensorFlow function as a graph of operations."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +9,13 @@ import tensorflow as tf
 from remat_opt.errors import TraceError
 from remat_opt.graph import Graph, Node
 from remat_opt.roofline import estimate_seconds
+from remat_opt.tensorflow.kernels import flops, workspace
 
 # Their result shares the buffer of their first input.
 VIEWS = frozenset({"Bitcast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"})
 _GIVEN = frozenset({"Const", "Placeholder"})
 _CONTROL_FLOW = frozenset({"Case", "If", "StatelessCase", "StatelessIf", "StatelessWhile", "While"})
 _SHAPE_BYTES = 64  # for a list of axes or dimensions, whose length is often not inferred
-_PATCH_BYTES = 30 * 2**20
 _LAUNCH_SECONDS = 3e-6
 
 
@@ -85,15 +84,14 @@ def _owner(tensor: Any) -> str | None:
 
 def _nodes(operation: Any, outputs: set[str | None], backward: bool) -> list[Node]:
     # A variable is read without a copy.
-    sizes = [0 if operation.type == "ReadVariableOp" else _bytes(tensor) for tensor in operation.outputs] or [
-        0
-    ]
+    makes_nothing = operation.type == "ReadVariableOp" or not operation.outputs
+    sizes = [0] if makes_nothing else [_bytes(tensor) for tensor in operation.outputs]
     moved = sum(sizes) + sum(map(_bytes, operation.inputs))
     first = Node(
         operation.name,
-        _LAUNCH_SECONDS + estimate_seconds(_flops(operation), moved),
+        _LAUNCH_SECONDS + estimate_seconds(flops(operation), moved),
         sizes[0],
-        workspace=_workspace(operation),
+        workspace=workspace(operation),
         backward=backward,
         output=operation.name in outputs,
         recomputable=not (operation._is_stateful or "Random" in operation.type),
@@ -123,27 +121,3 @@ def _bytes(tensor: Any) -> int:
         f"{tensor.name!r} ({kind}) has the shape {shape}, so its size is unknown. Give every dimension in "
         "the specs, the batch too, and fix other shapes with tf.ensure_shape."
     )
-
-
-def _workspace(operation: Any) -> int:
-    """A convolution's gradient unfolds its input into patches, a bounded batch of them at a time."""
-    if not operation.type.startswith(("Conv2DBackprop", "Conv3DBackprop")):
-        return 0
-    kernel = operation.outputs[0] if "Filter" in operation.type else operation.inputs[1]
-    return min(_flops(operation) // (2 * kernel.shape[-1]) * kernel.dtype.size, _PATCH_BYTES)
-
-
-def _flops(operation: Any) -> int:
-    kind = operation.type
-    if "MatMul" in kind and "Sparse" not in kind:
-        transposed = operation.get_attr("transpose_a" if kind == "MatMul" else "adj_x")
-        return (
-            2
-            * operation.outputs[0].shape.num_elements()
-            * operation.inputs[0].shape[-2 if transposed else -1]
-        )
-    if kind.startswith(("Conv2D", "Conv3D", "DepthwiseConv")):
-        kernel = operation.outputs[0] if "BackpropFilter" in kind else operation.inputs[1]
-        result = operation.inputs[2] if "Backprop" in kind else operation.outputs[0]
-        return 2 * result.shape.num_elements() * math.prod(kernel.shape[: -2 if "Depthwise" in kind else -1])
-    return 0

@@ -1,7 +1,53 @@
 """A small Keras training step, and its peak by the allocator's own count."""
 
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
 import keras
 import tensorflow as tf
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+from remat_opt.tensorflow import wrap
+
+
+class Run(NamedTuple):
+    values: list  # results and variables, after each of three steps
+    predicted: int | None
+    requested: int
+    in_chunks: int
+
+
+def in_fresh_process(onednn, function, *arguments):
+    """TensorFlow chooses its kernels as it starts: by default, oneDNN's on some processors only."""
+    # Its default CPU allocator keeps no statistics.
+    with (
+        mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS=str(int(onednn)), TF_CPU_ALLOCATOR_USE_BFC="true"),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(function, *arguments).result()
+
+
+def compare_steps(budgets):
+    """A run of the plain step, then one of the wrapped step at each budget."""
+    runs = []
+    for budget in (None, *budgets):
+        model, step, arguments = cnn_step()
+        function = wrap(step, budget, arguments, gap=0.01) if budget else tf.function(step)
+        values = [
+            tensor.numpy()
+            for _ in range(3)
+            for tensor in tf.nest.flatten([function(*arguments), [*model.variables]])
+        ]
+        predicted = function.plan.peak_ram - function.graph.fixed_ram if budget else None
+        runs.append(
+            Run(values, predicted, requested_bytes(function, arguments), chunk_bytes(function, arguments))
+        )
+    return runs
 
 
 def cnn_step(batch=32, size=32, depth=14):
@@ -33,10 +79,39 @@ def cnn_step(batch=32, size=32, depth=14):
     return model, step, (tf.random.normal((batch, size, size, 3)), tf.range(batch) % 10)
 
 
-def measured_bytes(function, arguments):
-    """The most that a call allocates beyond what was there."""
+def chunk_bytes(function, arguments):
+    """The most that a call takes from the allocator, which hands out chunks of up to twice the request."""
     function(*arguments)
     tf.config.experimental.reset_memory_stats("CPU:0")
     start = tf.config.experimental.get_memory_info("CPU:0")["current"]
     function(*arguments)
     return tf.config.experimental.get_memory_info("CPU:0")["peak"] - start
+
+
+def requested_bytes(function, arguments):
+    """The most that a call's tensors and scratch space come to, by the profiler's log of allocations."""
+    function(*arguments)
+    with tempfile.TemporaryDirectory() as folder:
+        with tf.profiler.experimental.Profile(folder):
+            function(*arguments)
+        log = xplane_pb2.XSpace.FromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
+    live, peak = {}, 0
+    for _, address, size in sorted(_allocations(log)):
+        live[address] = size
+        peak = max(peak, sum(live.values()))
+    return peak
+
+
+def _allocations(log):
+    """Yields the time, the address and the bytes, which are 0 for a release."""
+    for plane in log.planes:
+        for line in plane.lines:
+            for event in line.events:
+                kind = plane.event_metadata[event.metadata_id].name
+                if kind in ("MemoryAllocation", "MemoryDeallocation"):
+                    stats = {
+                        plane.stat_metadata[stat.metadata_id].name: stat.int64_value or stat.uint64_value
+                        for stat in event.stats
+                    }
+                    size = stats["requested_bytes"] if kind == "MemoryAllocation" else 0
+                    yield line.timestamp_ns * 1000 + event.offset_ps, stats["addr"], size
