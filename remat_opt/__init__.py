@@ -26,8 +26,9 @@ if TYPE_CHECKING:
     from remat_opt.io import read_graph, write_graph
     from remat_opt.model.api import Model, build_model, solve
     from remat_opt.model.explain import Explanation, explain
-    from remat_opt.model.extremes import LargestBatch, LeastMemory, max_batch, min_memory
     from remat_opt.model.judge import simulate
+    from remat_opt.model.largest_batch import LargestBatch, max_batch
+    from remat_opt.model.least_memory import LeastMemory, min_memory
     from remat_opt.model.record import Progress
     from remat_opt.result import Result, read_plan
     from remat_opt.schedule import Schedule, Step
@@ -84,7 +85,8 @@ _HOMES = {
     "graph": ["Graph", "Node"],
     "io": ["read_graph", "write_graph"],
     "model.api": ["Model", "build_model", "solve"],
-    "model.extremes": ["LargestBatch", "LeastMemory", "max_batch", "min_memory"],
+    "model.largest_batch": ["LargestBatch", "max_batch"],
+    "model.least_memory": ["LeastMemory", "min_memory"],
     "model.explain": ["Explanation", "explain"],
     "sweeping": ["Sweep", "read_sweep", "sweep"],
     "model.judge": ["simulate"],

@@ -84,11 +84,11 @@ def min_memory(
 ) -> None:
     """Find the lowest peak at which a graph runs."""
     _check_output(output)
-    from remat_opt.model import extremes
+    from remat_opt.model import least_memory
 
     device = storage_from(storage, storage_capacity, seconds_per_cost)
     with live_progress():
-        answer = extremes.min_memory(
+        answer = least_memory.min_memory(
             graph,
             max_overhead,
             method=method_from(method, method_options, device),
@@ -132,11 +132,11 @@ def max_batch(
     _check_output(output)
     _check_output(graph_output)
     from remat_opt.io import write_graph
-    from remat_opt.model import extremes
+    from remat_opt.model import largest_batch
 
     device = storage_from(storage, storage_capacity, seconds_per_cost)
     with live_progress():
-        answer = extremes.max_batch(
+        answer = largest_batch.max_batch(
             graph,
             budget,
             batch_size,

@@ -34,8 +34,7 @@ class Rounds:
         self.allowed = {"recompute": self.formulation.recomputes, "paging": self.formulation.pages}
         self.done = False
         self.count = 0
-        self.latest: Replay | None = None  # of the last decoded solution
-        self.hint: Schedule | None = None  # a warm start that is not on the record
+        self.hint: Schedule | None = None  # the user's warm start
         self.seeds: deque[Ints] = deque(maxlen=1)  # the latest decoded runs, for the search to start from
         self.work = 0.0  # a repeatable measure of the effort so far
         # A solver that takes no warm start loses all its work when a slice ends.
@@ -72,7 +71,7 @@ class Rounds:
         )
         started = self._clock_in("solve_seconds", started)
 
-        self.latest = self._take_solution(block) if outcome.has_solution else None
+        decoded = self._take_solution(block) if outcome.has_solution else None
         if plan.proves and self.formulation.bound_class and not self.changed_objective:
             self.record.prove(outcome.bound * block.scale.cost)
         started = self._clock_in("solve_seconds", started)
@@ -80,7 +79,7 @@ class Rounds:
             self.done = True
             return
         with self.bench.rewriting():
-            refined = self.formulation.refine(block, self.problem, self.latest)
+            refined = self.formulation.refine(block, self.problem, decoded)
         self._clock_in("build_seconds", started)
         self.done = not self._plan_next(refined, outcome, request)
 

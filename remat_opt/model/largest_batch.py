@@ -1,36 +1,21 @@
-"""The least memory and the largest batch, each by bisection over budgets with any method."""
+"""The largest batch that fits a budget, by bisection over batch sizes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from remat_opt.clock import Clock
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.graph import Graph
 from remat_opt.graph.node import MAX_BYTES
-from remat_opt.model.api import solve_problem
 from remat_opt.model.infeasibility import footprints
 from remat_opt.model.methods import Method
+from remat_opt.model.probing import Prober
 from remat_opt.model.settings import Settings
 from remat_opt.model.sources import GraphSource, as_graph
-from remat_opt.problem import Problem, Rules, make_rules
+from remat_opt.problem import Problem
 from remat_opt.result import Result
 from remat_opt.storage import Storage
 from remat_opt.units import Budget, format_exact_bytes, require_number
-
-_FIRST_PROBES = 8  # a probe gets this fraction of the time that remains
-
-
-@dataclass(frozen=True, kw_only=True)
-class LeastMemory:
-    """The plan with the lowest peak found. None of its `bound_class` peaks below `peak_bound`."""
-
-    status: str
-    peak_ram: int
-    peak_bound: int
-    bound_class: str | None
-    plan: Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,70 +40,6 @@ class LargestBatch:
         return self.batch_size / self.plain_batch_size if self.plain_batch_size else None
 
 
-class _Prober:
-    """Asks one method, again and again, whether a graph fits a budget within the allowed cost."""
-
-    def __init__(self, method: str | Method | None, solver: object, settings: Settings, rules: Rules) -> None:
-        self.method, self.solver, self.settings, self.rules = method, solver, settings, rules
-        self.clock = Clock(settings.seconds)
-
-    def probe(self, graph: Graph, budget: int) -> tuple[Result, bool]:
-        """The result, and whether it proves that nothing of its class fits."""
-        clock = Clock(self.clock.remaining / _FIRST_PROBES + min(self.clock.remaining / 2, 1))
-        result = solve_problem(
-            Problem(graph, budget, self.rules), self.method, self.solver, self.settings, clock
-        )
-        if result.interrupted:
-            self.clock.interrupt()
-        return result, result.status == "infeasible" or bool(result.stats.get("none_in_class"))
-
-
-def min_memory(
-    graph: GraphSource,
-    max_overhead: float | None = None,
-    *,
-    method: str | Method | None = None,
-    solver: object = None,
-    reorder: bool = False,
-    storage: Storage | str | None = None,
-    time_limit: float | None = None,
-    gap: float | None = None,
-    seed: int | None = None,
-) -> LeastMemory:
-    """The lowest peak at which the graph runs with at most `max_overhead` extra time (0.1 for 10%).
-
-    `gap` is the fraction of the activation peak by which the answer may miss the bound; by default, none.
-    """
-    graph = as_graph(graph)
-    prober = _prober(max_overhead, method, solver, reorder, storage, time_limit, gap, seed)
-    plan, _ = prober.probe(graph, graph.base_peak)
-    if plan.peak_ram is None:
-        raise OptionError(f"The method finds no plan even at the base peak. {plan.message}")
-    peak = plan.peak_ram
-    bound = untried = graph.fixed_ram + int(footprints(Problem(graph, 0)).max())
-    just_below = False
-
-    def slack() -> int:
-        return math.floor((gap or 0) * (peak - graph.fixed_ram))
-
-    while untried < peak - slack() and not prober.clock.expired:
-        # Peaks come in steps, so one probe just below the best often ends the search.
-        budget = peak - slack() - 1 if just_below else (untried + peak - 1) // 2
-        result, proven = prober.probe(graph, budget)
-        just_below = not just_below
-        if result.peak_ram is not None:
-            plan, peak = result, result.peak_ram
-        else:
-            untried, bound = budget + 1, budget + 1 if proven else bound
-    return LeastMemory(
-        status="optimal" if bound >= peak - slack() else "feasible",
-        peak_ram=peak,
-        peak_bound=min(bound, peak),
-        bound_class=plan.bound_class,
-        plan=_cheapest(prober, graph, replace(plan, budget=peak)),
-    )
-
-
 def max_batch(
     graph: GraphSource,
     budget: Budget,
@@ -141,7 +62,7 @@ def max_batch(
     require_number("batch_size", batch_size, least=1, whole=True)
     limit = graph.budget_bytes(budget)
     overhead = _forward_share(graph) if max_overhead is None else max_overhead
-    prober = _prober(overhead, method, solver, reorder, storage, time_limit, None, seed)
+    prober = Prober(overhead, method, solver, reorder, storage, Settings(time_limit=time_limit, seed=seed))
     if graph.base_peak == graph.fixed_ram:
         raise GraphError("The graph has no activations, so any batch fits. Give its nodes a cost_ram.")
     total = sum(node.cost_ram + node.workspace for node in graph.nodes)
@@ -178,35 +99,8 @@ def max_batch(
         plain_batch_size=plain,
         bound_class=found[1].bound_class,
         graph=found[0],
-        plan=_cheapest(prober, *found),
+        plan=prober.cheapest(*found),
     )
-
-
-def _prober(
-    max_overhead: float | None,
-    method: str | Method | None,
-    solver: object,
-    reorder: bool,
-    storage: Storage | str | None,
-    time_limit: float | None,
-    gap: float | None,
-    seed: int | None,
-) -> _Prober:
-    require_number("max_overhead", max_overhead, least=0)
-    rules = make_rules(
-        reorder, max_slowdown=None if max_overhead is None else 1 + max_overhead, storage=storage
-    )
-    settings = Settings(time_limit=time_limit, gap=gap, seed=seed, first_plan_only=True)
-    return _Prober(method, solver, replace(settings, gap=None), rules)
-
-
-def _cheapest(prober: _Prober, graph: Graph, plan: Result) -> Result:
-    """Probes stop at the first plan that fits, so the last one is solved again for its cost."""
-    if plan.budget is None or plan.cost is None or plan.status == "optimal" or prober.clock.expired:
-        return plan
-    prober.settings = replace(prober.settings, first_plan_only=False)
-    better, _ = prober.probe(graph, plan.budget)
-    return better if better.cost is not None and better.cost <= plan.cost else plan
 
 
 def _forward_share(graph: Graph) -> float:
