@@ -19,8 +19,6 @@ PUBLISHED = {
 
 
 def cell(result):
-    if result is None:
-        return ""
     if isinstance(result, str):
         return result
     overhead = "none" if result.cost is None else f"{100 * result.overhead:.3f}"
@@ -29,10 +27,8 @@ def cell(result):
 
 
 def run(row, method, seconds):
-    if method != "adaptive" and str(row) not in PUBLISHED:
-        return None
     if row.tier == "reorder" and method not in ("adaptive", "search"):
-        return None
+        return "cannot reorder"
     try:
         return ro.solve(row.graph(), row.budget, method, time_limit=seconds, reorder=row.tier == "reorder")
     except ro.OptionError:
