@@ -21,9 +21,9 @@ class Round(NamedTuple):
 class Formulation(ABC):
     """A frozen dataclass of options that writes a model onto a Pyomo block, and reads its solution.
 
-    It never calls a solver, and keeps its state on the block. The block is given
-    `problem` and `scale` before
-    `build`, and `seed` and `clock` for each solve. It minimises the total cost divided by `block.scale.cost`.
+    It never calls a solver, and keeps its state on the block. The block is given `problem` and `scale`
+    before `build`, and `seed` and `clock` for each solve. It minimises the total cost divided by
+    `block.scale.cost`.
     """
 
     name: ClassVar[str] = "custom"

@@ -3,6 +3,7 @@
 # A nominal GPU.
 _FLOPS_PER_SECOND = 2e13
 _BYTES_PER_SECOND = 1e12
+LAUNCH_SECONDS = 3e-6  # to start one kernel, however small
 
 
 def estimate_seconds(flops: float, bytes_moved: float) -> float:

@@ -77,6 +77,10 @@ class Schedule(Sequence[Step]):
         return f"<Schedule of {len(self):,} steps>"
 
 
+def as_schedule(steps: Iterable[Sequence[Any]]) -> Schedule:
+    return steps if isinstance(steps, Schedule) else Schedule(steps)
+
+
 def _checked(number: int, step: Any) -> tuple[int, int | str]:
     if not isinstance(step, list | tuple) or len(step) != 2:
         raise PlanError(f"Step {number} is {step!r}. Write it as [action, node id].")

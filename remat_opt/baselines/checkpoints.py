@@ -12,8 +12,9 @@ def forward_operations(problem: Problem) -> list[int]:
     return [index for index, node in enumerate(problem.graph.operations) if not node.backward]
 
 
-def result_bytes(problem: Problem, operation: int) -> int:
-    return sum(problem.size[tensor] for tensor in problem.results[operation])
+def forward_sizes(problem: Problem) -> dict[int, int]:
+    """The bytes that each forward operation makes."""
+    return {v: sum(problem.size[t] for t in problem.results[v]) for v in forward_operations(problem)}
 
 
 def results_of(problem: Problem, operations: Iterable[int]) -> set[int]:

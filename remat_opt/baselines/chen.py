@@ -4,13 +4,7 @@ import math
 from dataclasses import dataclass
 
 from remat_opt.baselines.base import Attempt, Baseline, search_knob, size_settings
-from remat_opt.baselines.checkpoints import (
-    candidates,
-    forward_operations,
-    result_bytes,
-    results_of,
-    runs_keeping,
-)
+from remat_opt.baselines.checkpoints import candidates, forward_sizes, results_of, runs_keeping
 from remat_opt.problem import Problem
 from remat_opt.simulator import Replay
 from remat_opt.units import require_number
@@ -55,7 +49,7 @@ class ChenGreedy(Baseline):
 
     def propose(self, problem: Problem, attempt: Attempt) -> None:
         cuts = set(candidates(problem, linear=self.linear))
-        sizes = {operation: result_bytes(problem, operation) for operation in forward_operations(problem)}
+        sizes = forward_sizes(problem)
 
         def with_segments_of(segment_bytes: int) -> Replay:
             kept, filled = [], 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from remat_opt.baselines.base import Attempt, Baseline, search_knob, size_settings
-from remat_opt.baselines.checkpoints import forward_operations, result_bytes, results_of, runs_keeping
+from remat_opt.baselines.checkpoints import forward_sizes, results_of, runs_keeping
 from remat_opt.problem import Problem
 from remat_opt.simulator import Replay
 from remat_opt.units import require_number
@@ -23,7 +23,7 @@ class GroupMerge(Baseline):
         require_number("cap", self.cap, least=0, whole=True)
 
     def propose(self, problem: Problem, attempt: Attempt) -> None:
-        sizes = {operation: result_bytes(problem, operation) for operation in forward_operations(problem)}
+        sizes = forward_sizes(problem)
 
         def with_cap(cap: int) -> Replay:
             kept, largest = _merge(problem, sizes, cap)

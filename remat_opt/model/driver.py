@@ -11,7 +11,7 @@ from remat_opt.model.verdict import Claims, conclude
 from remat_opt.model.workbench import Workbench
 from remat_opt.problem import Problem
 from remat_opt.result import Result
-from remat_opt.schedule import Schedule
+from remat_opt.schedule import Schedule, as_schedule
 from remat_opt.scheduling.runs import given_runs, runs_of, schedule_from_runs, tidy
 from remat_opt.simulator import replay
 from remat_opt.solvers import Solver
@@ -53,9 +53,7 @@ def read_warm_start(
 ) -> Schedule | None:
     if settings.warm_start is None:
         return None
-    schedule = (
-        settings.warm_start if isinstance(settings.warm_start, Schedule) else Schedule(settings.warm_start)
-    )
+    schedule = as_schedule(settings.warm_start)
     judged = replay(problem, schedule)
     if not judged.valid:
         raise PlanError(f"The warm start is not valid here. {judged.message} Give one that fits, or none.")

@@ -8,7 +8,7 @@ from remat_opt.graph.node import MAX_BYTES
 from remat_opt.model.sources import GraphSource, as_graph
 from remat_opt.problem import Problem, make_rules
 from remat_opt.result import Result
-from remat_opt.schedule import Schedule
+from remat_opt.schedule import as_schedule
 from remat_opt.simulator import Replay, replay
 from remat_opt.storage import Storage
 from remat_opt.units import Budget
@@ -49,5 +49,5 @@ def simulate(
         budget = plan.budget if budget is None else budget
         schedule = plan.schedule or ()
     limit = 2 * MAX_BYTES if budget is None else graph.budget_bytes(budget)
-    steps = schedule if isinstance(schedule, Schedule) else Schedule(schedule)
+    steps = as_schedule(schedule)
     return replay(Problem(graph, limit, make_rules(**rules)), steps)

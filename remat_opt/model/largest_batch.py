@@ -6,7 +6,7 @@ from typing import Any
 
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.graph import Graph
-from remat_opt.graph.node import MAX_BYTES
+from remat_opt.graph.node import MAX_BYTES, PAGING_COSTS
 from remat_opt.model.infeasibility import footprints
 from remat_opt.model.methods import Method
 from remat_opt.model.probing import Prober
@@ -112,7 +112,7 @@ def _at_batch(graph: Graph, batch: int, measured_at: int) -> Graph:
     """Sizes are rounded up, so that a plan never counts on part of a byte."""
     if batch == measured_at:
         return graph
-    costs = ("cost_cpu", "cost_energy", "page_in_energy", "page_out_energy", "page_in_time", "page_out_time")
+    costs = ("cost_cpu", *PAGING_COSTS)
     nodes = []
     for node in graph.nodes:
         changes: dict[str, Any] = {

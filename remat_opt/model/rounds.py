@@ -13,7 +13,7 @@ from remat_opt.model.record import Record
 from remat_opt.model.settings import Settings
 from remat_opt.model.workbench import Workbench
 from remat_opt.problem import relative_gap
-from remat_opt.schedule import Schedule
+from remat_opt.schedule import Schedule, as_schedule
 from remat_opt.scheduling.runs import runs_of, tidy
 from remat_opt.simulator import Replay, replay
 from remat_opt.solvers import Outcome, Request, Solver
@@ -143,9 +143,7 @@ class Rounds:
 
     def _take_solution(self, block: Any) -> Replay:
         with enforcing(None):  # a solution found at the deadline is still wanted
-            schedule = self.formulation.decode(block, self.problem)
-        if not isinstance(schedule, Schedule):
-            schedule = Schedule(schedule)
+            schedule = as_schedule(self.formulation.decode(block, self.problem))
         name = self.formulation.name
         judged = replay(self.problem, schedule)
         if self.customised or not judged._complete:  # a user's constraint may be about residency

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, RED, GREEN, ORANGE, PURPLE, SKY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"
 GREY = "#8C8C8C"
+MOST_LABELS = 40  # along an axis
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 

@@ -9,7 +9,18 @@ from remat_opt.graph import Floats, Graph, Ints
 from remat_opt.graph.arrays import unplanned_ram
 from remat_opt.model.explain import replay_plan
 from remat_opt.model.sources import GraphSource, as_graph
-from remat_opt.plot.canvas import BLUE, GREEN, GREY, PURPLE, RED, finish, new_figure, plain, ram_axis
+from remat_opt.plot.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    MOST_LABELS,
+    PURPLE,
+    RED,
+    finish,
+    new_figure,
+    plain,
+    ram_axis,
+)
 from remat_opt.result import Result
 from remat_opt.schedule import COMPUTE, PAGE_IN
 from remat_opt.scheduling.runs import first_runs, runs_of
@@ -19,7 +30,6 @@ from remat_opt.units import format_bytes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_LABELS = 40
 _MOST_CELLS = 300  # along each side of a matrix
 
 
@@ -77,7 +87,7 @@ def lifetimes(graph: GraphSource, plan: Result, path: PathLike | None = None) ->
             )
     axis.set(xlabel="run (computations and page-ins, in order)", ylabel="tensor, in the given order")
     axis.invert_yaxis()
-    if len(graph) <= _MOST_LABELS:
+    if len(graph) <= MOST_LABELS:
         axis.set_yticks(range(len(graph)), [plain(node.label[:30]) for node in graph.nodes], fontsize=8)
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
     return finish(figure, path)

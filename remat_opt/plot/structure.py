@@ -8,7 +8,7 @@ from remat_opt.files import PathLike, write_text
 from remat_opt.graph import Graph
 from remat_opt.model.explain import explain
 from remat_opt.model.sources import GraphSource, as_graph
-from remat_opt.plot.canvas import BLUE, GREEN, GREY, ORANGE, RED, finish, new_figure, plain
+from remat_opt.plot.canvas import BLUE, GREEN, GREY, MOST_LABELS, ORANGE, RED, finish, new_figure, plain
 from remat_opt.result import Result
 from remat_opt.units import byte_unit, format_bytes, format_cost, printable
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLOURS = {"forward": BLUE, "backward": ORANGE, "recomputed": RED, "paged": GREEN}
-_MOST_LABELS = 40
 
 
 def graph(graph: GraphSource, plan: Result | None = None, path: PathLike | None = None) -> "Figure":
@@ -43,7 +42,7 @@ def graph(graph: GraphSource, plan: Result | None = None, path: PathLike | None 
             )
             bars.plot([], [], color=colour, lw=4, label=role)
     bars.set(xlabel="tensor, in the given order", ylabel=f"size ({unit})", ylim=(0, None))
-    if len(graph) <= _MOST_LABELS:
+    if len(graph) <= MOST_LABELS:
         labels = [plain(node.label[:20]) for node in graph.nodes]
         bars.set_xticks(range(len(graph)), labels, fontsize=8, rotation=90 * (max(map(len, labels)) > 3))
     figure.legend(frameon=False, loc="outside lower center", ncols=4)

@@ -31,11 +31,15 @@ class Cell(NamedTuple):
         return hashlib.sha256(repr((*self[:4], options, schedules)).encode()).hexdigest()[:32]
 
 
+def failure(error: BaseException) -> Outcome:
+    return {"error": f"{type(error).__name__}: {error}"}
+
+
 def run_cell(cell: Cell) -> Outcome:
     try:
         graph = Graph._from_records(*node_link.parse(cell.graph))
         plan = solve(graph, cell.budget, cell.method, solver=cell.solver, **cell.options).to_dict()
     except Exception as error:  # a cell that fails must not take the sweep with it
-        return {"error": f"{type(error).__name__}: {error}"}
+        return failure(error)
     plan["stats"] = {name: value for name, value in plan["stats"].items() if not isinstance(value, list)}
     return {"plan": plan}

@@ -12,7 +12,7 @@ import loky
 
 from remat_opt.errors import OptionError
 from remat_opt.extras import require_extra
-from remat_opt.sweeping.cell import Cell, Outcome, run_cell
+from remat_opt.sweeping.cell import Cell, Outcome, failure, run_cell
 
 Finished = Generator[tuple[int, Outcome], None, None]
 
@@ -39,7 +39,7 @@ def run_locally(cells: Sequence[Cell], workers: int) -> Finished:
                 if error is None:
                     yield position, future.result()
                 elif not isinstance(error, BrokenExecutor):
-                    yield position, {"error": f"{type(error).__name__}: {error}"}
+                    yield position, failure(error)
                 elif is_retry:
                     yield position, _DIED
                 else:
@@ -99,7 +99,7 @@ def run_on_ray(cells: Sequence[Cell], workers: int, address: str | None) -> Fini
             except ray.exceptions.WorkerCrashedError:
                 outcome = _DIED
             except ray.exceptions.RayError as error:
-                outcome = {"error": f"{type(error).__name__}: {error}"}
+                outcome = failure(error)
             yield running.pop(reference), outcome
     finally:
         for reference in running:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from remat_opt.errors import TraceError
 from remat_opt.graph import Graph, Node
-from remat_opt.roofline import estimate_seconds
+from remat_opt.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.tensorflow.kernels import flops, workspace
 
 # Their result shares the buffer of their first input.
@@ -16,7 +16,6 @@ VIEWS = frozenset({"Bitcast", "EnsureShape", "ExpandDims", "Identity", "Reshape"
 _GIVEN = frozenset({"Const", "Placeholder"})
 _CONTROL_FLOW = frozenset({"Case", "If", "StatelessCase", "StatelessIf", "StatelessWhile", "While"})
 _SHAPE_BYTES = 64  # for a list of axes or dimensions, whose length is often not inferred
-_LAUNCH_SECONDS = 3e-6
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def _nodes(operation: Any, outputs: set[str | None], backward: bool) -> list[Nod
     moved = sum(sizes) + sum(map(_bytes, operation.inputs))
     first = Node(
         operation.name,
-        _LAUNCH_SECONDS + estimate_seconds(flops(operation), moved),
+        LAUNCH_SECONDS + estimate_seconds(flops(operation), moved),
         sizes[0],
         workspace=workspace(operation),
         backward=backward,

@@ -16,10 +16,9 @@ from torch.utils.flop_counter import flop_registry
 
 from remat_opt.errors import FileError, TraceError
 from remat_opt.files import write_text
-from remat_opt.roofline import estimate_seconds
+from remat_opt.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.torch.memory import peaks_of
 
-_LAUNCH_SECONDS = 3e-6
 _TIMING_SECONDS = 0.02  # an operation is repeated for about this long, and at least twice
 
 
@@ -51,8 +50,8 @@ def estimate(node: fx.Node) -> Cost:
     if "flash_attention_for_cpu" in str(node.target):  # PyTorch has no count for it
         backward = "backward" in str(node.target)
         flops = (10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2]
-    moved = sum(x.numel() * x.element_size() for x in tensors_in((args, kwargs, result)))
-    return Cost(_LAUNCH_SECONDS + estimate_seconds(flops, moved), 0, _sizes(result))
+    moved = sum(x.nbytes for x in tensors_in((args, kwargs, result)))
+    return Cost(LAUNCH_SECONDS + estimate_seconds(flops, moved), 0, _sizes(result))
 
 
 def measure(nodes: Sequence[fx.Node], device: torch.device) -> list[Cost]:

@@ -63,7 +63,7 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
     outputs = held.union(gradients)
     tensors = [replace(node, output=True) if node.id in outputs else node for node in tensors]
     constants = [x for node in nodes if node.op == "get_attr" for x in tensors_in(node.meta.get("val"))]
-    fixed_ram = reserve + sum(x.numel() * x.element_size() for x in [*call.tensors, *constants])
+    fixed_ram = reserve + sum(x.nbytes for x in [*call.tensors, *constants])
     if pages:  # paging out what the caller holds would free nothing
         fixed_ram += sum(node.cost_ram for node in tensors if node.id in held)
         tensors = [replace(node, cost_ram=0) if node.id in held else node for node in tensors]
@@ -165,7 +165,7 @@ def _copied_bytes(joint: Joint, call: Call) -> int:
     seen, shared, largest = set(), 0, 0
     for position, node in joint.gradients.items():
         gradient, source = node.meta["val"], call.tensors[position]
-        storage, size = StorageWeakRef(gradient.untyped_storage()), source.numel() * source.element_size()
+        storage, size = StorageWeakRef(gradient.untyped_storage()), source.nbytes
         strides = zip(source.shape, source.stride(), gradient.stride(), strict=True)
         if storage in seen or storage_bytes(gradient) < size:
             shared += size

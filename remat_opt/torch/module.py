@@ -52,9 +52,7 @@ class Tracing:
     def apply(self, call: Call, *, pages: bool = False, reorders: bool = False) -> tuple[Joint, Lowered]:
         joint = capture(call, loss_only=self.loss_only)
         has_values = not any(x.is_meta or is_fake(x) for x in call.tensors)
-        trained = sum(
-            x.numel() * x.element_size() for x in call.tensors[: call.parameters] if x.requires_grad
-        )
+        trained = sum(x.nbytes for x in call.tensors[: call.parameters] if x.requires_grad)
         reserve = (
             int(parse_budget(self.reserve)) + (self.optimizer_states + self.accumulate_gradients) * trained
         )
