@@ -56,11 +56,12 @@ def test_measured_layer_times(nested):
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_a_wrapped_step_gives_the_plain_results_in_the_planned_memory(onednn):
-    plain, wrapped = in_fresh_process(onednn, compare_steps, ["60%"])
+    plain, wrapped = in_fresh_process(onednn, compare_steps, ["55%"])
     for ours, theirs in zip(wrapped.values, plain.values, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     assert wrapped.requested < 1.03 * wrapped.predicted < 0.75 * plain.requested
     assert wrapped.in_chunks < 0.8 * plain.in_chunks
+    assert plain.in_chunks - wrapped.in_chunks > wrapped.planned_fall / 2
     if not onednn:  # whose convolutions need less scratch space than is planned for
         assert wrapped.requested > 0.9 * wrapped.predicted  # an operation may reuse its input's buffer
 

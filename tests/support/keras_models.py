@@ -18,6 +18,7 @@ from remat_opt.tensorflow import wrap
 class Run(NamedTuple):
     values: list  # results and variables, after each of three steps
     predicted: int | None
+    planned_fall: int | None
     requested: int
     in_chunks: int
 
@@ -44,9 +45,9 @@ def compare_steps(budgets):
             for tensor in tf.nest.flatten([function(*arguments), [*model.variables]])
         ]
         predicted = function.plan.peak_ram - function.graph.fixed_ram if budget else None
-        runs.append(
-            Run(values, predicted, requested_bytes(function, arguments), chunk_bytes(function, arguments))
-        )
+        planned_fall = function.graph.base_peak - function.plan.peak_ram if budget else None
+        measured = requested_bytes(function, arguments), chunk_bytes(function, arguments)
+        runs.append(Run(values, predicted, planned_fall, *measured))
     return runs
 
 
