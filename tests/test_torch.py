@@ -229,6 +229,32 @@ def test_dropout_of_a_transposed_tensor():
     assert_identical(*results)
 
 
+class Viewing(nn.Module):
+    def __init__(self, view):
+        super().__init__()
+        self.view, self.scale = view, nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        return (self.view(x) * self.scale).real.square().sum()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.t()[1:].split(2)[1].unsqueeze(0).expand(3, -1, -1),
+        lambda x: x.view(torch.int32)[1],
+        lambda x: torch.view_as_complex(x.view(-1, 2)).conj().imag,
+    ],
+)
+def test_views_are_right_at_every_step_and_offset(view):
+    model, batches = Viewing(view), torch.randn(2, 2, 4)
+    wrapped = rt.wrap(model, "100%", batches[0])
+    for x in batches[0], batches[0], batches[1], batches[1], batches[0]:
+        ours, theirs = wrapped(x), model(x)
+        assert_identical(ours, theirs)
+        assert_identical(torch.autograd.grad(ours, model.scale), torch.autograd.grad(theirs, model.scale))
+
+
 def test_a_budget_that_cannot_be_met(noisy):
     with pytest.raises(ro.NoPlanError, match="Raise the budget"):
         rt.wrap(noisy[0], "1%", kwargs=noisy[2])

@@ -17,6 +17,7 @@ from remat_opt.schedule import Step
 from remat_opt.torch.capture import TENSOR, Joint, is_random
 from remat_opt.torch.lowering import END, TURN, Lowered
 from remat_opt.torch.paging import Pager
+from remat_opt.torch.views import Views
 
 
 class Program:
@@ -53,6 +54,8 @@ class Program:
             node: operator.attrgetter(str(node.target))(joint.module)
             for node in joint.module.graph.find_nodes(op="get_attr")
         }
+        constant_tensors = [node for node, x in self.constants.items() if isinstance(x, torch.Tensor)]
+        self.views = Views(joint.module.graph.nodes, {*lowered.owned, *joint.inputs, *constant_tensors})
         later = {step.node for step in self.backward if step.action == "compute"}
         self.read_later = {u for u, v in lowered.graph.edges if v in later or v == END}
         self.inputs_read_later = self._inputs_read_by([lowered.operations[str(name)] for name in later])
@@ -91,7 +94,11 @@ class _Run:
             return self.resident[tensor]
         if node in self.given:
             return self.given[node]
-        return None if node.meta.get("val") is None else self._call(node)
+        if node.meta.get("val") is None:
+            return None
+        views = self.program.views
+        root = views.roots.get(node)
+        return self._call(node) if root is None else views.build(node, self.value(root), self._call)
 
     def follow(self, steps: list[Step]) -> None:
         with torch.autocast(self.program.device.type, enabled=False):  # its casts are in the graph
