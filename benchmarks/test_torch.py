@@ -1,6 +1,7 @@
 """PyTorch on the CPU: against per-block checkpointing and `activation_memory_budget`."""
 
 import copy
+import random
 import time
 from functools import partial
 from statistics import median
@@ -18,7 +19,7 @@ import remat_opt.torch as rt
 from tests.support import torch_models
 from tests.support.torch_models import measured_peak, step
 
-STEPS = 21
+STEPS = 61
 SUBJECTS = {
     "gpt2": (partial(torch_models.gpt2, 6, 128, 4, 512, batch=4, length=256, dropout=0.0), "GPT2Block"),
     "resnet": (
@@ -76,8 +77,9 @@ def partitioned(model, batch, share):
 
 def interleaved_medians(models, batch):
     times = {name: [] for name in models}
+    order = random.Random(0)  # a step's page faults depend on the step before it
     for _ in range(STEPS):
-        for name, model in models.items():
+        for name, model in order.sample(list(models.items()), len(models)):
             model.zero_grad()
             start = time.perf_counter()
             step(model, batch)
