@@ -1,17 +1,20 @@
 """`trace`, `wrap` and `backend`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
 
 from remat_opt.errors import OptionError
 from remat_opt.files import PathLike
-from remat_opt.frontend import Planner
+from remat_opt.frontend import AUTO, LEAST, Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
-from remat_opt.torch.call import Call
-from remat_opt.torch.module import PlannedModule, Tracing
+from remat_opt.torch.module import plain_method, unwrapped, wrapper_of
+from remat_opt.torch.runner import Runner
+from remat_opt.torch.settings import Settings
+from remat_opt.torch.traced import TracedExecutor, trace_step
 from remat_opt.units import Budget
 
 
@@ -25,6 +28,7 @@ def trace(
     optimizer_states: int = 0,
     accumulate_gradients: bool = False,
     reserve: int | str = 0,
+    device: torch.device | str | None = None,
 ) -> Graph:
     """The graph of one training step, with costs in seconds. The model may be on the meta device.
 
@@ -34,19 +38,25 @@ def trace(
     optimizer_states: reserve this many copies of the trained parameters: 2 for Adam, 1 for momentum.
     accumulate_gradients: reserve one more, for gradients that are kept from an earlier step.
     reserve: further bytes to keep free.
+    device: the device that a model on the meta device will run on, which decides its kernels.
     """
-    tracing = Tracing(
+    settings = Settings(
         costs=costs,
         loss_only=loss_only,
         optimizer_states=optimizer_states,
         accumulate_gradients=accumulate_gradients,
         reserve=reserve,
+        device=device,
     )
-    return tracing.apply(_example(model, args, kwargs))[1].graph
+    if not isinstance(model, torch.nn.Module):
+        raise OptionError(
+            f"A {type(model).__name__} is not a torch.nn.Module. Put the code in a module's forward."
+        )
+    return trace_step(unwrapped(model), _positional(args), kwargs or {}, settings)
 
 
 def wrap(
-    model: torch.nn.Module,
+    model: Callable[..., Any],
     budget: Budget | None = None,
     args: Sequence[Any] | torch.Tensor = (),
     kwargs: Mapping[str, Any] | None = None,
@@ -58,60 +68,61 @@ def wrap(
     accumulate_gradients: bool = False,
     reserve: int | str = 0,
     page_directory: PathLike | None = None,
+    device: torch.device | str | None = None,
     **options: Any,
-) -> PlannedModule:
-    """A module that trains like `model`, within `budget`. It plans now if given example arguments.
+) -> Any:
+    """A module or function that trains like `model`, within `budget`. Given an example, it plans now.
 
+    budget: a size, a share of each step's activation peak, "auto" for what the device has free, or "min".
     plan: a saved plan to follow in place of solving. One made for another graph is refused.
     page_directory: where paged tensors go; by default the temporary folder, or host memory from a GPU.
-    options: those of `remat_opt.solve`; here the defaults are 10 seconds and a gap of 0.001.
+    options: those of `remat_opt.solve`; here the defaults are at most 10 seconds and a gap of 0.001.
     The rest are those of `trace`.
     """
-    tracing = Tracing(
+    settings = Settings(
         costs=costs,
         loss_only=loss_only,
         optimizer_states=optimizer_states,
         accumulate_gradients=accumulate_gradients,
         reserve=reserve,
+        page_directory=page_directory,
+        device=device,
     )
-    call = _example(model, args, kwargs)
-    wrapped = PlannedModule(call.model, Planner.of(budget, plan, options), tracing, page_directory)
-    if isinstance(args, torch.Tensor) or len(args) or kwargs:
-        wrapped._program_for(call)
+    runner, args = Runner(Planner.of(budget, plan, options, words=(AUTO, LEAST)), settings), _positional(args)
+    wrapped = wrapper_of(unwrapped(model), runner)
+    if args or kwargs:
+        runner.prepare(wrapped, plain_method(wrapped, "forward"), args, kwargs or {})
     return wrapped
 
 
 class _Backend:
     """`plans` holds the latest plan of each graph that `torch.compile` has handed over."""
 
-    def __init__(self, budget: Budget, options: Mapping[str, Any]) -> None:
-        self._budget, self._options = budget, options
-        self._modules: list[PlannedModule] = []
+    def __init__(self, planner: Planner, settings: Settings) -> None:
+        self._planner, self._settings = planner, settings
+        self._executors: list[TracedExecutor] = []
 
     @property
     def plans(self) -> list[Result]:
-        return [module.plan for module in self._modules if module.plan is not None]
+        return [executor.plan for executor in self._executors if executor.plan is not None]
 
     def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         _ = graph.code  # Dynamo writes it on first use, which tracing would take for a side effect
-        self._modules.append(wrap(graph, self._budget, **self._options))
-        return self._modules[-1].forward
+        executor = TracedExecutor(self._planner, self._settings, guarded=False)
+        self._executors.append(executor)
+        return lambda *args: executor.run(graph, graph, args, {}) if torch.is_grad_enabled() else graph(*args)
 
 
 def backend(budget: Budget, **options: Any) -> _Backend:
     """A backend for `torch.compile`, with the options of `wrap`. Each graph gets the budget to itself."""
-    wrap(torch.nn.Identity(), budget, **options)  # so that a bad option is refused here, and not by Dynamo
-    return _Backend(budget, options)
+    plan = options.pop("plan", None)
+    settings = Settings(
+        **{spec.name: options.pop(spec.name) for spec in fields(Settings) if spec.name in options}
+    )
+    return _Backend(Planner.of(budget, plan, options, words=(AUTO, LEAST)), settings)
 
 
-def _example(
-    model: torch.nn.Module, args: Sequence[Any] | torch.Tensor, kwargs: Mapping[str, Any] | None
-) -> Call:
-    if not isinstance(model, torch.nn.Module):
-        raise OptionError(
-            f"A {type(model).__name__} is not a torch.nn.Module. Put the code in a module's forward."
-        )
+def _positional(args: Sequence[Any] | torch.Tensor) -> tuple[Any, ...]:
     if isinstance(args, Mapping):
         raise OptionError("args is a mapping. Pass it as kwargs=.")
-    plain = model._model if isinstance(model, PlannedModule) else model
-    return Call(plain, (args,) if isinstance(args, torch.Tensor) else args, kwargs or {})
+    return (args,) if isinstance(args, torch.Tensor) else tuple(args)

@@ -1,158 +1,168 @@
 """The time and workspace of each operation: measured on the device and cached, or estimated."""
 
-import json
-import os
+import hashlib
 import platform
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import flop_registry
 
-from remat_opt.errors import FileError, TraceError
-from remat_opt.files import write_text
+from remat_opt.errors import NoPlanError, TraceError
 from remat_opt.roofline import LAUNCH_SECONDS, estimate_seconds
-from remat_opt.torch.memory import peaks_of
+from remat_opt.torch.cache import cache_folder, read_cached, write_cached
+from remat_opt.torch.devices import allocator_settings
+from remat_opt.torch.measuring import Meter, Run
+from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 
-_TIMING_SECONDS = 0.02  # an operation is repeated for about this long, and at least twice
+Dimensions = tuple[int, ...]
+
+_FORMAT = 2
+_CPU = torch.device("cpu")
+_HOST_ARGUMENTS = ("philox_seed", "philox_offset")  # memory-efficient attention reads them on the CPU
 
 
 class Cost(NamedTuple):
     seconds: float
     workspace: int
     sizes: list[int]  # of its results; a real kernel may allocate more, or less, than a fake one
+    gradients: Any = None  # for a step of the backward pass, how its results are laid out
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+class Kernel(NamedTuple):
+    """A call of an operation, with a `Layout` for each tensor that may be made up."""
+
+    func: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def mapped(self, convert: Any) -> tuple[Any, Any]:
+        """The arguments and keyword arguments, with each layout converted."""
+        return pytree.tree_map(
+            lambda x: convert(x) if isinstance(x, Layout) else x,
+            (tuple(self.args), dict(self.kwargs)),
+            is_leaf=lambda x: isinstance(x, Layout | torch.Size),
+        )
 
 
-def storage_bytes(tensor: torch.Tensor) -> int:
-    """What the allocator hands out, which on CUDA is whole blocks of 512 bytes."""
-    block = 512 if tensor.is_cuda else 1
-    return -(-tensor.untyped_storage().nbytes() // block) * block
-
-
-def _sizes(result: Any) -> list[int]:
-    return [storage_bytes(tensor) for tensor in tensors_in(result)]
-
-
-def estimate(node: fx.Node) -> Cost:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    result = node.meta.get("val")
-    count = flop_registry.get(getattr(node.target, "overloadpacket", None))
+def estimate(kernel: Kernel, result: Any) -> Cost:
+    """By a roofline. `result` needs no values."""
+    args, kwargs = kernel.mapped(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+    count = flop_registry.get(getattr(kernel.func, "overloadpacket", None))
     flops = count(*args, **kwargs, out_val=result) if count else 0
-    if "flash_attention_for_cpu" in str(node.target):  # PyTorch has no count for it
-        backward = "backward" in str(node.target)
+    if "flash_attention_for_cpu" in str(kernel.func):  # PyTorch has no count for it
+        backward = "backward" in str(kernel.func)
         flops = (10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2]
     moved = sum(x.nbytes for x in tensors_in((args, kwargs, result)))
     return Cost(LAUNCH_SECONDS + estimate_seconds(flops, moved), 0, _sizes(result))
 
 
-def measure(nodes: Sequence[fx.Node], device: torch.device) -> list[Cost]:
-    """Run each distinct operation on made-up values, unless the cache has it."""
-    path = _cache_path(device)
-    known = _read_cache(path)
-    signatures = [_signature(node) for node in nodes]
-    new = {
-        signature: node for signature, node in zip(signatures, nodes, strict=True) if signature not in known
-    }
-    if new:
-        devices = [] if device.type == "cpu" else [device]
-        with (
-            torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-        ):
-            timings: list[Cost] = []
-            peaks = peaks_of((_timed(node, device, timings) for node in new.values()), device)
-        for (signature, node), cost, peak in zip(new.items(), timings, peaks, strict=True):
-            expected = _sizes(node.meta.get("val"))
-            sizes = cost.sizes if len(cost.sizes) == len(expected) else expected
-            known[signature] = Cost(cost.seconds, max(0, peak - sum(sizes)), sizes)
-        with suppress(OSError, FileError):  # without a cache it is only slower
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path, json.dumps(known))
-    return [known[signature] for signature in signatures]
-
-
-def _timed(node: fx.Node, device: torch.device, timings: list[Cost]) -> Callable[[], object]:
-    """Append the operation's time and sizes to `timings`, and return a call of it."""
-    failure = None
+def measure(kernel: Kernel, meter: Meter) -> Cost:
+    """On made-up values."""
+    if not kernel.func._schema.returns:  # a check would fail on them, and on CUDA that ends the context
+        return Cost(LAUNCH_SECONDS, 0, [])
     for integers in (0, 1):  # zero is a safe index, and one a safe divisor
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: _made_up(x.meta["val"], integers))  # noqa: B023
-
-        def run(args: Any = args, kwargs: Any = kwargs) -> object:
-            result = node.target(*args, **kwargs)
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
-            return result
-
         try:
-            start = time.perf_counter()
-            sizes = _sizes(run())
-            times = [time.perf_counter() - start]
-        except (RuntimeError, IndexError) as error:
-            failure = error
-            continue
-        while len(times) < 2 or (sum(times[1:]) < _TIMING_SECONDS and len(times) < 8):
-            if times[-1] > 10 * _TIMING_SECONDS:
-                break
-            times.append(_seconds(run))
-        timings.append(Cost(min(times), 0, sizes))
-        return run
-    cause = str(failure).partition("\n")[0]
-    raise TraceError(f"{node.target} cannot be measured ({cause}). Pass costs='estimate'.") from failure
+            seconds, peak, sizes = meter.measure(
+                str(kernel.func), partial(_prepare, kernel, integers), _sizes
+            )
+        except NoPlanError:
+            raise
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+        else:
+            return Cost(seconds, max(0, peak - sum(sizes)), sizes)
+    raise TraceError(f"{kernel.func} cannot be measured ({cause}). Pass costs='estimate'.")
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+def _prepare(kernel: Kernel, integers: int) -> Run:
+    args, kwargs = _with_host_arguments(kernel).mapped(lambda x: x.made_up(integers))
+    if kwargs.get("generator") is not None:
+        kwargs["generator"] = kwargs["generator"].clone_state()
+
+    def run() -> Any:
+        with torch.enable_grad():  # oneDNN's LSTM saves its gates only then
+            return kernel.func(*args, **kwargs)
+
+    return run
 
 
-def _made_up(like: Any, integers: int) -> Any:
-    if not isinstance(like, torch.Tensor):
-        return like
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    value = 0.5 if like.is_floating_point() or like.is_complex() else integers
-    flat = torch.full((max(extent, 0),), value, dtype=like.dtype, device=like.device)
-    return flat.as_strided(like.shape, like.stride())
+def _with_host_arguments(kernel: Kernel) -> Kernel:
+    if "efficient_attention" not in str(kernel.func):
+        return kernel
+    names = (argument.name for argument in kernel.func._schema.arguments)
+    args = [
+        x._replace(device=_CPU) if name in _HOST_ARGUMENTS and isinstance(x, Layout) else x
+        for name, x in zip(names, kernel.args, strict=False)
+    ]
+    return kernel._replace(args=args)
 
 
-def _signature(node: fx.Node) -> str:
-    def describe(source: fx.Node) -> Any:
-        x = source.meta["val"]
-        return f"{x.dtype}{[*x.shape]}{x.stride()}{x.device.type}" if isinstance(x, torch.Tensor) else x
-
-    return f"{node.target}{fx.node.map_arg((node.args, node.kwargs), describe)}"
+def _sizes(result: Any) -> list[int]:
+    return [storage_bytes(tensor) for tensor in tensors_in(result) if tensor.layout == torch.strided]
 
 
-def _cache_path(device: torch.device) -> Path:
-    folder = (
-        os.environ.get("REMAT_OPT_CACHE")
-        or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "remat_opt"
-    )
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        hardware = f"{platform.node()}-{torch.backends.cpu.get_cpu_capability()}-{torch.get_num_threads()}"
-    name = "".join(
-        char if char.isalnum() else "-" for char in f"{torch.__version__}-{device.type}-{hardware}"
-    )
-    return Path(os.path.expanduser(folder)) / f"torch-{name}.json"
+class CostTable:
+    """Measurements on one device, by family and dimensions. The calls of a family differ only in size."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._families = _read_table(path)
+        self._changed = False
+
+    def family(self, name: str) -> Mapping[Dimensions, Cost]:
+        return self._families.get(name, {})
+
+    def add(self, family: str, dimensions: Dimensions, cost: Cost) -> None:
+        self._families[family] = {**self.family(family), dimensions: cost}
+        self._changed = True
+
+    def save(self) -> None:
+        if self._changed:
+            rows = [
+                [family, dimensions, *cost]
+                for table in (_read_table(self._path), dict(self._families))  # another process may have added
+                for family, costs in table.items()
+                for dimensions, cost in costs.items()
+            ]
+            write_cached(self._path, list({(row[0], row[1]): row for row in rows}.values()))
+            self._changed = False
 
 
-def _read_cache(path: Path) -> dict[str, Cost]:
+_TABLES: dict[Path, CostTable] = {}
+
+
+def cost_table(device: torch.device) -> CostTable:
+    """The table for the device as it is set up now."""
+    digest = hashlib.sha256(repr(conditions(device)).encode()).hexdigest()[:16]
+    path = cache_folder() / f"costs-{device.type}-{digest}.json"
+    if path not in _TABLES:
+        _TABLES[path] = CostTable(path)
+    return _TABLES[path]
+
+
+def conditions(device: torch.device) -> tuple[object, ...]:
+    """All that decides which kernel runs, how fast, and in how much memory."""
+    backends = torch.backends
+    common = (_FORMAT, torch.__version__, torch.are_deterministic_algorithms_enabled())
+    if device.type == "cpu":
+        processor = (platform.node(), backends.cpu.get_cpu_capability(), torch.get_num_threads())
+        return (*common, *processor, backends.mkldnn.enabled)
+    name = getattr(torch.get_device_module(device), "get_device_name", str)(device)
+    precision = (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+    cudnn = (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.deterministic)
+    return (*common, name, *precision, *cudnn, allocator_settings())
+
+
+def _read_table(path: Path) -> dict[str, dict[Dimensions, Cost]]:
+    families: dict[str, dict[Dimensions, Cost]] = {}
     try:
-        return {
-            key: Cost(float(cost[0]), int(cost[1]), list(cost[2]))
-            for key, cost in json.loads(path.read_text()).items()
-        }
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        for family, dimensions, seconds, workspace, sizes, gradients in read_cached(path) or ():
+            cost = Cost(float(seconds), int(workspace), [*map(int, sizes)], gradients)
+            families.setdefault(family, {})[tuple(map(int, dimensions))] = cost
+    except (ValueError, TypeError):
         return {}
+    return families

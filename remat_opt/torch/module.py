@@ -1,142 +1,188 @@
-"""The wrapped model, which keeps a plan for each kind of call."""
+"""The wrapped model: an instance of a subclass of the model's class, with the very same attributes."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import copy
+import functools
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, Self
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
-from remat_opt.errors import OptionError, unknown
-from remat_opt.files import PathLike
-from remat_opt.frontend import Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
-from remat_opt.torch.call import Call
-from remat_opt.torch.capture import Joint, capture
-from remat_opt.torch.executor import Program
-from remat_opt.torch.lowering import Lowered, lower
-from remat_opt.units import parse_budget, require_number
+from remat_opt.torch.runner import Runner
 
-_MOST_PLANS = 32
-_COSTS = ("measure", "estimate")
-# What makes the wrapper's parameters, buffers and state_dict the model's own.
-_SHARED = (
-    "_parameters",
-    "_buffers",
-    "_modules",
-    "_non_persistent_buffers_set",
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
+# The methods that run a step. Lightning's may call the model's parts and never its forward.
+_ENTRIES = ("forward", "training_step")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tracing:
-    """How a call becomes a graph."""
+class _Own:
+    """What belongs to the wrapper alone. Libraries set `overrides`, as Accelerate sets `forward`."""
 
-    costs: str | None
-    loss_only: bool
-    optimizer_states: int
-    accumulate_gradients: bool
-    reserve: int | str
+    def __init__(self, model: torch.nn.Module, runner: Runner, overrides: dict[str, Any]) -> None:
+        self.model, self.runner, self.overrides = model, runner, overrides
 
-    def __post_init__(self) -> None:
-        if self.costs not in (None, *_COSTS):
-            raise OptionError(unknown("costs", self.costs, _COSTS))
-        require_number("optimizer_states", self.optimizer_states, least=0, whole=True)
-        if not isinstance(parse_budget(self.reserve), int):
-            raise OptionError(f"reserve is {self.reserve!r}. Give a size, such as '1GiB'.")
 
-    def apply(self, call: Call, *, pages: bool = False, reorders: bool = False) -> tuple[Joint, Lowered]:
-        joint = capture(call, loss_only=self.loss_only)
-        has_values = not any(x.is_meta or is_fake(x) for x in call.tensors)
-        trained = sum(x.nbytes for x in call.tensors[: call.parameters] if x.requires_grad)
-        reserve = (
-            int(parse_budget(self.reserve)) + (self.optimizer_states + self.accumulate_gradients) * trained
-        )
-        measured = has_values if self.costs is None else self.costs == "measure"
-        return joint, lower(joint, call, measured=measured, reserve=reserve, pages=pages, reorders=reorders)
+def _own(module: torch.nn.Module) -> _Own | None:
+    """None for an instance that the model's own code made, such as a slice of a `Sequential`."""
+    try:
+        return object.__getattribute__(module, "_remat_opt")
+    except AttributeError:
+        return None
+
+
+class _Unshared:
+    """An attribute that, when set on the wrapper, leaves the model as it was."""
+
+    def __init__(self, name: str, method: Callable[..., Any] | None) -> None:
+        self._name, self._method = name, method
+
+    def _overrides(self, module: torch.nn.Module) -> dict[str, Any]:
+        own = _own(module)
+        return vars(module) if own is None else own.overrides
+
+    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
+        if module is None or self._name not in self._overrides(module):
+            return (
+                self._method if module is None or self._method is None else MethodType(self._method, module)
+            )
+        return self._overrides(module)[self._name]
+
+    def __set__(self, module: torch.nn.Module, value: Any) -> None:
+        self._overrides(module)[self._name] = value
+
+    def __delete__(self, module: torch.nn.Module) -> None:
+        if self._overrides(module).pop(self._name, None) is None:
+            raise AttributeError(self._name)
+
+
+class _Report:
+    """A property of the runner, which gives way to a member of the model with the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        own = _own(module)
+        if own is None or hasattr(own.model, self._name):
+            raise AttributeError(self._name)  # which sends Python on to the module's own lookup
+        return getattr(own.runner, self._name)
 
 
 class PlannedModule(torch.nn.Module):
-    """Calls the model by a plan. It shares the model's parameters, buffers and attributes."""
+    """What `wrap` returns for a module. It is also an instance of the model's class.
 
-    _model: torch.nn.Module
-    _programs: dict[Hashable, Program]
+    plan: the plan of the latest call with gradients, or of the example.
+    graph: the graph that `plan` is for.
+    """
 
-    def __init__(
-        self, model: torch.nn.Module, planner: Planner, tracing: Tracing, page_directory: PathLike | None
-    ) -> None:
-        super().__init__()
-        own: dict[str, Any] = {name: vars(model)[name] for name in _SHARED} | {
-            "_model": model,
-            "_programs": {},
-        }
-        for name, value in own.items():
-            object.__setattr__(self, name, value)  # a module would register the model as its child
-        self.training = model.training
-        self._planner, self._tracing, self._page_directory = planner, tracing, page_directory
+    __slots__ = ("_remat_opt",)
 
-    @property
-    def plan(self) -> Result | None:
-        """The plan of the latest call with gradients, or of the example."""
-        return next((program.plan for program in reversed(self._programs.values())), None)
-
-    @property
-    def graph(self) -> Graph | None:
-        """The graph that `plan` is for."""
-        return next((program.lowered.graph for program in reversed(self._programs.values())), None)
+    plan: Result | None = _Report()  # type: ignore[assignment]
+    graph: Graph | None = _Report()  # type: ignore[assignment]
+    _compiled_call_impl = _Unshared("_compiled_call_impl", None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            call = Call(self._model, args, kwargs)
-            if any(tensor.requires_grad for tensor in call.tensors):
-                return self._program_for(call)(call.tensors)
-        return self._model(*args, **kwargs)
-
-    def _program_for(self, call: Call) -> Program:
-        key = call.key()
-        program = self._programs.pop(key, None)
-        if program is None:
-            joint, lowered = self._tracing.apply(
-                call, pages=self._planner.pages, reorders=self._planner.reorders
-            )
-            program = Program(
-                joint, lowered, self._planner.plan(lowered.graph), call.device, self._page_directory
-            )
-        self._programs[key] = program
-        if len(self._programs) > _MOST_PLANS:
-            del self._programs[next(iter(self._programs))]
-        return program
+        return _enter(self, "forward", args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        self._model.train(mode)
-        self.training = mode
-        return self
+        return super().train(mode)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._model._apply(*args, **kwargs)
-        return self
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        own = _own(self)
+        if own is None:
+            return _blank, (_model_class(self),), self.__getstate__()
+        return wrapper_of, (own.model, own.runner), own.overrides, None, None, _set_overrides
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._model._save_to_state_dict(*args, **kwargs)
+    def __copy__(self) -> Any:
+        own = _own(self)
+        if own is None:
+            return copy.copy(_unplanned(self))
+        return wrapper_of(copy.copy(own.model), copy.copy(own.runner))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._model._load_from_state_dict(*args, **kwargs)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        own = _own(self)
+        if own is None:
+            return copy.deepcopy(_unplanned(self), memo)
+        twin = memo[id(self)] = object.__new__(_planned_class(type(own.model)))
+        _bind(twin, copy.deepcopy(own.model, memo), copy.copy(own.runner))
+        _set_overrides(twin, copy.deepcopy(own.overrides, memo))
+        return twin
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_model" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self._model, name)
+    def __getstate__(self) -> Any:
+        return super().__getstate__()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_the_models = "_model" in vars(self) and name not in vars(self) and hasattr(self._model, name)
-        if is_the_models:
-            setattr(self._model, name, value)
-        else:
-            super().__setattr__(name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_programs": {}}  # traces cannot be copied, so a copy plans again
+def wrapper_of(model: torch.nn.Module, runner: Runner) -> PlannedModule:
+    wrapper = object.__new__(_planned_class(type(model)))
+    _bind(wrapper, model, runner)
+    return wrapper
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    own = _own(model)
+    return model if own is None else own.model
+
+
+def plain_method(module: torch.nn.Module, name: str) -> Callable[..., Any]:
+    """A wrapper's method as the model would run it."""
+    return vars(module)[name] if name in vars(module) else getattr(super(PlannedModule, module), name)
+
+
+def _bind(wrapper: PlannedModule, model: torch.nn.Module, runner: Runner) -> None:
+    object.__setattr__(wrapper, "__dict__", vars(model))
+    object.__setattr__(wrapper, "_remat_opt", _Own(model, runner, {}))
+    if torch.distributed.is_available():  # FSDP finds its state by the module's identity
+        from torch.distributed._composable_state import _get_module_state, _insert_module_state
+
+        if (state := _get_module_state(model)) not in (None, model):
+            _insert_module_state(wrapper, state)
+
+
+def _enter(module: torch.nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    own, method = _own(module), plain_method(module, name)
+    return method(*args, **kwargs) if own is None else own.runner.run(module, method, args, kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _planned_class(base: type) -> Any:
+    """Libraries read a model's class name, module and signatures, so the subclass keeps them."""
+    if issubclass(base, PlannedModule):
+        return base
+
+    def entry(name: str) -> _Unshared:
+        def method(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return _enter(self, name, args, kwargs)
+
+        found = next(vars(owner)[name] for owner in base.__mro__ if name in vars(owner))
+        return _Unshared(name, functools.wraps(found)(method) if callable(found) else method)
+
+    members: dict[str, Any] = {
+        name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__", "train")
+    }
+    members |= {name: getattr(base, name) for name in ("plan", "graph") if hasattr(base, name)}
+    members |= {name: entry(name) for name in _ENTRIES if name in dir(base)}
+    bases = (PlannedModule,) if base is torch.nn.Module else (PlannedModule, base)
+    return type(base)(base.__name__, bases, members)
+
+
+def _model_class(module: torch.nn.Module) -> Any:
+    classes = type(module).__mro__
+    return classes[classes.index(PlannedModule) + 1]
+
+
+def _blank(kind: Any) -> torch.nn.Module:
+    return kind.__new__(kind)
+
+
+def _unplanned(module: torch.nn.Module) -> torch.nn.Module:
+    plain = _blank(_model_class(module))
+    vars(plain).update(vars(module))
+    return plain
+
+
+def _set_overrides(wrapper: PlannedModule, overrides: dict[str, Any]) -> None:
+    for name, value in overrides.items():
+        setattr(wrapper, name, value)

@@ -1,65 +1,74 @@
-"""Where paged tensors go: from an accelerator to host memory, and otherwise to files."""
+"""Where paged storages go: from an accelerator to host memory, and otherwise to files."""
 
+import os
+import shutil
 import tempfile
+import weakref
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from remat_opt.errors import FileError
 from remat_opt.files import PathLike
+from remat_opt.torch.tensors import bytes_of
 
 
-class _Page(NamedTuple):
-    layout: tuple[torch.Size, tuple[int, ...], int]
-    dtype: torch.dtype
-    device: torch.device
-    size: int
-    copy: torch.Tensor | Path
+class _Folder:
+    """It goes with its last page."""
+
+    def __init__(self, directory: PathLike | None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="remat-opt-", dir=directory))
+        self.names = count()
+        weakref.finalize(self, _remove, self.path, os.getpid())
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a data loader's forked worker must leave it
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class Page:
+    """A copy of a storage, which lasts as long as this object."""
+
+    def __init__(self, data: torch.Tensor, folder: _Folder | None) -> None:
+        self._device, self._size, self._folder = data.device, len(data), folder
+        self._copy: torch.Tensor | Path = data.cpu()
+        if folder is not None:
+            path = folder.path / str(next(folder.names))
+            path.write_bytes(memoryview(self._copy.numpy()))
+            self._copy = path
+
+    def read(self) -> torch.UntypedStorage:
+        data = self._copy
+        if isinstance(data, Path):
+            path, data = data, torch.empty(self._size, dtype=torch.uint8, device="cpu")
+            try:
+                with path.open("rb") as file:
+                    is_whole = file.readinto(memoryview(data.numpy())) == self._size
+            except OSError:
+                is_whole = False
+            if not is_whole:
+                raise FileError(
+                    f"The page {path} is missing or cut short. Give a page_directory that nothing cleans."
+                )
+        return data.to(self._device).untyped_storage()
 
 
 class Pager:
-    """The pages of one step. Its folder goes when it is closed or collected."""
+    """Writes the pages of one step."""
 
     def __init__(self, directory: PathLike | None) -> None:
         self._directory = directory
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self._pages: dict[str, _Page] = {}
+        self._folder: weakref.ref[_Folder] | None = None
 
-    def write(self, name: str, tensor: torch.Tensor) -> None:
-        data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        copy = data.cpu() if tensor.device.type != "cpu" and self._directory is None else self._to_file(data)
-        layout = (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-        self._pages[name] = _Page(layout, tensor.dtype, tensor.device, len(data), copy)
-
-    def read(self, name: str) -> torch.Tensor:
-        page = self._pages[name]
-        data = page.copy
-        if isinstance(data, Path):
-            path, data = data, torch.empty(page.size, dtype=torch.uint8)
-            with path.open("rb") as file:
-                if file.readinto(memoryview(data.numpy())) != page.size:
-                    raise FileError(
-                        f"The page {path} was cut short. Give a page_directory that nothing else cleans."
-                    )
-        shape, strides, offset = page.layout
-        storage = data.to(page.device).untyped_storage()
-        return torch.empty(0, dtype=page.dtype, device=page.device).set_(storage, offset, shape, strides)
-
-    def close(self) -> None:
-        self._pages.clear()
-        if self._folder is not None:
-            self._folder.cleanup()
-
-    def _to_file(self, data: torch.Tensor) -> Path:
+    def write(self, storage: torch.UntypedStorage) -> Page:
+        if storage.device.type != "cpu" and self._directory is None:
+            return Page(bytes_of(storage), None)
         try:
-            self._folder = self._folder or tempfile.TemporaryDirectory(
-                prefix="remat-opt-", dir=self._directory
-            )
-            path = Path(self._folder.name) / str(len(self._pages))
-            path.write_bytes(memoryview(data.cpu().numpy()))
+            folder = (self._folder() if self._folder else None) or _Folder(self._directory)
+            self._folder = weakref.ref(folder)
+            return Page(bytes_of(storage), folder)
         except OSError as cause:
-            raise FileError(
-                f"Cannot page to a file: {cause.strerror}. Give another page_directory."
-            ) from cause
-        return path
+            reason = cause.strerror
+        raise FileError(f"Cannot page to a file: {reason}. Give another page_directory.")

@@ -16,8 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from remat_opt.errors import RematError, TraceError
-from remat_opt.torch.call import PLAIN, Call, attributes
-from remat_opt.torch.dropout import DECOMPOSITIONS
+from remat_opt.torch.traced.call import PLAIN, Call, attributes
+from remat_opt.torch.traced.dropout import DECOMPOSITIONS
 
 
 @dataclass

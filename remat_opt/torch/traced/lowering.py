@@ -9,9 +9,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from remat_opt.errors import TraceError
 from remat_opt.graph import Graph, Node
-from remat_opt.torch.call import Call
-from remat_opt.torch.capture import Joint, has_effect, is_random
-from remat_opt.torch.costs import Cost, estimate, measure, storage_bytes, tensors_in
+from remat_opt.torch.costs import Cost
+from remat_opt.torch.devices import library_bytes
+from remat_opt.torch.generators import STATE_BYTES
+from remat_opt.torch.tensors import storage_bytes, tensors_in
+from remat_opt.torch.traced.call import Call
+from remat_opt.torch.traced.capture import Joint, has_effect, is_random
+from remat_opt.torch.traced.costing import estimated_costs, measured_costs
 
 # Node names that no traced operation can have.
 TURN = "<backward starts>"
@@ -33,7 +37,9 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
     owners, owned, results = _find_owners(nodes, tangents)
     operations = {node.name: node for node in nodes if node.name in results}
     work = list(operations.values())
-    costs = dict(zip(work, measure(work, call.device) if measured else map(estimate, work), strict=True))
+    costs = dict(
+        zip(work, measured_costs(work, call.device) if measured else estimated_costs(work), strict=True)
+    )
 
     def reads(sources: list[fx.Node]) -> list[str]:
         return [tensor for source in sources for tensor in owners.get(source, ())]
@@ -63,7 +69,7 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
     outputs = held.union(gradients)
     tensors = [replace(node, output=True) if node.id in outputs else node for node in tensors]
     constants = [x for node in nodes if node.op == "get_attr" for x in tensors_in(node.meta.get("val"))]
-    fixed_ram = reserve + sum(x.nbytes for x in [*call.tensors, *constants])
+    fixed_ram = reserve + library_bytes(call.device) + sum(x.nbytes for x in [*call.tensors, *constants])
     if pages:  # paging out what the caller holds would free nothing
         fixed_ram += sum(node.cost_ram for node in tensors if node.id in held)
         tensors = [replace(node, cost_ram=0) if node.id in held else node for node in tensors]
@@ -136,8 +142,7 @@ def _operation(
         )
     ids = [tensor for tensor in results if tensor is not None]
     sizes = cost.sizes or [0]
-    # Reading and setting the CPU generator's state makes a tensor of it.
-    workspace = cost.workspace + (2 * torch.get_rng_state().numel() if is_random(node) else 0)
+    workspace = cost.workspace + (STATE_BYTES if is_random(node) else 0)
     extra = {"op": str(node.target)}
     first = Node(
         node.name,

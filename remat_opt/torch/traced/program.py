@@ -14,10 +14,11 @@ from remat_opt.errors import TraceError
 from remat_opt.files import PathLike
 from remat_opt.result import Result
 from remat_opt.schedule import Step
-from remat_opt.torch.capture import TENSOR, Joint, is_random
-from remat_opt.torch.lowering import END, TURN, Lowered
-from remat_opt.torch.paging import Pager
-from remat_opt.torch.views import Views
+from remat_opt.torch.paging import Page, Pager
+from remat_opt.torch.tensors import Layout
+from remat_opt.torch.traced.capture import TENSOR, Joint, is_random
+from remat_opt.torch.traced.lowering import END, TURN, Lowered
+from remat_opt.torch.traced.views import Views
 
 
 class Program:
@@ -85,6 +86,7 @@ class _Run:
         )
         self.resident: dict[Any, torch.Tensor] = {}
         self.pager = Pager(program.page_directory)
+        self.pages: dict[Any, tuple[Layout, Page]] = {}
         self.seeds: dict[str, Any] = {}
 
     def value(self, node: fx.Node) -> Any:
@@ -108,9 +110,13 @@ class _Run:
                 elif action == "compute":
                     self._compute(str(name))
                 elif action == "page_out":
-                    self.pager.write(str(name), self.resident[name])
+                    self.pages[name] = (
+                        Layout.of(self.resident[name]),
+                        self.pager.write(self.resident[name].untyped_storage()),
+                    )
                 else:
-                    self.resident[name] = self.pager.read(str(name))
+                    layout, page = self.pages[name]
+                    self.resident[name] = layout.view(page.read())
 
     def _call(self, node: fx.Node) -> Any:
         target: Callable[..., Any] = node.target
@@ -203,6 +209,6 @@ class _Planned(torch.autograd.Function):
         finally:
             run.resident = retained or {}
             if retained is None:
-                run.pager.close()
+                run.pages.clear()
                 ctx.run = ctx.versions = None
         return None, *(gradients.get(position) for position in range(len(joint.inputs)))

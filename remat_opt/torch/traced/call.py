@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from remat_opt.errors import TraceError
+from remat_opt.torch.devices import device_of
 
 Modules = list[tuple[str, torch.nn.Module]]
 
@@ -17,8 +18,14 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dty
 class Call:
     """`tensors` holds the parameters, then the buffers, then the tensors among the arguments."""
 
-    def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self.model, self.forward = model, forward
         self.modules = list(model.named_modules())  # walked once, since this runs at every step
         parameters = _members(self.modules, lambda module: module._parameters)
         self.state, self.parameters = parameters | _members(self.modules, _buffers), len(parameters)
@@ -36,20 +43,15 @@ class Call:
 
     @property
     def device(self) -> torch.device:
-        devices = {tensor.device for tensor in self.tensors if tensor.device.type != "meta"}
-        if len(accelerators := {device for device in devices if device.type != "cpu"}) > 1:
-            raise TraceError(
-                "The model spans several devices, and a budget is for one. Wrap each part by itself."
-            )
-        return accelerators.pop() if accelerators else torch.device("cpu")
+        return device_of(self.tensors)
 
     def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
         """Call the model on stand-ins. Returns its result, and the stand-ins as it left them."""
         state, rest = dict(zip(self.state, tensors, strict=False)), iter(tensors[len(self.state) :])
         leaves = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
-        result = torch.func.functional_call(
-            self.model, state, *pytree.tree_unflatten(leaves, self._structure)
-        )
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        with torch.nn.utils.stateless._reparametrize_module(self.model, state, tie_weights=True):
+            result = self.forward(*args, **kwargs)
         return result, [*state.values(), *tensors[len(state) :]]
 
     def key(self) -> tuple[Any, ...]:

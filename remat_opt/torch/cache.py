@@ -1,0 +1,29 @@
+"""Files that spare a later process some work. Without them everything is only slower."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from remat_opt.files import write_text
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("REMAT_OPT_CACHE") or platformdirs.user_cache_dir("remat_opt")).expanduser()
+
+
+def read_cached(path: Path) -> Any:
+    """None where it is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_cached(path: Path, content: Any) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, json.dumps(content))

@@ -1,0 +1,130 @@
+"""Running a call by itself, to learn its time and the most memory that it allocates."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from remat_opt.errors import NoPlanError
+from remat_opt.torch.devices import block_bytes
+from remat_opt.torch.generators import Seeds
+
+Run = Callable[[], Any]
+
+_TIMING_SECONDS = 0.005  # a call is repeated for about this long
+_MOST_REPEATS = 6
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    peak: int  # bytes beyond those allocated at its start
+    summary: Any
+
+
+class Meter:
+    """A context for measuring, which leaves the generators and the device's statistics as they were."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._exit = ExitStack()
+        self._thread: ThreadPoolExecutor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def measure(self, name: str, prepare: Callable[[], Run], summarise: Callable[[Any], Any]) -> Measurement:
+        """`prepare` makes the inputs and returns the call. `summarise` takes what is kept of its result."""
+        try:
+            if self.device.type != "cpu":
+                return self._measure(prepare, summarise)
+            # The CPU allocator reports only to a profiler, and the caller's thread may have one running.
+            self._thread = self._thread or self._exit.enter_context(ThreadPoolExecutor(1, "remat-opt-meter"))
+            return self._thread.submit(self._measure, prepare, summarise).result()
+        except torch.OutOfMemoryError:
+            pass  # raised below, once its traceback no longer holds the inputs
+        raise NoPlanError(f"The device ran out of memory on {name} alone. A smaller batch needs less.")
+
+    def _measure(self, prepare: Callable[[], Run], summarise: Callable[[Any], Any]) -> Measurement:
+        on_cpu = self.device.type == "cpu"
+        with Seeds(self.device, everything=True).replayed(), torch.no_grad(), torch._C._DisableAutocast():
+            run = prepare()
+            if not on_cpu:
+                run()  # a first call loads kernels, and may try many of them
+            peak, result = _cpu_peak(run) if on_cpu else _accelerator_peak(run, self.device)
+            summary = summarise(result)
+            del result
+            times: list[float] = []
+            while sum(times) < _TIMING_SECONDS and len(times) < _MOST_REPEATS:
+                times.append(_cpu_seconds(run) if on_cpu else _accelerator_seconds(run, self.device))
+        return Measurement(min(times), peak, summary)
+
+
+def _cpu_seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def _accelerator_seconds(run: Run, device: torch.device) -> float:
+    start, stop = (torch.Event(device, enable_timing=True) for _ in range(2))
+    stream = torch.accelerator.current_stream(device)
+    start.record(stream)
+    run()
+    stop.record(stream)
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) / 1000
+
+
+def _cpu_peak(run: Run) -> tuple[int, Any]:
+    # Unlike its successor, this profiler belongs to one thread.
+    shapes = stack = flops = modules = False
+    config = ProfilerConfig(ProfilerState.CPU, shapes, True, stack, flops, modules, _ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        result = run()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    changes = ([event.cpu_memory_usage() for event in events] for events in threads)
+    return sum(max(accumulate(each, initial=0)) for each in changes), result
+
+
+def _accelerator_peak(run: Run, device: torch.device) -> tuple[int, Any]:
+    with _Requests(device) as requests:
+        result = run()
+    return requests.peak, result
+
+
+class _Requests(TorchDispatchMode):
+    """Bounds the peak by what each kernel requests in all, since the peak statistic cannot be restored."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.peak = device, 0
+        self._start = self._counters()[0]
+
+    def _counters(self) -> tuple[int, int, int]:
+        stats = torch.accelerator.memory_stats(self._device)
+        names = (
+            "requested_bytes.all.current",
+            "requested_bytes.all.allocated",
+            "allocation.large_pool.allocated",
+        )
+        held, requested, large_blocks = (stats.get(name, 0) for name in names)
+        return held, requested, large_blocks
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        held, requested, large_blocks = self._counters()
+        result = func(*args, **(kwargs or {}))
+        _, requested_after, large_blocks_after = self._counters()
+        padding = (large_blocks_after - large_blocks) * (block_bytes(2**21, self._device) - 2**21)
+        self.peak = max(self.peak, held - self._start + requested_after - requested + padding)
+        return result

@@ -1,0 +1,63 @@
+"""Asking for a plan in the middle of training, with a line on the terminal and one in the log."""
+
+import logging
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from remat_opt.frontend import AUTO, Planner
+from remat_opt.graph import Graph
+from remat_opt.result import Result
+from remat_opt.torch.devices import free_bytes
+from remat_opt.units import format_bytes
+
+logger = logging.getLogger("remat_opt.torch")
+
+_USABLE = 0.9  # of the free memory; the rest is for fragmentation
+_GRID = 16  # steps to each doubling, so that a small change in free memory needs no new plan
+
+
+def automatic_budget(device: torch.device, resident: int) -> int:
+    """What the device has free, on top of the `resident` bytes of the budget that it already holds."""
+    room = max(_USABLE * free_bytes(device), 1)
+    return resident + math.floor(2 ** (math.floor(_GRID * math.log2(room)) / _GRID))
+
+
+@contextmanager
+def showing(text: str) -> Iterator[None]:
+    """A spinner with the time so far, where standard error is a terminal."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("remat-opt: {task.description}", markup=False), TimeElapsedColumn()
+    streams = {"redirect_stdout": False, "redirect_stderr": False}
+    with Progress(*columns, console=Console(stderr=True), transient=True, **streams) as progress:
+        progress.add_task(text, total=None)
+        yield
+
+
+def plan_graph(
+    planner: Planner, graph: Graph, device: torch.device, *, resident: int, **limits: Any
+) -> Result:
+    """`resident` is the part of `fixed_ram` that is allocated already. `limits` replace the defaults."""
+    if planner.budget == AUTO:
+        planner = replace(planner, budget=automatic_budget(device, resident))
+    with showing(f"planning {len(graph.operations):,} operations of {graph.name}"):
+        plan = planner.plan(graph, **limits)
+    log_plan(plan, "Planned" if planner.saved is None else "Checked the saved plan of")
+    return plan
+
+
+def log_plan(plan: Result, action: str) -> None:
+    peak, budget = (format_bytes(size or 0) for size in (plan.peak_ram, plan.budget))
+    overhead = 100 * (plan.overhead or 0)
+    message = "%s %s: a peak of %s in a budget of %s, for %.1f%% more time (%s)"
+    logger.info(message, action, plan.graph_name, peak, budget, overhead, plan.status)

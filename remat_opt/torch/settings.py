@@ -1,0 +1,37 @@
+"""The options of `trace` and `wrap` that both executors follow."""
+
+from dataclasses import dataclass
+
+import torch
+
+from remat_opt.errors import OptionError, unknown
+from remat_opt.files import PathLike
+from remat_opt.units import parse_budget, require_number
+
+_COSTS = ("measure", "estimate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    costs: str | None = None
+    loss_only: bool = True
+    optimizer_states: int = 0
+    accumulate_gradients: bool = False
+    reserve: int | str = 0
+    device: torch.device | str | None = None  # what a model on the meta device stands for
+    page_directory: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.costs not in (None, *_COSTS):
+            raise OptionError(unknown("costs", self.costs, _COSTS))
+        require_number("optimizer_states", self.optimizer_states, least=0, whole=True)
+        if not isinstance(parse_budget(self.reserve), int):
+            raise OptionError(f"reserve is {self.reserve!r}. Give a size, such as '1GiB'.")
+        try:
+            torch.device(self.device or "cpu")
+        except (RuntimeError, TypeError):
+            raise OptionError(f"device is {self.device!r}. Name one, such as 'cuda' or 'cpu'.") from None
+
+    def reserved_bytes(self, trained: int) -> int:
+        """The room to leave, where the trained parameters take `trained` bytes."""
+        return int(parse_budget(self.reserve)) + (self.optimizer_states + self.accumulate_gradients) * trained

@@ -1,0 +1,42 @@
+"""The cost of each traced operation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat_opt.torch.costs import Cost, Kernel, cost_table, estimate, measure
+from remat_opt.torch.measuring import Meter
+from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
+
+
+def estimated_costs(nodes: Sequence[fx.Node]) -> list[Cost]:
+    return [estimate(_kernel(node), node.meta.get("val")) for node in nodes]
+
+
+def measured_costs(nodes: Sequence[fx.Node], device: torch.device) -> list[Cost]:
+    """Run each distinct operation, unless the cache has it."""
+    table, costs = cost_table(device), []
+    with Meter(device) as meter:
+        for node in nodes:
+            kernel = _kernel(node)
+            signature = repr(kernel)
+            if not table.family(signature):
+                cost = measure(kernel, meter)
+                expected = [storage_bytes(x) for x in tensors_in(node.meta.get("val"))]
+                if len(cost.sizes) != len(expected):
+                    workspace = max(0, cost.workspace + sum(cost.sizes) - sum(expected))
+                    cost = Cost(cost.seconds, workspace, expected)
+                table.add(signature, (), cost)
+            costs.append(table.family(signature)[()])
+    table.save()
+    return costs
+
+
+def _kernel(node: fx.Node) -> Kernel:
+    def describe(source: fx.Node) -> Any:
+        x = source.meta["val"]
+        return Layout.of(x)._replace(offset=0) if isinstance(x, torch.Tensor) else x
+
+    return Kernel(node.target, *fx.node.map_arg((node.args, node.kwargs), describe))
