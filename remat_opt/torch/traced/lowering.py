@@ -7,15 +7,15 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from remat_opt.errors import TraceError
 from remat_opt.graph import Graph, Node
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import library_bytes
 from remat_opt.torch.generators import STATE_BYTES
 from remat_opt.torch.tensors import storage_bytes, tensors_in
 from remat_opt.torch.traced.call import Call
-from remat_opt.torch.traced.capture import Joint, has_effect, is_random
+from remat_opt.torch.traced.capture import Joint, has_effect, is_random, may_draw
 from remat_opt.torch.traced.costing import estimated_costs, measured_costs
+from remat_opt.torch.traced.origins import site_of
 
 # Node names that no traced operation can have.
 TURN = "<backward starts>"
@@ -53,18 +53,28 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
     for node in nodes:
         if node is tangents[0]:
             backward = True
-            tensors.append(Node(TURN, 0, 0, backward=True, recomputable=False))
+            tensors.append(Node(TURN, 0, 0, backward=True, recomputable=False, extra=_names("", TURN)))
             tensors += [
-                Node(x.name, 0, storage_bytes(x.meta["val"]), backward=True, produced_by=TURN)
-                for x in tangents
+                Node(
+                    x.name,
+                    0,
+                    storage_bytes(x.meta["val"]),
+                    backward=True,
+                    produced_by=TURN,
+                    extra=_names(site_of(joint.results[i]).layer, x.name),
+                )
+                for i, x in joint.tangents.items()
             ]
         if node.name in results:
             once = node in joint.snapshots or not held.isdisjoint(results[node.name])
             # A rerun replays the generator's state, but first runs must draw in their order.
-            once |= has_effect(node) and (reorders or not is_random(node))
+            once |= has_effect(node) and (reorders or not may_draw(node) or not results[node.name])
             tensors += _operation(node, results[node.name], costs[node], backward=backward, once=once)
             edges += [(tensor, node.name) for tensor in reads(node.all_input_nodes)]
-    tensors.append(Node(END, 0, 0, workspace=_copied_bytes(joint, call), backward=True, recomputable=False))
+    copied = _copied_bytes(joint, call)
+    tensors.append(
+        Node(END, 0, 0, workspace=copied, backward=True, recomputable=False, extra=_names("", END))
+    )
 
     outputs = held.union(gradients)
     tensors = [replace(node, output=True) if node.id in outputs else node for node in tensors]
@@ -89,7 +99,9 @@ def _find_owners(
             continue
         sources, value = node.all_input_nodes, node.meta.get("val")
         if any(tensor.layout != torch.strided for tensor in tensors_in(value)):
-            raise TraceError(f"{node.target} makes a sparse tensor, whose size is unknown. Use sparse=False.")
+            raise site_of(node).refusal(
+                f"{node.target} makes a sparse tensor, whose size is unknown", "Use sparse=False"
+            )
         if node in tangents:
             owned[node] = node.name
         elif node.target is operator.getitem and sources[0].name in results:
@@ -126,9 +138,9 @@ def _is_view(node: fx.Node) -> bool:
 def _require_pure(node: fx.Node) -> None:
     schema = getattr(node.target, "_schema", None)
     if schema is None or schema.is_mutable:
-        raise TraceError(
-            f"The operation {node.target} changes a tensor in place, or is no plain operation. Register the "
-            "tensors that the model changes as buffers, or wrap the parts around it."
+        raise site_of(node).refusal(
+            f"the operation {node.target} changes a tensor in place, or is no plain operation",
+            "Register the tensors that the model changes as buffers",
         )
 
 
@@ -136,14 +148,14 @@ def _operation(
     node: fx.Node, results: list[str | None], cost: Cost, *, backward: bool, once: bool
 ) -> list[Node]:
     if backward and is_random(node) and _draws(node):
-        raise TraceError(
-            f"The backward pass draws random numbers ({node.target}), as under torch.utils.checkpoint. "
-            "Switch the model's own checkpointing off."
+        raise site_of(node).refusal(
+            f"the backward pass draws random numbers ({node.target}), as under torch.utils.checkpoint",
+            "Switch the model's own checkpointing off",
         )
     ids = [tensor for tensor in results if tensor is not None]
     sizes = cost.sizes or [0]
-    workspace = cost.workspace + (STATE_BYTES if is_random(node) else 0)
-    extra = {"op": str(node.target)}
+    workspace = cost.workspace + (STATE_BYTES if may_draw(node) else 0)
+    layer = site_of(node).layer
     first = Node(
         node.name,
         cost.seconds,
@@ -151,13 +163,20 @@ def _operation(
         workspace=workspace,
         backward=backward,
         recomputable=not once,
-        extra=extra,
+        extra={"op": str(node.target), **_names(layer, node.name)},
     )
     others = zip(ids[1:], sizes[1:], strict=True)
     return [
         first,
-        *(Node(tensor, 0, size, backward=backward, produced_by=node.name) for tensor, size in others),
+        *(
+            Node(tensor, 0, size, backward=backward, produced_by=node.name, extra=_names(layer, tensor))
+            for tensor, size in others
+        ),
     ]
+
+
+def _names(layer: str, tensor: str) -> dict[str, str]:
+    return {"layer": layer, "name": f"{layer}/{tensor}" if layer else tensor}
 
 
 def _draws(node: fx.Node) -> bool:

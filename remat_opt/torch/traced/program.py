@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd.function import once_differentiable
 from torch.utils import _pytree as pytree
 
 from remat_opt.errors import TraceError
 from remat_opt.files import PathLike
 from remat_opt.result import Result
 from remat_opt.schedule import Step
+from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Page, Pager
-from remat_opt.torch.tensors import Layout
-from remat_opt.torch.traced.capture import TENSOR, Joint, is_random
+from remat_opt.torch.tensors import Layout, tensors_in
+from remat_opt.torch.traced.capture import Joint, is_random, may_draw
 from remat_opt.torch.traced.lowering import END, TURN, Lowered
+from remat_opt.torch.traced.sites import USE_THE_TAPE
+from remat_opt.torch.traced.step import TENSOR
 from remat_opt.torch.traced.views import Views
 
 
@@ -49,7 +51,7 @@ class Program:
         self.forward, self.backward = real(steps[:turn]), real(steps[turn + 1 :])
         runs = Counter(step.node for step in steps if step.action == "compute")
         self.replayed = {
-            name for name, node in lowered.operations.items() if runs[name] > 1 and is_random(node)
+            name for name, node in lowered.operations.items() if runs[name] > 1 and may_draw(node)
         }
         self.constants = {
             node: operator.attrgetter(str(node.target))(joint.module)
@@ -63,8 +65,18 @@ class Program:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         results = iter(_Planned.apply(self, *tensors))
-        leaves = [next(results) if leaf is TENSOR else leaf for leaf in self.joint.leaves]
-        return pytree.tree_unflatten(leaves, self.joint.structure)
+        leaves = [next(results) if leaf is TENSOR else leaf for leaf in self.joint.outline.leaves]
+        return pytree.tree_unflatten(leaves, self.joint.outline.structure)
+
+    def fed_only_by(self, absent: set[int]) -> set[fx.Node]:
+        """The nodes that depend on the gradients of these results, and on no other's."""
+        if not absent:
+            return set()
+        feeds = {node: {position} for position, node in self.joint.tangents.items()}
+        for node in self.joint.module.graph.nodes:
+            if sources := [feeds[source] for source in node.all_input_nodes if source in feeds]:
+                feeds.setdefault(node, set().union(*sources))
+        return {node for node, positions in feeds.items() if positions <= absent}
 
     def _inputs_read_by(self, operations: list[fx.Node]) -> list[fx.Node]:
         pending, seen = [source for node in operations for source in node.all_input_nodes], set()
@@ -87,7 +99,8 @@ class _Run:
         self.resident: dict[Any, torch.Tensor] = {}
         self.pager = Pager(program.page_directory)
         self.pages: dict[Any, tuple[Layout, Page]] = {}
-        self.seeds: dict[str, Any] = {}
+        self.seeds: dict[str, Seeds] = {}
+        self.idle: set[fx.Node] = set()  # what eager would skip, since no gradient arrived for it
 
     def value(self, node: fx.Node) -> Any:
         """A view is built anew for each use, so that none keeps its storage alive."""
@@ -131,31 +144,20 @@ class _Run:
             lowered.results[name], made if isinstance(made, list | tuple) else [made], strict=True
         ):
             if tensor is not None:
-                self.resident[tensor] = value
+                # A zero gradient times an infinite slope must not spoil the gradients that did arrive.
+                is_idle = node in self.idle and value is not None and value.is_floating_point()
+                self.resident[tensor] = value.nan_to_num_(0, 0, 0) if is_idle else value
 
     def _call_with_seed(self, node: fx.Node) -> Any:
         """A rerun draws what the first run drew, and leaves the generator as it found it."""
-        read, write = _generator_of(node)
-        if node.name not in self.seeds:
-            self.seeds[node.name] = read().numpy().copy()
-            return self._call(node)
-        current = read()
-        write(torch.from_numpy(self.seeds[node.name]))
-        try:
-            return self._call(node)
-        finally:
-            write(current)
-
-
-def _generator_of(node: fx.Node) -> tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], Any]]:
-    if (generator := node.kwargs.get("generator")) is not None:
-        own = operator.attrgetter(str(generator.target))(node.graph.owning_module)
-        return own.get_state, own.set_state
-    device = pytree.tree_leaves(node.meta["val"])[0].device
-    if device.type == "cpu":
-        return torch.get_rng_state, torch.set_rng_state
-    module = torch.get_device_module(device)
-    return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
+        if node.name in self.seeds:
+            with self.seeds[node.name].replayed():
+                return self._call(node)
+        generator = node.kwargs.get("generator")
+        device = tensors_in(node.meta["val"])[0].device if is_random(node) else self.program.device
+        is_custom = node.target.namespace not in ("aten", "remat_opt")
+        self.seeds[node.name] = Seeds(device, generator and self.given[generator], everything=is_custom)
+        return self._call(node)
 
 
 class _Planned(torch.autograd.Function):
@@ -173,13 +175,17 @@ class _Planned(torch.autograd.Function):
         ctx.run, ctx.versions = run, [(tensor, tensor._version) for tensor in shared]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
-            *(x for x, wanted in zip(results, joint.differentiable, strict=True) if not wanted)
+            *(x for x, wanted in zip(results, joint.outline.differentiable, strict=True) if not wanted)
         )
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise TraceError(
+                "A traced step has no gradients of gradients, which create_graph=True asks for. Leave it "
+                f"out, or {USE_THE_TAPE}."
+            )
         run: _Run | None = ctx.run
         if run is None:
             raise RuntimeError(
@@ -197,6 +203,9 @@ class _Planned(torch.autograd.Function):
                 "A gradient arrived for a result other than the loss, which the plan does not cover. Wrap "
                 "the model with loss_only=False."
             )
+        absent = {position for position in joint.tangents if arrived[position] is None}
+        reached = set().union(*(inputs for i, inputs in joint.outline.reached.items() if i not in absent))
+        run.idle = run.program.fed_only_by(absent)
         retained = dict(run.resident) if torch._C._autograd._get_current_graph_task_keep_graph() else None
         try:
             for position, node in joint.tangents.items():
@@ -205,7 +214,9 @@ class _Planned(torch.autograd.Function):
                     tangent = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
                 run.resident[node.name] = tangent.contiguous()
             run.follow(run.program.backward)
-            gradients = {position: run.value(node) for position, node in joint.gradients.items()}
+            gradients = {
+                position: run.value(node) for position, node in joint.gradients.items() if position in reached
+            }
         finally:
             run.resident = retained or {}
             if retained is None:

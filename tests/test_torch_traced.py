@@ -1,0 +1,656 @@
+"""The traced executor gives eager's results or refuses, and leaves the model as it was."""
+
+import argparse
+import collections
+import contextvars
+import copy
+import cProfile
+import dataclasses
+import functools
+import gc
+import io
+import itertools
+import logging
+import os
+import random
+import re
+import sys
+import time
+import types
+import weakref
+
+import pytest
+
+import remat_opt as ro
+from tests.support.checks import need_module
+
+need_module("torch")
+need_module("transformers")
+
+import numpy as np
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
+
+import remat_opt.torch as rt
+from remat_opt.frontend import Planner
+from remat_opt.torch.settings import Settings
+from remat_opt.torch.traced import TracedExecutor
+from remat_opt.torch.traced.kernels import whole_interpolation
+from tests.support.torch_models import MODELS
+
+SCALE = 2.0
+COUNT = 0
+OPTIONS = types.ModuleType("options")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+class Traced:
+    """Calls a model through the traced executor."""
+
+    def __init__(self, model, budget="100%", **options):
+        planner = Planner.of(budget, None, {"time_limit": 2, "gap": 0.05, **options})
+        self.model, self.executor = model, TracedExecutor(planner, Settings(costs="estimate"))
+
+    def __call__(self, *args, **kwargs):
+        return self.executor.run(self.model, self.model, args, kwargs)
+
+
+class Doing(nn.Linear):
+    def __init__(self, action, **attributes):
+        super().__init__(4, 4)
+        self.action = action
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        return self.action(self, functional.linear(x, self.weight, self.bias))
+
+
+def nested(action=lambda m, y: y, **attributes):
+    """The acting layer is `0.block`."""
+    inner = nn.Sequential(collections.OrderedDict(block=Doing(action, **attributes)))
+    return nn.Sequential(inner, nn.Tanh())
+
+
+def step(model, run, *args):
+    torch.manual_seed(1)
+    model.zero_grad()
+    result = run(*(args or [torch.randn(8, 4)]))
+    result.square().sum().backward()
+    return result.detach(), [p.grad for p in model.parameters()], torch.rand(1)
+
+
+def assert_identical(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def assert_like_eager(traced, *args):
+    assert_identical(step(traced.model, traced, *args), step(traced.model, traced.model, *args))
+
+
+def assert_follows(model, change):
+    traced = Traced(model)
+    before = step(model, traced)
+    graph = traced.executor.graph
+    assert_identical(step(model, traced), before)
+    assert traced.executor.graph is graph
+    change()
+    assert_like_eager(traced)
+    with pytest.raises(AssertionError):
+        assert_identical(step(model, traced), before)
+
+
+def assert_no_stand_ins(*roots):
+    pending, seen = list(roots), set()
+    while pending:
+        value = pending.pop()
+        if id(value) not in seen and not isinstance(value, type | types.ModuleType | types.FunctionType):
+            seen.add(id(value))
+            assert not (isinstance(value, torch.Tensor) and is_fake(value))
+            pending += gc.get_referents(value)
+    assert "__getattribute__" not in {*vars(Doing), *vars(nn.Sequential)}
+    assert sys.getprofile() is None
+    assert not torch.compiler.is_compiling()
+
+
+def refusal(model, problem, function, *args):
+    """The error names the acting layer and a line of `function`, and the model is intact."""
+    state, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())
+    with pytest.raises(ro.TraceError, match=problem) as caught:
+        Traced(model)(*(args or [torch.ones(8, 4)]))
+    layer, line = re.match(rf"In (\S+) \({re.escape(__file__)}:(\d+)\)", str(caught.value)).groups()
+    assert layer == "0.block"
+    assert int(line) in {number for _, _, number in function.__code__.co_lines()}
+    assert "drop plan=" in str(caught.value)
+    assert_no_stand_ins(model)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_identical(model.state_dict(), state)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float
+
+
+class Config:
+    shared = 2.0
+
+    def __init__(self):
+        self.scale = 2.0
+
+
+def setting(name):
+    return lambda holder: setattr(holder, name, 3.0)
+
+
+def item(key):
+    return lambda holder: holder.__setitem__(key, 3.0)
+
+
+HELD = {
+    "dict": (lambda: {"a": 2.0}, lambda h: h["a"], item("a")),
+    "absent key": (dict, lambda h: h.get("a", 2.0), item("a")),
+    "nested list": (lambda: ({"a": [2.0]},), lambda h: h[0]["a"][0], lambda h: item(0)(h[0]["a"])),
+    "set": (lambda: {1}, len, lambda h: h.add(2)),
+    "deque": (lambda: collections.deque([2.0], 1), lambda h: h[0], lambda h: h.append(3.0)),
+    "order": (
+        lambda: collections.OrderedDict(a=2, b=3),
+        lambda h: next(iter(h.values())),
+        lambda h: h.move_to_end("a"),
+    ),
+    "user dict": (lambda: collections.UserDict(a=2.0), lambda h: h["a"], item("a")),
+    "array": (lambda: np.full(2, 2.0), lambda h: float(h[1]), item(1)),
+    "object": (Config, lambda h: h.scale, setting("scale")),
+    "shadowed": (Config, lambda h: h.shared, setting("shared")),
+    "computed name": (Config, lambda h: getattr(h, "elacs"[::-1]), setting("scale")),
+    "vars": (Config, lambda h: sum(vars(h).values()), setting("other")),
+    "slots": (lambda: Slotted(2.0), lambda h: h.scale, setting("scale")),
+    "namespace": (types.SimpleNamespace, lambda h: getattr(h, "scale", 2.0), setting("scale")),
+    "arguments": (lambda: argparse.Namespace(scale=2.0), lambda h: h.scale, setting("scale")),
+    "module": (lambda: types.ModuleType("fresh"), lambda h: getattr(h, "scale", 2.0), setting("scale")),
+    "partial": (lambda: functools.partial(sum, [2.0]), lambda h: h(), lambda h: h.args[0].append(1)),
+    "context": (
+        lambda: contextvars.ContextVar("scale", default=2.0),
+        lambda h: h.get(),
+        lambda h: h.set(3.0),
+    ),
+    "tensor": (lambda: [torch.ones(4)], lambda h: h[0], lambda h: item(0)(h[0])),
+    "tensor's values": (lambda: [torch.ones(1)], lambda h: h[0].tolist()[0], lambda h: h[0].add_(1)),
+}
+
+
+@pytest.mark.parametrize("kind", HELD)
+def test_a_held_value_is_followed(kind):
+    make, read, change = HELD[kind]
+    model = nested(lambda m, y: y * read(m.held), held=make())
+    assert_follows(model, lambda: change(model[0].block.held))
+
+
+def doubled(module, args, result):
+    return 2 * result
+
+
+STRUCTURE = {
+    "swapped": lambda m: m.__setitem__(1, nn.Sigmoid()),
+    "added": lambda m: m.append(nn.Sigmoid()),
+    "removed": lambda m: m.pop(1),
+    "new class": lambda m: setattr(m[1], "__class__", nn.Sigmoid),
+    "instance forward": lambda m: setattr(m[1], "forward", torch.sin),
+    "no bias": lambda m: setattr(m[0].block, "bias", None),
+    "parametrized": lambda m: nn.utils.parametrize.register_parametrization(m[0].block, "weight", nn.Tanh()),
+    "forward hook": lambda m: m[1].register_forward_hook(doubled),
+    "pre-hook": lambda m: m[1].register_forward_pre_hook(lambda _, args: 2 * args[0]),
+    "backward hook": lambda m: m[1].register_full_backward_hook(lambda _, ins, outs: (2 * ins[0],)),
+    "backward pre-hook": lambda m: m[1].register_full_backward_pre_hook(lambda _, outs: (2 * outs[0],)),
+    "parameter hook": lambda m: m[0].block.weight.register_hook(lambda gradient: 2 * gradient),
+}
+
+
+@pytest.mark.parametrize("kind", STRUCTURE)
+def test_a_change_of_structure_is_followed(kind):
+    model = nested()
+    assert_follows(model, lambda: STRUCTURE[kind](model))
+
+
+OUTSIDE = {
+    "global": (lambda m, y: y * SCALE, lambda patch: patch.setitem(globals(), "SCALE", 3.0)),
+    "module": (lambda m, y: y * OPTIONS.scale, lambda patch: patch.setattr(OPTIONS, "scale", 3.0)),
+    "class attribute": (lambda m, y: y * Config.shared, lambda patch: patch.setattr(Config, "shared", 3.0)),
+    "class forward": (lambda m, y: y, lambda patch: patch.setattr(nn.Tanh, "forward", lambda m, x: x.sin())),
+    "torch function": (lambda m, y: y, lambda patch: patch.setattr(torch, "tanh", torch.sin)),
+    "environment": (
+        lambda m, y: y * int(os.getenv("FACTOR", "2")),
+        lambda patch: patch.setenv("FACTOR", "3"),
+    ),
+    "tensor attribute": (lambda m, y: y * m.weight.scale, None),
+}
+
+
+@pytest.mark.parametrize("kind", OUTSIDE)
+def test_state_outside_the_model_is_followed(kind, monkeypatch):
+    action, change = OUTSIDE[kind]
+    model = nested(action)
+    OPTIONS.scale = model[0].block.weight.scale = 2.0
+    assert_follows(model, lambda: change(monkeypatch) if change else setting("scale")(model[0].block.weight))
+
+
+def test_a_closure_is_followed_through_a_decorator():
+    scale = 2.0
+
+    @torch.enable_grad()
+    def action(module, y):
+        return y * scale
+
+    def change():
+        nonlocal scale
+        scale = 3.0
+
+    assert_follows(nested(action), change)
+
+
+def test_a_global_hook_is_followed(request):
+    register = nn.modules.module.register_module_forward_hook
+    assert_follows(nested(), lambda: request.addfinalizer(register(doubled).remove))
+
+
+def test_the_default_dtype_is_followed(request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    traced, x = Traced(nested(lambda m, y: y * torch.ones(4))), torch.randn(8, 4)
+    traced(x)
+    torch.set_default_dtype(torch.float64)
+    assert_like_eager(traced, x)
+
+
+def test_the_attention_backend_is_followed():
+    traced = Traced(nested(lambda m, y: functional.scaled_dot_product_attention(*[y[None, None]] * 3)))
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
+        with sdpa_kernel(backend):
+            traced(torch.randn(8, 4))
+        assert any("flash" in node.id for node in traced.executor.graph.nodes) == (backend != SDPBackend.MATH)
+
+
+def test_an_adapter_scale_is_followed():
+    need_module("peft")
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(4, 4)), config)
+    assert_follows(model, lambda: model.get_submodule("base_model.model.0").set_scale("default", 0.25))
+
+
+class Pair(nn.Linear):
+    def __init__(self, action):
+        super().__init__(4, 4)
+        self.action = action
+
+    def forward(self, a, b):
+        return super().forward(self.action(a, b))
+
+
+def test_arguments_that_are_one_tensor():
+    traced, x = Traced(Pair(lambda a, b: a + b if a is b else a - b)), torch.randn(8, 4)
+    for other in (x.clone(), x, x.clone()):
+        assert_like_eager(traced, x, other)
+    traced, twin = Traced(Pair(lambda a, b: a.add_(1) * b)), x.clone()
+    assert_identical((traced(x, x), x), (traced.model(twin, twin), twin))
+    with pytest.raises(ro.TraceError, match="shares memory"):
+        traced(x, x[:])
+    traced(x[:4], x[4:])
+
+
+def test_what_the_code_does_not_read_may_change():
+    model = nested(lambda m, y: y * m.config.scale, config=Config(), history=[])
+    traced, block = Traced(model), model[0].block
+    step(model, traced)
+    graph = traced.executor.graph
+    block.history.append(1)
+    block.config.steps, block.config.scale = 1, float("2")
+    block.weight = nn.Parameter(torch.randn(4, 4))
+    copy.deepcopy(model)
+    assert_like_eager(traced)
+    assert traced.executor.graph is graph
+
+
+def test_a_new_value_keeps_the_plan_and_is_logged(caplog):
+    model = nested(lambda m, y: y * m.scale, scale=2.0)
+    traced = Traced(model)
+    step(model, traced)
+    plan, model[0].block.scale = traced.executor.plan, 3.0
+    with caplog.at_level(logging.INFO, "remat_opt.torch"):
+        assert_like_eager(traced)
+    assert traced.executor.plan is plan
+    assert "0.block.scale has changed" in caplog.text
+
+
+def test_a_removed_layer_is_let_go():
+    model = nested()
+    traced, removed = Traced(model), weakref.ref(model[0].block.weight)
+    step(model, traced)
+    model[0].block = nn.Linear(4, 4)
+    step(model, traced)
+    gc.collect()
+    assert removed() is None
+
+
+def test_a_saved_plan_is_checked_again():
+    model, x = nested(lambda m, y: y * m.scale, scale=2.0), torch.randn(8, 4)
+    plan = ro.solve(rt.trace(model, x, costs="estimate"), "100%")
+    wrapped = rt.wrap(model, args=x, plan=plan, costs="estimate")
+    model[0].block.scale = 3.0
+    assert_identical(step(model, wrapped), step(model, model))
+    model[1] = nn.Sigmoid()
+    with pytest.raises(ro.PlanError, match="another graph"):
+        wrapped(x)
+
+
+def counts_globally(module, y):
+    global COUNT
+    COUNT += 1
+    return y
+
+
+def counts_in_the_class(module, y):
+    Config.shared += 1
+    return y
+
+
+def keeps_its_first_result(module, y):
+    if module.last is None:
+        module.last = y.detach()
+    return y - module.last
+
+
+def starts_a_counter(module, y):
+    module.last = torch.zeros(()) if module.last is None else module.last.add_(1)
+    return y + module.last
+
+
+def starts_a_log(module, y):
+    vars(module).setdefault("fresh", []).append(1)
+    return y
+
+
+EFFECTS = {
+    "counter": lambda m, y: setattr(m, "calls", m.calls + 1) or y,
+    "list": lambda m, y: m.log.append(y) or y,
+    "dict": lambda m, y: m.table.update(last=y) or y,
+    "attribute": lambda m, y: setattr(m, "last", y) or y,
+    "object": lambda m, y: setattr(m.config, "scale", y.sum()) or y,
+    "slot": lambda m, y: setattr(m.slotted, "scale", m.slotted.scale + 1) or y,
+    "array": lambda m, y: (np.add(m.array, 1, out=m.array), y)[1],
+    "new buffer": lambda m, y: m.register_buffer("last_seen", y.detach()) or y,
+    "global": counts_globally,
+    "class": counts_in_the_class,
+    "first result": keeps_its_first_result,
+    "tensor counter": starts_a_counter,
+    "new list": starts_a_log,
+}
+
+
+@pytest.mark.parametrize("kind", EFFECTS)
+def test_a_side_effect_is_undone_and_refused(kind):
+    state = {"calls": 0, "log": [], "table": {}, "last": None, "slotted": Slotted(1)}
+    model = nested(EFFECTS[kind], config=Config(), array=np.zeros(2), **copy.deepcopy(state))
+    block, names = model[0].block, set(vars(model[0].block))
+    refusal(model, "the code changes", EFFECTS[kind])
+    assert ({name: getattr(block, name) for name in state}, set(vars(block))) == (state, names)
+    assert (COUNT, Config.shared, block.config.scale, block.array.sum()) == (0, 2.0, 2.0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_hook"])
+def test_a_hook_that_collects_is_refused(register):
+    model, features = nested(), []
+
+    def collect(module, inputs, result):
+        features.append(result)
+
+    getattr(model[0].block, register)(collect)
+    if "forward" in register:
+        refusal(model, "changes features", collect)
+    else:
+        with pytest.raises(ro.TraceError, match="changes features"):
+            Traced(model)(torch.ones(8, 4))
+    assert not features
+
+
+def test_a_changed_argument_is_refused():
+    model, given = Pair(lambda a, b: a * b.pop("scale")), {"scale": 2}
+    with pytest.raises(ro.TraceError, match="changes an argument"):
+        Traced(model)(torch.ones(4), given)
+    assert given == {"scale": 2}
+
+
+def swallows_the_refusal(module, y):
+    try:
+        return y * time.time()
+    except Exception:
+        return y
+
+
+def fails_after_an_effect(module, y):
+    module.log.append(y)
+    return y if y.sum() > 0 else -y
+
+
+UNFOLLOWED = {
+    "clock": (lambda m, y: y * time.perf_counter(), "clock"),
+    "caught": (swallows_the_refusal, "clock"),
+    "print": (lambda m, y: print(y.shape) or y, "prints"),
+    "file": (lambda m, y: y * len(m.file.read(1)), "file"),
+    "iterator": (lambda m, y: y * next(m.counter), "iterator"),
+    "python": (lambda m, y: y * random.random(), "random functions"),
+    "numpy": (lambda m, y: y * np.random.rand(), "random functions"),
+    "own python": (lambda m, y: y * m.python.random(), "random functions"),
+    "own numpy": (lambda m, y: y * m.numpy.random(), "random functions"),
+    "fresh numpy": (lambda m, y: y * np.random.default_rng().random(), "random functions"),
+    "seed": (lambda m, y: y * torch.rand(4, generator=torch.Generator().manual_seed(3)), "random functions"),
+    "outside": (lambda m, y: y * m.outside[0], "needs a gradient"),
+    "values": (fails_after_an_effect, "depends on a tensor's values"),
+    "pointer": (lambda m, y: y.data_ptr() and y, "flash-attn"),
+    "sparse": (lambda m, y: y + functional.embedding(y[:, 0].long(), m.weight, sparse=True), "sparse"),
+}
+
+
+@pytest.mark.parametrize("kind", UNFOLLOWED)
+def test_what_no_guard_can_check_is_refused(kind):
+    action, problem = UNFOLLOWED[kind]
+    model = nested(
+        action,
+        file=io.StringIO("text"),
+        counter=itertools.count(),
+        python=random.Random(0),
+        numpy=np.random.default_rng(0),
+        outside=[torch.ones(4, requires_grad=True)],
+        log=[],
+    )
+    block, states = model[0].block, (random.getstate(), np.random.get_state()[1].tolist())
+    refusal(model, problem, action)
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == states
+    assert (block.file.tell(), next(block.counter), block.log) == (0, 0, [])
+    assert block.python.random() == random.Random(0).random()
+    assert block.numpy.random() == np.random.default_rng(0).random()
+
+
+@functools.cache
+def cached_mask(size):
+    return torch.ones(size, size).tril()
+
+
+def caches_a_mask(module, y):
+    if 4 not in module.table:
+        module.table[4] = torch.ones(4, 4).tril()
+    return y @ module.table[4]
+
+
+HARMLESS = {
+    "functools": lambda m, y: y @ cached_mask(4),
+    "mask": caches_a_mask,
+    "number": lambda m, y: y * m.table.setdefault("scale", 2.0),
+    "logging": lambda m, y: logging.getLogger("model").warning("running") or y,
+    "teacher": lambda m, y: y * m.outside[0].detach(),
+    "checkpoint": lambda m, y: checkpoint(lambda z: (z @ m.weight).sin(), y, use_reentrant=False),
+    "parameters": lambda m, y: y.to(next(m.parameters()).dtype),
+}
+
+
+@pytest.mark.parametrize("kind", HARMLESS)
+def test_what_is_harmless_is_traced(kind):
+    model = nested(HARMLESS[kind], table={}, outside=[torch.ones(4, requires_grad=True)])
+    traced = Traced(model)
+    for _ in range(2):
+        assert_like_eager(traced)
+    assert_no_stand_ins(model, cached_mask(4))
+
+
+def test_a_flag_is_set_by_the_step_and_not_by_preparing():
+    def action(module, y):
+        first, module.started = not module.started, True
+        return y * (3 if first else 2)
+
+    model = nested(action, started=False)
+    nn.utils.spectral_norm(model[0].block)
+    eager, traced = copy.deepcopy(model), Traced(model)
+    traced.executor.prepare(model, model, [torch.ones(8, 4)], {})
+    assert not model[0].block.started
+    for _ in range(3):
+        assert_identical(step(model, traced), step(eager, eager))
+    assert model[0].block.started
+    assert_no_stand_ins(model)
+
+
+def shared_layer():
+    layer = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    return nn.Sequential(layer, nn.GELU(), layer)
+
+
+DERIVED = {
+    "shared": shared_layer,
+    "spectral": lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4))),
+    "weight": lambda: nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4))),
+    "pruned": lambda: nn.Sequential(prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)),
+    "parametrized": lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("kind", DERIVED)
+def test_shared_and_derived_weights(kind):
+    model, eager = (torch.manual_seed(0) and DERIVED[kind]() for _ in range(2))
+    traced = Traced(model)
+    for _ in range(3):
+        assert_identical((step(model, traced), model.state_dict()), (step(eager, eager), eager.state_dict()))
+    assert_no_stand_ins(model)
+
+
+def test_preparing_changes_nothing_when_no_plan_fits():
+    model, x = shared_layer().append(nn.Dropout()), torch.randn(64, 4)
+    state, traced = copy.deepcopy((model.state_dict(), torch.get_rng_state())), Traced(model, "1%")
+    with pytest.raises(ro.NoPlanError):
+        traced.executor.prepare(model, model, [x], {})
+    assert_identical((model.state_dict(), torch.get_rng_state()), state)
+    assert traced.executor.plan is None
+    assert_no_stand_ins(model)
+
+
+def test_a_profiler_keeps_running():
+    with cProfile.Profile() as profile:
+        rt.trace(nested(), torch.ones(8, 4), costs="estimate")
+        shared_layer()
+    assert shared_layer.__code__ in [entry.code for entry in profile.getstats()]
+
+
+def test_gradients_of_gradients_are_refused():
+    x = torch.randn(8, 4, requires_grad=True)
+    with pytest.raises(ro.TraceError, match="create_graph"):
+        torch.autograd.grad(Traced(nested())(x).sum(), x, create_graph=True)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.first, self.second = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.trunk(x)
+        return self.first(hidden), (self.second(hidden) * 0).sqrt()  # whose slope is infinite
+
+
+def test_an_unused_result_gives_no_gradient():
+    model = Heads()
+    traced = Traced(model)
+    assert_identical(step(model, lambda x: traced(x)[0]), step(model, lambda x: model(x)[0]))
+    assert model.second.weight.grad is None
+
+
+@torch.library.custom_op("traced_tests::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.rand_like(x) + random.random()
+
+
+jitter.register_fake(torch.empty_like)
+jitter.register_autograd(lambda context, gradient: gradient)
+
+
+def test_a_custom_operation_draws_the_same_when_rerun():
+    model = nn.Sequential(*(Doing(lambda m, y: jitter(y).sin()) for _ in range(9)))
+    traced, x, results = Traced(model, "99%", method="chen-sqrt-linear"), torch.randn(2048, 4), []
+    traced(x)
+    for run in (traced, model):
+        random.seed(0)
+        results.append((step(model, run, x), random.random()))
+    assert_identical(*results)
+    computed = [node for action, node in traced.executor.plan.schedule if action == "compute"]
+    assert any("jitter" in node and computed.count(node) > 1 for node in computed)
+
+
+def test_a_weight_used_twice_under_autocast():
+    traced = Traced(nested(lambda m, y: functional.linear(y.sin(), m.weight, m.bias)))
+    assert_identical(*(step(traced.model, torch.autocast("cpu")(run)) for run in (traced, traced.model)))
+
+
+def test_interpolation_can_keep_its_kernel():
+    traced = Traced(
+        nested(lambda m, y: functional.interpolate(y[None, None], scale_factor=3, mode="bilinear"))
+    )
+    with whole_interpolation():
+        assert_like_eager(traced)
+    assert any("upsample_bilinear2d_backward" in node.id for node in traced.executor.graph.nodes)
+
+
+def test_a_meta_model_stands_for_a_device():
+    with torch.device("meta"):
+        attend = functools.partial(functional.scaled_dot_product_attention, dropout_p=0.1)
+        model, x = nested(lambda m, y: attend(y, y, y)), torch.empty(1, 1, 512, 4)
+    assert rt.trace(model, x, device="cpu").fingerprint == rt.trace(model, x).fingerprint
+    if torch.cuda.is_available():
+        assert any("attention" in node.id for node in rt.trace(model, x, device="cuda").nodes)
+    else:
+        with pytest.raises(ro.TraceError, match="without such a device"):
+            rt.trace(model, x, device="cuda")
+
+
+def test_a_language_model_has_layer_names_and_is_traced_once():
+    model, batch = MODELS["llama"]()
+    traced = Traced(model)
+    traced(**batch)
+    graph = traced.executor.graph
+    with torch.no_grad():
+        model(**batch)
+    assert_identical(traced(**batch).loss, model(**batch).loss)
+    assert traced.executor.graph is graph
+    assert {node.extra["layer"] for node in graph.nodes} <= dict(model.named_modules()).keys()
+    layer = "model.layers.1.mlp.up_proj"
+    products = [node for node in graph.nodes if node.extra["layer"] == layer and node.id.startswith("mm")]
+    assert [node.backward for node in products] == [False, True, True]
+    assert products[0].label == f"{layer}/{products[0].id}"
