@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from remat_opt import baselines, examples, formulations, plot
     from remat_opt.errors import (
         BudgetError,
+        BudgetWarning,
         FileError,
         GraphError,
         MissingExtraError,
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BudgetError",
+    "BudgetWarning",
     "Explanation",
     "FileError",
     "Graph",
@@ -81,7 +83,7 @@ __all__ = [
 
 # Names are imported on first use: Pyomo and Numba take a second to load, which `--help` must not pay.
 _HOMES = {
-    "errors": [name for name in __all__ if name.endswith("Error")],
+    "errors": [name for name in __all__ if name.endswith(("Error", "Warning"))],
     "graph": ["Graph", "Node"],
     "io": ["read_graph", "write_graph"],
     "model.api": ["Model", "build_model", "solve"],

@@ -44,6 +44,10 @@ class MissingExtraError(RematError, ImportError):
     """An optional dependency is not installed."""
 
 
+class BudgetWarning(RuntimeWarning):
+    """A wrapped step went over its budget, or did something that the budget cannot cover."""
+
+
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest one."""
     names = {name.lower(): name for name in known}

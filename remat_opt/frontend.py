@@ -18,7 +18,7 @@ from remat_opt.schedule import PAGE_OUT
 from remat_opt.units import Budget, parse_budget
 
 # Measured costs are not exact enough to be worth the solver's default gap and minute.
-_TIME_LIMIT, _GAP = 10.0, 1e-3
+TIME_LIMIT, _GAP = 10.0, 1e-3
 _LEAST_GAP = 0.01  # of the activation peak
 
 AUTO, LEAST = "auto", "min"  # what the device has free, which the front end looks up; the least possible
@@ -80,7 +80,7 @@ class Planner:
                 )
             return replace(self.saved, peak_ram=judged.peak_ram)
         assert self.budget is not None
-        limits = {"gap": _GAP, "time_limit": _TIME_LIMIT, **limits}
+        limits = {"gap": _GAP, "time_limit": TIME_LIMIT, **limits}
         if "work_limit" in self.options:
             del limits["time_limit"]
         options = {**limits, **self.options}

@@ -11,6 +11,7 @@ from remat_opt.files import PathLike
 from remat_opt.frontend import AUTO, LEAST, Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
+from remat_opt.torch.function import PlannedFunction
 from remat_opt.torch.module import plain_method, unwrapped, wrapper_of
 from remat_opt.torch.runner import Runner
 from remat_opt.torch.settings import Settings
@@ -89,10 +90,20 @@ def wrap(
         device=device,
     )
     runner, args = Runner(Planner.of(budget, plan, options, words=(AUTO, LEAST)), settings), _positional(args)
-    wrapped = wrapper_of(unwrapped(model), runner)
+    if isinstance(model, torch.nn.Module):
+        wrapped = wrapper_of(unwrapped(model), runner)
+        if args or kwargs:
+            runner.prepare(wrapped, plain_method(wrapped, "forward"), args, kwargs or {})
+        return wrapped
+    if not callable(model) or isinstance(model, type):
+        kind = "class" if isinstance(model, type) else type(model).__name__
+        raise OptionError(
+            f"A {kind} cannot be wrapped. Pass a torch.nn.Module, or a function that calls some."
+        )
+    function = model.__wrapped__ if isinstance(model, PlannedFunction) else model
     if args or kwargs:
-        runner.prepare(wrapped, plain_method(wrapped, "forward"), args, kwargs or {})
-    return wrapped
+        runner.prepare(None, function, args, kwargs or {})
+    return PlannedFunction(function, runner)
 
 
 class _Backend:

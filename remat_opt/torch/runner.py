@@ -1,41 +1,149 @@
 """Choosing the executor for each call."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
+from remat_opt.errors import BudgetWarning, NoPlanError, OptionError, RematError, TraceError
 from remat_opt.frontend import Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
+from remat_opt.torch.planning import logger
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.tape import BudgetNotMet, TapeExecutor, is_tape_plan
 from remat_opt.torch.traced import TracedExecutor
+from remat_opt.units import format_bytes
+
+Forward = Callable[..., Any]
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+_running = threading.local()  # a wrapped call inside another comes under the outer budget
 
 
 class Runner:
+    """The tape, unless the options need a trace or only a trace meets the budget. `model` is None for a function."""
+
     def __init__(self, planner: Planner, settings: Settings) -> None:
         self._planner, self._settings = planner, settings
-        self._traced = TracedExecutor(planner, settings)
+        self._tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
+        given = planner.options.get("warm_start") if planner.saved is None else planner.saved.schedule or ()
+        self.needs_trace = planner.reorders or (given is not None and not is_tape_plan(given))
+        self._latest: TapeExecutor | TracedExecutor = self._tape
 
     @property
     def plan(self) -> Result | None:
-        return self._traced.plan
+        return self._latest.plan
 
     @property
     def graph(self) -> Graph | None:
-        return self._traced.graph
+        return self._latest.graph
 
     def prepare(
-        self, model: Any, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, model: torch.nn.Module | None, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._traced.prepare(model, forward, args, kwargs)
+        """Plan for an example, and leave the model as it was."""
+        with _outermost(), torch.enable_grad():
+            if self._is_traced(model):
+                self._latest = self._traced
+                self._traced.prepare(model, forward, args, kwargs)
+                return
+            try:
+                with _attributes_restored(model):
+                    self._tape.run(model, forward, args, kwargs, is_rehearsal=True)
+            except BudgetNotMet as failure:
+                self._turn_to_trace(model, forward, (args, kwargs), failure)
+            if self.plan is None:
+                raise TraceError(
+                    "Nothing that the model returns needs a gradient. Unfreeze it, or call it under no_grad."
+                )
 
     def run(
-        self, model: Any, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, model: torch.nn.Module | None, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if not torch.is_grad_enabled():
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.run)(model, forward, args, kwargs)
+        if not torch.is_grad_enabled() or getattr(_running, "is_set", False):
             return forward(*args, **kwargs)
-        return self._traced.run(model, forward, args, kwargs)
+        with _outermost():
+            if self._is_traced(model):
+                self._latest = self._traced
+                return self._traced.run(model, forward, args, kwargs)
+            if self._latest is self._traced:
+                try:
+                    return self._traced.run(model, forward, args, kwargs)
+                except TraceError:
+                    self._latest = self._tape
+            try:
+                return self._tape.run(model, forward, args, kwargs)
+            except BudgetNotMet as error:
+                failure = error.with_traceback(None)
+            self._turn_to_trace(model, forward, (args, kwargs), failure)
+            budget = self._traced.plan and self._traced.plan.budget
+            if budget and failure.forward_peak > budget:
+                warnings.warn(
+                    f"The first forward pass went {format_bytes(failure.forward_peak - budget)} over the budget, "
+                    "before it was known that only a trace can meet it. Later ones keep to it.",
+                    BudgetWarning,
+                    stacklevel=1,
+                )
+            return self._traced.run(model, forward, args, kwargs)
+
+    def _is_traced(self, model: torch.nn.Module | None) -> bool:
+        if model is None and self.needs_trace:
+            raise OptionError(
+                "Reordering, and a plan made for a traced graph, need a module. Put the function in one's forward."
+            )
+        parameter = None if model is None else next(model.parameters(), None)
+        has_no_values = parameter is not None and (parameter.is_meta or isinstance(parameter, FakeTensor))
+        return self.needs_trace or has_no_values
+
+    def _turn_to_trace(
+        self, model: torch.nn.Module | None, forward: Forward, arguments: Arguments, failure: BudgetNotMet
+    ) -> None:
+        """A trace can also evict the model's own variables, and rerun parts of the backward pass."""
+        message = str(failure.error)
+        if model is not None and failure.is_undone:
+            try:
+                self._traced.prepare(model, forward, *arguments)
+            except NoPlanError:
+                pass
+            except RematError as error:
+                logger.info("A trace cannot stand in: %s", error)
+            else:
+                logger.info("Only a trace meets the budget, and now stands in for %s", type(model).__name__)
+                self._latest = self._traced
+                return
+        raise NoPlanError(message) from None
 
     def __reduce__(self) -> Any:
-        return Runner, (self._planner, self._settings)
+        return Runner, (self._planner, self._settings)  # a copy plans again
+
+
+@contextmanager
+def _outermost() -> Iterator[None]:
+    before, _running.is_set = getattr(_running, "is_set", False), True
+    try:
+        yield
+    finally:
+        _running.is_set = before
+
+
+@contextmanager
+def _attributes_restored(model: torch.nn.Module | None) -> Iterator[None]:
+    modules = [] if model is None else model.modules()
+    lazy = torch.nn.modules.lazy.LazyModuleMixin
+    tables = [
+        x for module in modules if not isinstance(module, lazy) for x in (vars(module), module._buffers)
+    ]
+    before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    try:
+        yield
+    finally:
+        for table, values in before:
+            table.clear()
+            table.update(values)

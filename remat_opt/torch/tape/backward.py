@@ -1,0 +1,183 @@
+"""Predicting the backward pass from autograd's graph, before it runs."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from remat_opt.torch.devices import block_bytes
+from remat_opt.torch.tape.autograd_graph import AutogradGraph, Node
+from remat_opt.torch.tape.cells import Name, Saved
+from remat_opt.torch.tape.gradients import NodeCall, NodeCost, options_of
+from remat_opt.torch.tape.signatures import dense_strides, is_laid_out_like
+from remat_opt.torch.tape.tape import Tape
+from remat_opt.torch.tensors import Layout
+
+
+class Point(NamedTuple):
+    """A node that reads cells or allocates, with the sums and copies that the engine makes of its results."""
+
+    number: int
+    name: Name
+    seconds: float
+    workspace: int
+    cells: list[int]
+    reads: list[int]  # gradients
+    makes: list[int]
+    unknown: NodeCall | None  # it has to be seen running, and until then its figures are a guess
+
+
+@dataclass
+class Backward:
+    """Gradients are numbered, and a number stands for a storage."""
+
+    points: list[Point] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    arriving: list[int] = field(default_factory=list)
+    stored: set[int] = field(default_factory=set)  # they outlive the backward pass
+    unreached: set[int] = field(default_factory=set)  # cells saved by nodes that no root reaches
+
+
+class _Gradient(NamedTuple):
+    storage: int
+    layout: Layout
+
+
+Pricing = Callable[[Node, NodeCall], tuple[NodeCost, bool]]  # the cost, and whether it is only a guess
+
+
+class Predictor:
+    """If `adds_to_existing`, a parameter that has a gradient needs no room for another."""
+
+    def __init__(self, tape: Tape, graph: AutogradGraph, price: Pricing, *, adds_to_existing: bool) -> None:
+        self._tape, self._graph, self._price, self._adds = tape, graph, price, adds_to_existing
+        self._backward = Backward()
+        self._waiting: dict[Node, dict[int, _Gradient]] = {}
+        self._layouts: dict[Node, list[Layout | None]] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._uses = Counter(target for edges in graph.edges.values() for target, _ in edges)
+
+    def predict(self, saved: Sequence[Saved]) -> Backward:
+        graph, backward = self._graph, self._backward
+        for root in graph.roots:
+            layout = self._expected(root.grad_fn, root.output_nr)
+            if layout is not None:
+                backward.arriving.append(self._allocate_for(layout))
+                self._waiting.setdefault(root.grad_fn, {})[root.output_nr] = _Gradient(
+                    backward.arriving[-1], layout
+                )
+        owners = graph.saved_by(saved)
+        backward.unreached = set(_cells(owners.get(None, ())))
+        for number in graph.in_order():
+            self._run(number, graph.nodes[number], owners.get(number, ()))
+        backward.stored |= {x.storage for slots in self._waiting.values() for x in slots.values()}
+        return backward
+
+    def _run(self, number: int, node: Node, saved: Sequence[Saved]) -> None:
+        slots, edges, sizes = self._waiting.pop(node, {}), self._graph.edges[number], self._backward.sizes
+        incoming = [slots.get(slot) for slot in range(len(self._inputs_of(node)))]
+        call = NodeCall(
+            node.name(),
+            options_of(node),
+            tuple([x and x.layout for x in incoming]),
+            tuple([x.layout and x.layout._replace(offset=0) for x in saved]),
+            tuple([None if target is None else self._expected(target, slot) for target, slot in edges]),
+        )
+        cost, is_guess = (
+            self._price(node, call) if slots else (NodeCost(0, 0, [], [None] * len(edges)), False)
+        )
+        first = len(sizes)
+        sizes += cost.sizes
+        reads = [x.storage for x in slots.values()]
+        own, passed = set(reads), set()
+        for (target, slot), found in zip(edges, cost.gradients, strict=True):
+            if found is not None:
+                source, layout = found
+                viewed = incoming[-1 - source] if source < 0 else None
+                storage = first + source if viewed is None else viewed.storage
+                passed.add(storage)
+                self._deliver(target, slot, _Gradient(storage, layout), reads)
+            self._uses[target] -= 1
+            if target is not None and not self._uses[target] and hasattr(target, "variable"):
+                self._store(target, reads)
+        cells = _cells(saved)
+        if len(sizes) > first or cells or cost.workspace or is_guess:
+            # The engine frees what came in before it sums what goes out.
+            live = self._live_gradients()
+            made, summed = sum(cost.sizes), sum(sizes[first + len(cost.sizes) :])
+            freed = sum(sizes[x] for x in own - passed - live)
+            makes = [x for x in range(first, len(sizes)) if x in live or x in self._backward.stored]
+            workspace = made + max(cost.workspace, summed - freed) - sum(sizes[x] for x in makes)
+            earlier = [x for x in dict.fromkeys(reads) if x < first]
+            name, unknown = self._name(number, call.name), call if is_guess else None
+            point = Point(number, name, cost.seconds, max(0, workspace), cells, earlier, makes, unknown)
+            self._backward.points.append(point)
+
+    def _live_gradients(self) -> set[int]:
+        return {x.storage for slots in self._waiting.values() for x in slots.values()}
+
+    def _deliver(self, target: Node, slot: int, gradient: _Gradient, reads: list[int]) -> None:
+        """A second gradient for one slot is added to the first, out of place at worst."""
+        slots = self._waiting.setdefault(target, {})
+        if slot in slots:
+            reads.append(slots[slot].storage)
+            layout = slots[slot].layout
+            if layout.extent != torch.Size(layout.shape).numel():
+                layout = layout._replace(strides=dense_strides(layout.shape))
+            gradient = _Gradient(self._allocate_for(layout), layout)
+        slots[slot] = gradient
+
+    def _store(self, target: Node, reads: list[int]) -> None:
+        """A leaf takes over its gradient, or copies one that is shared or is laid out unlike it."""
+        gradient, leaf = self._waiting.pop(target, {}).get(0), target.variable
+        if gradient is None:
+            return
+        reads.append(gradient.storage)
+        is_parameter = isinstance(leaf, torch.nn.Parameter)
+        if is_parameter and (self._tape.footprint.is_sharded or (self._adds and leaf.grad is not None)):
+            return
+        storage = gradient.storage
+        is_shared = storage in self._backward.stored or storage in self._live_gradients()
+        is_whole = self._backward.sizes[storage] >= leaf.numel() * leaf.element_size()
+        is_alike = leaf.layout != torch.strided or is_laid_out_like(gradient.layout, Layout.of(leaf))
+        if is_shared or (is_whole and not is_alike) or 0 in gradient.layout.strides:
+            storage = self._allocate_for(gradient.layout)
+        self._backward.stored.add(storage)
+
+    def _allocate_for(self, layout: Layout) -> int:
+        size = torch.Size(layout.shape).numel() * layout.dtype.itemsize
+        self._backward.sizes.append(
+            block_bytes(size, layout.device) * (layout.device == self._tape.ledger.device)
+        )
+        return len(self._backward.sizes) - 1
+
+    def _expected(self, node: Node, slot: int) -> Layout | None:
+        return self._inputs_of(node)[slot]
+
+    def _inputs_of(self, node: Node) -> list[Layout | None]:
+        if node not in self._layouts:
+            self._layouts[node] = [_dense(metadata) for metadata in node._input_metadata]
+        return self._layouts[node]
+
+    def _name(self, number: int, operator: str) -> Name:
+        tape = self._tape
+        position = min(bisect_right(tape.sequences, number + self._graph.start), len(tape.entries) - 1)
+        key = tape.entries[position].name[0], operator.rpartition("::")[2]
+        self._counts[key] += 1
+        return (*key, self._counts[key] - 1)
+
+
+def _cells(saved: Sequence[Saved]) -> list[int]:
+    return list(dict.fromkeys([x.cell.index for x in saved if x.cell is not None]))
+
+
+def _dense(metadata: Node) -> Layout | None:
+    """None for a result that has no gradient, or no plain shape."""
+    try:
+        shape = tuple(metadata.shape)
+        return Layout(metadata.dtype, shape, dense_strides(shape), 0, metadata.device)
+    except (RuntimeError, TypeError):
+        return None

@@ -1,0 +1,180 @@
+"""The values on a tape. Each either is held, has a page, or knows the operation that makes it.
+
+References run from autograd's saved tensors to cells, and from cells to the cells that they were made from.
+So a cell goes as soon as no gradient can need it.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from remat_opt.torch.generators import Seeds
+from remat_opt.torch.paging import Page
+from remat_opt.torch.tape.calls import Call
+from remat_opt.torch.tape.changes import Seal
+from remat_opt.torch.tensors import Layout
+
+GIVEN = -1  # the index of a cell that was there before the step, such as a parameter
+
+
+class Block(weakref.ref):
+    """A storage that the step allocated, for as long as anyone holds it."""
+
+    __slots__ = ("cell", "is_marked", "is_shared", "key", "saved", "size", "tensor")
+
+    key: int
+    size: int
+    # While recording:
+    cell: "Cell | None"  # its present value, as long as the model's code holds it
+    tensor: "weakref.ref[torch.Tensor] | None"  # the model's tensor
+    saved: "list[weakref.ref[Saved]]"
+    is_marked: bool
+    is_shared: bool  # with NumPy or a collective, which may write to it at any time
+
+    def storage(self) -> torch.UntypedStorage | None:
+        return _owned(self())
+
+    def model_tensor(self) -> torch.Tensor | None:
+        return None if self.tensor is None else _owned(self.tensor())
+
+
+def _owned(value: Any) -> Any:
+    """Before torch 2.10, an object from a weak reference does not own its C++ half until it is told to."""
+    if value is not None and hasattr(value, "_fix_weakref"):
+        value._fix_weakref()
+    return value
+
+
+class Cell:
+    """One value of a storage. An operation in place starts a new cell."""
+
+    __slots__ = (
+        "__weakref__",
+        "block",
+        "held",
+        "index",
+        "is_read",
+        "is_wanted",
+        "operation",
+        "page",
+        "pins",
+        "seal",
+        "size",
+    )
+
+    def __init__(self, index: int, size: int, operation: "Operation | None") -> None:
+        self.index, self.size, self.operation = index, size, operation
+        self.block: Block | None = None
+        self.held: torch.UntypedStorage | None = None
+        self.page: Page | None = None
+        self.seal: Seal | None = None
+        self.is_wanted = False  # the plan has it in memory now
+        self.is_read = False  # by an operation that may be rerun
+        self.pins = 0
+
+    def storage(self) -> torch.UntypedStorage | None:
+        """Its value, if the tape or anyone else still holds it."""
+        return self.block.storage() if self.held is None and self.block is not None else self.held
+
+
+class Operation:
+    """A recorded call. `inputs` has a cell for each layout among the arguments; None stands for scratch."""
+
+    __slots__ = (
+        "args",
+        "call",
+        "checksums",
+        "first",
+        "has_grad_mode",
+        "inputs",
+        "kwargs",
+        "name",
+        "returned",
+        "seeds",
+        "written",
+    )
+
+    def __init__(
+        self,
+        call: Call,
+        name: "Name",
+        args: list[Any],
+        kwargs: dict[str, Any],
+        inputs: list[Cell | None],
+        written: list[Cell],
+    ) -> None:
+        self.call, self.name, self.args, self.kwargs, self.inputs = call, name, args, kwargs, inputs
+        self.has_grad_mode = torch.is_grad_enabled()  # some kernels return more with it
+        self.seeds: Seeds | None = None
+        self.checksums: list[torch.Tensor] | None = None
+        # Its results are numbered from `first`: the new values of `written`, then the tensors at `returned`.
+        self.first = 0
+        self.written = written
+        self.returned: list[int] = []
+
+
+Name = tuple[str, str, int]  # the layer, the operator, and how often that layer has called it before
+
+
+def label(name: Name) -> str:
+    layer, operator, count = name
+    return f"{layer}{'/' if layer else ''}{operator}{f'#{count + 1}' if count else ''}"
+
+
+class Saved:
+    """What autograd holds in place of a saved tensor: a cell and a layout, or else the tensor.
+
+    With a cell, `tensor` is empty and only counts versions. Under hooks autograd leaves that check to us.
+    """
+
+    __slots__ = ("__weakref__", "cell", "layout", "owner", "sequence", "tensor", "version")
+
+    def __init__(self, tensor: torch.Tensor, owner: Any) -> None:
+        self.tensor, self.version = tensor, tensor._version
+        self.sequence: int = torch.autograd._get_sequence_nr() - 1  # of the node that saves it
+        self.cell: Cell | None = None
+        self.layout: Layout | None = None
+        self.owner = owner  # it unpacks
+
+    def unpack(self) -> torch.Tensor:
+        if self.tensor._version != self.version:
+            shape = list((self.layout or self.tensor).shape)
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: [{self.tensor.dtype} {shape}] is at version {self.tensor._version}; expected "
+                f"version {self.version} instead."
+            )
+        return self.owner.unpack(self)
+
+
+def saved_size(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a storage and a layout say all that there is to say of it."""
+    return not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL
+
+
+def _keys(*names: str) -> int:
+    bits = 0
+    for name in names:
+        bits |= torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()
+    return bits
+
+
+_UNUSUAL = _keys(
+    "Python",
+    "Conjugate",
+    "Negative",
+    "ZeroTensor",
+    "Sparse",
+    "SparseCsr",
+    "Quantized",
+    "NestedTensor",
+    "MkldnnCPU",
+    "Functionalize",
+    "FuncTorchBatched",
+    "FuncTorchGradWrapper",
+) | (_keys("Meta") & ~_keys("CPU"))

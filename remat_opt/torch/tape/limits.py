@@ -1,0 +1,54 @@
+"""What each kind of budget comes to, in bytes, before a step's forward pass and after it."""
+
+import math
+from fractions import Fraction
+
+import torch
+
+from remat_opt.frontend import AUTO, LEAST, Planner
+from remat_opt.graph import Graph
+from remat_opt.torch.planning import automatic_budget
+from remat_opt.torch.tape.footprint import Footprint
+from remat_opt.torch.tape.memo import KnownStep
+from remat_opt.units import parse_budget
+
+
+class Limits:
+    """An absolute budget is known before the step, and all live steps share it. A share or "min" is each one's."""
+
+    def __init__(self, planner: Planner) -> None:
+        budget, saved = planner.budget, planner.saved
+        if saved is not None and budget in (None, LEAST):
+            budget = saved.budget or saved.peak_ram or 0
+        assert budget is not None
+        self._amount = budget if budget in (AUTO, LEAST) else parse_budget(budget)
+        self._most = 0  # the largest share so far
+        self.is_absolute = self._amount == AUTO or isinstance(self._amount, int)
+        self.always_fits = isinstance(self._amount, Fraction) and self._amount >= 1
+
+    def absolute(self, device: torch.device, footprint: Footprint, others: int) -> int | None:
+        """`others` are the bytes that other live steps hold."""
+        if self._amount == AUTO:
+            return automatic_budget(device, footprint.resident + footprint.gradients + others)
+        return self._amount if isinstance(self._amount, int) else None
+
+    def forward_capacity(self, known: KnownStep | None, growth: float) -> float:
+        """A relative budget is known only when the forward pass ends, so this errs low."""
+        if self.always_fits or known is None:
+            return math.inf if self.always_fits else -math.inf
+        capacity = known.capacity * min(1, growth) ** 2
+        if isinstance(self._amount, Fraction):
+            graph, ids = known.lowered.graph, known.lowered.ids
+            saved = (
+                sum(graph.node(ids[cell]).cost_ram for cell in known.directions.saved) if growth > 1 else 0
+            )
+            capacity = max(capacity, self._amount * saved * growth)
+        return float(capacity + known.found_bytes)
+
+    def relative(self, graph: Graph, forward_peak: int) -> int | str:
+        """A step that turns out shorter than it began may have used more than its share, but not the largest."""
+        if not isinstance(self._amount, Fraction):
+            return LEAST
+        share = math.floor(self._amount * (graph.base_peak - graph.fixed_ram))
+        self._most = max(self._most, share)
+        return graph.fixed_ram + (self._most if share < forward_peak <= self._most else share)

@@ -1,0 +1,156 @@
+"""From a tape and its backward pass to a `Graph`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from remat_opt.graph import Graph, Node
+from remat_opt.torch.tape.backward import Backward
+from remat_opt.torch.tape.cells import Name, label
+from remat_opt.torch.tape.tape import HELD, Entry, Tape
+
+# Names that no operation can have.
+TURN = "<forward ends>"
+_HOLD = "<model's variables at {}>"
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    entries: list[Entry]
+    ids: list[str]  # by cell
+    backward: Backward
+    reread: set[int]
+
+
+def lower(tape: Tape, backward: Backward, name: str, *, pages: bool) -> Lowered:
+    """With `pages`, what paging could not free is counted in `fixed_ram`."""
+    entries, releases = tape.entries, tape.ledger.releases
+    ids = [_id(label(x.name), offset) for x in entries for offset in range(x.stop - x.first)]
+    needed_until = _needed_until(tape, backward)
+    end = len(backward.points)
+    outputs = {cell for cell, release in enumerate(releases) if release == HELD}
+    outputs |= {cell for cell, point in needed_until.items() if point == end}
+    fixed_ram = tape.footprint.total + tape.copies
+    sizes, gradient_sizes = list(tape.sizes), list(backward.sizes)
+    if pages:
+        for table, chosen in ((sizes, outputs), (gradient_sizes, backward.stored)):
+            for index in chosen:
+                fixed_ram, table[index] = fixed_ram + table[index], 0
+
+    nodes: list[Node] = []
+    edges: list[tuple[str, str]] = []
+    holds = dict(_holds(tape))
+    for position, entry in enumerate(entries):
+        own, results = ids[entry.first], range(entry.first, entry.stop)
+        seconds, workspace = (0.0, 0) if entry.call is None else (entry.call.seconds, entry.call.workspace)
+        is_free = entry.may_rerun and not any(cell in outputs or cell in tape.pinned for cell in results)
+        operator = entry.name[1] if entry.call is None else str(entry.call.operator.func)
+        extra = {"op": operator, "layer": entry.name[0]}
+        first = entry.first
+        nodes.append(
+            Node(
+                own,
+                seconds,
+                sizes[first],
+                workspace=workspace,
+                output=first in outputs,
+                recomputable=is_free,
+                extra=extra,
+            )
+        )
+        nodes += [Node(ids[x], 0, sizes[x], output=x in outputs, produced_by=own) for x in results[1:]]
+        edges += [(ids[cell], own) for cell in entry.inputs]
+        if position in holds:
+            nodes.append(Node(_HOLD.format(own), 0, 0, workspace=workspace, recomputable=False))
+            edges += [(ids[cell], _HOLD.format(own)) for cell in holds[position]]
+
+    gradient_ids: dict[int, str] = {}
+
+    def add_backward(
+        own: str, point_name: Name | None, seconds: float, workspace: int, makes: list[int]
+    ) -> None:
+        gradient_ids.update((gradient, _id(own, offset)) for offset, gradient in enumerate(makes))
+        extra = {} if point_name is None else {"op": point_name[1], "layer": point_name[0]}
+        size, output = (gradient_sizes[makes[0]], makes[0] in backward.stored) if makes else (0, False)
+        nodes.append(
+            Node(
+                own,
+                seconds,
+                size,
+                workspace=workspace,
+                backward=True,
+                output=output,
+                recomputable=False,
+                extra=extra,
+            )
+        )
+        nodes.extend(
+            Node(
+                gradient_ids[x],
+                0,
+                gradient_sizes[x],
+                backward=True,
+                output=x in backward.stored,
+                produced_by=own,
+            )
+            for x in makes[1:]
+        )
+
+    add_backward(TURN, None, 0, 0, backward.arriving)
+    for point in backward.points:
+        own = label(point.name)
+        add_backward(own, point.name, point.seconds, point.workspace, point.makes)
+        edges += [(ids[cell], own) for cell in point.cells] + [(gradient_ids[x], own) for x in point.reads]
+    edges += [(ids[cell], label(backward.points[x].name)) for cell, x in needed_until.items() if x < end]
+    return Lowered(Graph(nodes, edges, name=name, fixed_ram=fixed_ram), entries, ids, backward, tape.reread)
+
+
+def _id(operation: str, offset: int) -> str:
+    return f"{operation}.{offset}" if offset else operation
+
+
+def _needed_until(tape: Tape, backward: Backward) -> dict[int, int]:
+    """The tape holds a cell that it cannot rebuild until the last point that could need a rerun from it."""
+    last = [-1] * len(tape.sizes)
+    for position, cells in enumerate([*(point.cells for point in backward.points), backward.unreached]):
+        for cell in cells:
+            last[cell] = position
+    found = {}
+    for entry in reversed(tape.entries):
+        for cell in range(entry.first, entry.stop):
+            if last[cell] >= 0 and (not entry.may_rerun or cell in tape.pinned):
+                found[cell] = last[cell]
+            elif last[cell] >= 0:
+                for source in entry.inputs:
+                    last[source] = max(last[source], last[cell])
+    return found
+
+
+def _holds(tape: Tape) -> Iterator[tuple[int, list[int]]]:
+    """What the model's own variables hold, at each operation where no later one has as much held.
+
+    Whatever a plan keeps only grows in the forward pass, so at the others RAM is no higher.
+    """
+    entries, releases = tape.entries, tape.ledger.releases
+    change = [0] * (len(entries) + 1)
+    for position, entry in enumerate(entries):
+        for cell in range(entry.first, entry.stop):
+            change[position] += tape.sizes[cell]
+            change[min(max(releases[cell], position + 1), len(entries))] -= tape.sizes[cell]
+    most = 0
+    for position, held in reversed(list(enumerate(accumulate(change[:-1])))):
+        entry = entries[position]
+        held += 0 if entry.call is None else entry.call.workspace
+        if held > most:
+            most = held
+            earlier = [cell for cell in range(entry.first) if position < releases[cell] < HELD]
+            yield position, [*earlier, *range(entry.first, entry.stop)]
+
+
+def is_marker(node: object) -> bool:
+    return str(node).startswith("<")
+
+
+def is_tape_plan(steps: Iterable[Sequence[object]]) -> bool:
+    return any(step[-1] == TURN for step in steps)

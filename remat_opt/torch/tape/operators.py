@@ -1,0 +1,67 @@
+"""What the tape needs to know of an operator, read once from its schema."""
+
+import functools
+from typing import Any
+
+import torch
+
+# They return views, and their schemas do not say so.
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
+# They update the running statistics, and some of their schemas do not say so.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit")
+_STATISTICS = ("running_mean", "running_var")
+_UNSAFE_TO_RERUN = (
+    "_cudnn_rnn",  # its dropout state is an input that it changes
+    "miopen_rnn",
+    "_cudnn_init_dropout_state",
+    "batch_norm_update_stats",
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+    "set_",
+)
+_COMMUNICATION = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "fsdp")
+
+
+class Operator:
+    """`written` and `statistics` hold the positions, and names, of the arguments that it changes."""
+
+    def __init__(self, func: Any) -> None:
+        self.func, self.call = func, getattr(func, "_op", func)
+        schema = getattr(func, "_schema", None)
+        namespace, _, self.name = (schema.name if schema else f"::{func.__name__}").partition("::")
+        arguments = list(enumerate(schema.arguments)) if schema else []
+        tags = getattr(func, "tags", ())
+        self.is_custom = namespace not in ("aten", "prims")
+        self.is_undeclared_view = self.name in _UNDECLARED_VIEWS
+        changes_layout = torch.Tag.inplace_view in tags and not self.name.startswith(("resize", "set_"))
+        self.touches_no_values = (
+            namespace in ("profiler", "prim")
+            or changes_layout
+            or self.is_undeclared_view
+            or (not self.is_custom and (func.is_view or self.name.startswith(("sym_", "is_"))))
+        )
+        self.communicates = namespace in _COMMUNICATION
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.ignores_inputs = self.name in ("empty_like", "new_empty", "new_empty_strided")
+
+        def keys(chosen: Any) -> frozenset[int | str]:
+            return frozenset(key for i, x in arguments if chosen(x) for key in (i, x.name))
+
+        is_batch_norm = self.name in _BATCH_NORMS
+        self.statistics = keys(lambda x: is_batch_norm and x.name in _STATISTICS)
+        self.training_at = next((i for i, x in arguments if self.statistics and x.name == "training"), None)
+        declared = keys(lambda x: x.alias_info is not None and x.alias_info.is_write)
+        if self.communicates or (self.is_custom and self.name.endswith("_") and not declared):
+            declared = keys(lambda x: True)
+        elif self.name in _UNSAFE_TO_RERUN:
+            declared |= keys(lambda x: x.name in _STATISTICS)
+        self.written = declared - self.statistics
+        self.may_rerun = (
+            schema is not None
+            and not self.communicates
+            and self.name not in _UNSAFE_TO_RERUN
+            and not (self.is_custom and self.written)
+        )
+
+
+operator_of = functools.cache(Operator)

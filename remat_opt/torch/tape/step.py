@@ -1,0 +1,154 @@
+"""One call of the model: its recording, and what autograd asks of it afterwards."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from remat_opt.torch.tape.autograd_graph import AutogradGraph
+from remat_opt.torch.tape.backward import Backward, Predictor
+from remat_opt.torch.tape.calls import Calls
+from remat_opt.torch.tape.cells import Cell, Saved, saved_size
+from remat_opt.torch.tape.follower import Follower
+from remat_opt.torch.tape.members import Members, leaves_of
+from remat_opt.torch.tape.pricing import Pricer
+from remat_opt.torch.tape.rebuilding import Rebuilder
+from remat_opt.torch.tape.recorder import Recorder
+from remat_opt.torch.tape.tape import Tape
+
+_MEASURING_ROOM = 3  # times the tensors of the call
+
+
+class Unpacker:
+    """All that saved tensors hold of their step. `restore` changes as the step goes on."""
+
+    def __init__(self) -> None:
+        self.restore: Any = None
+        self.lend: Any = None
+        self.makes_up = False  # a node is being measured
+
+    def unpack(self, saved: Saved) -> torch.Tensor:
+        cell, layout = saved.cell, saved.layout
+        if cell is None or layout is None:
+            is_freed = self.makes_up and layout is not None and not saved.tensor.untyped_storage().nbytes()
+            return layout.made_up() if is_freed and layout is not None else saved.tensor
+        storage = cell.storage()
+        if storage is None and self.makes_up:
+            return layout.made_up()
+        if storage is None:
+            storage = self.restore(cell)
+        if self.lend is not None:
+            self.lend(cell)
+        with torch._C._DisableTorchDispatch():
+            return layout.view(storage)
+
+
+class Step:
+    """`start` is autograd's count of nodes when the call began, and `top` the id of the frame that made the call."""
+
+    def __init__(self, tape: Tape, calls: Calls, members: Members, start: int, top: int) -> None:
+        self.tape, self.calls, self._start = tape, calls, start
+        self.recorder = Recorder(tape, calls, members, top)
+        self._unpacker = Unpacker()
+        self._rebuilder = Rebuilder(tape.ledger, calls)
+        self.saved_sizes: list[int] = []
+        self._survivors: list[torch.Tensor] = []
+
+    def begin(self) -> None:
+        self._unpacker.restore, self._unpacker.lend = self._restore_now, self.tape.lend
+        self.recorder.__enter__()
+
+    def pack(self, tensor: torch.Tensor) -> Saved:
+        saved = Saved(tensor, self._unpacker)
+        self.saved_sizes.append(saved_size(tensor))
+        self.tape.pack(saved)
+        return saved
+
+    def adopt(self, saved: Saved) -> None:
+        saved.owner = self._unpacker
+        self.tape.adopt(saved)
+
+    def end(self) -> None:
+        self.recorder.__exit__(None, None, None)
+        self.close()
+
+    def close(self) -> None:
+        self._survivors = self.tape.close()
+        self.tape.footprint.count_members()
+        self._unpacker.restore, self._unpacker.lend = _Unplanned(self._rebuilder), None
+
+    def _restore_now(self, cell: Cell) -> torch.UntypedStorage:
+        """For a backward pass inside the forward pass. The reruns stay off the tape."""
+        recorder, ledger = self.recorder, self.tape.ledger
+        limit = recorder.limit - self.tape.footprint.total
+        self._rebuilder.saved = {x.cell.index for x in self.saved() if x.cell is not None}
+        recorder.is_paused = True
+        try:
+            self._rebuilder.restore(
+                [cell], lambda need: ledger.reduce_to(limit - need, may_page=recorder.may_page)
+            )
+        finally:
+            recorder.is_paused = False
+        ledger.spares[cell.index] = None
+        return cell.held
+
+    def saved(self) -> list[Saved]:
+        return [saved for reference in self.tape.ledger.saved if (saved := reference()) is not None]
+
+    def autograd_graph(self, returned: Any, *, loss_only: bool) -> AutogradGraph:
+        results = [x for x in leaves_of(returned) if isinstance(x, torch.Tensor)]
+        loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
+        survivors, self._survivors = [*results, *self._survivors], []
+        return AutogradGraph(self._start, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
+
+    def key(self, graph: AutogradGraph) -> tuple[Any, ...]:
+        """Equal for steps that have the same `Graph`."""
+        tape, start = self.tape, self._start
+        saved = tuple([(x.sequence - start, x.cell.index) for x in self.saved() if x.cell is not None])
+        totals = tape.footprint.total, tape.footprint.gradients, tape.copies
+        return tuple(tape.entries), tuple(tape.sizes), tuple(tape.ledger.releases), saved, graph.key(), totals
+
+    def predict(self, graph: AutogradGraph, capacity: float, *, adds_to_existing: bool) -> Backward:
+        """Price the step, and measure what is new in it within `capacity`."""
+        ledger = self.tape.ledger
+
+        def make_room(size: int) -> None:
+            ledger.reduce_to(capacity - _MEASURING_ROOM * size, may_page=False)
+
+        self._unpacker.makes_up = True
+        try:
+            with Pricer(self.calls, ledger.device, make_room) as pricer:
+                pricer.may_run_nodes = not self.recorder.saw_other_hooks  # unpacking would run their code
+                pricer.settle(self.recorder.examples)
+                return Predictor(self.tape, graph, pricer.price, adds_to_existing=adds_to_existing).predict(
+                    self.saved()
+                )
+        finally:
+            self._unpacker.makes_up = False
+
+    def has_seen(self, backward: Backward) -> bool:
+        """Whether a node that `backward` could only guess at has since been seen running."""
+        table = self.calls.table
+        signatures = (point.unknown.signature for point in backward.points if point.unknown is not None)
+        return table is not None and any(x.scaled(table.family(x.family)) for x in signatures)
+
+    def forward_peak(self) -> int:
+        """The most that the forward pass held, beyond `fixed_ram`."""
+        pairs = zip(self.tape.usage, self.tape.entries, strict=True)
+        return max((used + (entry.call.workspace if entry.call else 0) for used, entry in pairs), default=0)
+
+    def hand_over(self, follower: Follower, graph: AutogradGraph) -> None:
+        self.tape.undo.clear()
+        self._unpacker.restore = follower.restore
+        follower.begin(graph)
+
+
+class _Unplanned:
+    """Serves a step that got no plan, as after an error."""
+
+    def __init__(self, rebuilder: Rebuilder) -> None:
+        self._rebuilder = rebuilder
+
+    def __call__(self, cell: Cell) -> torch.UntypedStorage:
+        self._rebuilder.restore([cell], lambda _: None)
+        return cell.held
