@@ -45,3 +45,9 @@ def targets(request):
 def once(benchmark):
     """Time one call, for work too long to repeat."""
     return lambda function: benchmark.pedantic(function, rounds=1)
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    """No measurement or plan is known."""
+    monkeypatch.setenv("REMAT_OPT_CACHE", str(tmp_path))

@@ -45,9 +45,9 @@ def bert():
     }
 
 
-def llama():
-    config = transformers.LlamaConfig(num_hidden_layers=2, **_SMALL)
-    return _language_model(transformers.LlamaForCausalLM(config), 128, 4, 128)
+def llama(layers=2, batch=4, length=128, **sizes):
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **_SMALL | sizes)
+    return _language_model(transformers.LlamaForCausalLM(config), config.vocab_size, batch, length)
 
 
 def resnet(depths=(2, 2), widths=(32, 64), batch=8, size=64):
@@ -83,8 +83,8 @@ class UNet(nn.Module):
         return {"loss": functional.mse_loss(self.head(x), target)}
 
 
-def unet():
-    return UNet(), {"x": torch.randn(4, 3, 64, 64), "target": torch.randn(4, 1, 64, 64)}
+def unet(batch=4, size=64):
+    return UNet(), {"x": torch.randn(batch, 3, size, size), "target": torch.randn(batch, 1, size, size)}
 
 
 class Unrolled(nn.Module):
@@ -113,12 +113,20 @@ def step(model, batch):
     return result["loss"].detach()
 
 
-def measured_peak(model, batch):
-    """By the profiler: what one step allocates, on top of the parameters, buffers and inputs."""
-    model.zero_grad()
+def peak_of(call):
+    """By the profiler: the most that a call allocates."""
     with torch.profiler.profile(profile_memory=True) as profiler:
-        step(model, batch)
+        call()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    resident = [*model.parameters(), *model.buffers(), *batch.values()]
-    return max(accumulate(changes)) + sum(x.numel() * x.element_size() for x in resident)
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def resident_bytes(model, batch):
+    tensors = {id(x): x for x in (*model.parameters(), *model.buffers(), *batch.values()) if torch.is_tensor(x)}
+    return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors.values())
+
+
+def measured_peak(model, batch):
+    """What one step allocates, on top of the parameters, buffers and inputs."""
+    model.zero_grad()
+    return peak_of(lambda: step(model, batch)) + resident_bytes(model, batch)

@@ -46,7 +46,7 @@ class _Gradient(NamedTuple):
     layout: Layout
 
 
-Pricing = Callable[[Node, NodeCall], tuple[NodeCost, bool]]  # the cost, and whether it is only a guess
+Pricing = Callable[[Node, NodeCall, Sequence[Saved]], tuple[NodeCost, bool]]  # the cost, and whether it is only a guess
 
 
 class Predictor:
@@ -87,7 +87,7 @@ class Predictor:
             tuple([None if target is None else self._expected(target, slot) for target, slot in edges]),
         )
         cost, is_guess = (
-            self._price(node, call) if slots else (NodeCost(0, 0, [], [None] * len(edges)), False)
+            self._price(node, call, saved) if slots else (NodeCost(0, 0, [], [None] * len(edges)), False)
         )
         first = len(sizes)
         sizes += cost.sizes

@@ -77,6 +77,7 @@ class Calls:
         self.table = table
         self.known: dict[Any, Call] = {}
         self.gradients: dict[Any, Any] = {}  # the same, for the nodes of the backward pass
+        self.is_first_step = True  # it is measured exactly, since most training has only that size
         self.unrepeatable: set[Operator] = set()  # a rerun gave another result
 
     def add(self, key: Any, operator: Operator, kernel: Kernel | None) -> Call:
@@ -110,7 +111,7 @@ class Calls:
         if self.table is None or call.kernel is None:
             cost: Cost | None = call.estimated()
         else:
-            cost = call.signature.scaled(self.table.family(call.signature.family))
+            cost = call.signature.scaled(self.table.family(call.signature.family), exact=self.is_first_step)
         if cost is not None:
             call.settle(cost)
         return cost is not None

@@ -38,14 +38,15 @@ from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tape.watch import Watch
 from remat_opt.units import format_bytes
 
+_MARGIN = 0.03
 _LARGEST_UNDO = 2**20  # a larger buffer is not copied just in case that the step has no plan
 
 
 class BudgetNotMet(Exception):
     """The forward pass ran, and no plan fits it. If `is_undone`, buffers and generators are as before it."""
 
-    def __init__(self, error: NoPlanError, *, is_undone: bool, forward_peak: int) -> None:
-        self.error, self.is_undone, self.forward_peak = error, is_undone, forward_peak
+    def __init__(self, message: str, *, is_undone: bool, forward_peak: int) -> None:
+        self.message, self.is_undone, self.forward_peak = message, is_undone, forward_peak
 
 
 @dataclass
@@ -117,16 +118,15 @@ class TapeExecutor:
             self._plan(start, step, returned, near and near[1])
             return returned
         except NoPlanError as error:
-            returned = None
-            is_undone = seeds is not None and step.tape.take_back()
-            if seeds is not None:
-                seeds.restore()
-            peak = step.forward_peak() + start.footprint.total
-            raise BudgetNotMet(error.with_traceback(None), is_undone=is_undone, forward_peak=peak) from None
+            returned, message = None, str(error)  # the error itself would keep this step's tensors alive
         finally:
             if is_rehearsal and seeds is not None:
                 step.tape.take_back()
                 seeds.restore()
+        is_undone = seeds is not None and step.tape.take_back()
+        if seeds is not None:
+            seeds.restore()
+        raise BudgetNotMet(message, is_undone=is_undone, forward_peak=step.forward_peak() + start.footprint.total)
 
     def _start(self, model: torch.nn.Module | None, forward: Any, leaves: Sequence[Any], top: int) -> _Start:
         members = Members(model)
@@ -216,11 +216,14 @@ class TapeExecutor:
             keeps_spares=keeps_spares,
         )
         step = Step(tape, calls, start.members, start.sequence, start.top)
+        recorder = step.recorder
+        recorder.expected_bytes = start.footprint.total + (0 if known is None else known.found_bytes)
         if start.budget is None:
             capacity = self._limits.forward_capacity(known, start.look.elements / look.elements)
-            step.recorder.limit = start.footprint.total + capacity
+            recorder.limit = recorder.expected_bytes + capacity
         else:
-            step.recorder.limit, step.recorder.may_page = start.budget, True
+            recorder.limit, recorder.may_page = start.budget, True
+            recorder.margin = _MARGIN * max(0, recorder.room) * (known is None or look != start.look)
         return step
 
     def _plan(self, start: _Start, step: Step, returned: Any, guide: KnownStep | None) -> None:

@@ -13,6 +13,7 @@ from remat_opt.torch.tape.members import Members, local_part, resident_bytes
 # FSDP holds, of its largest unit: the weights, the next unit's, and the buffer that those arrive in; the
 # gradients, and two buffers that they leave in.
 _UNITS_IN_FLIGHT = 6
+_SCALAR_BYTES = 16  # PyTorch makes tensors of the plain numbers in an operation, and autograd may save them
 
 
 class Footprint:
@@ -31,7 +32,7 @@ class Footprint:
         self._counted: set[int] = set()  # ids of tensors, and of storages
         self._unit_weights: Counter[str] = Counter()
         self._notices_gradients = notices_gradients
-        self._roots = 0
+        self._roots, self._scalars = 0, 4 * _SCALAR_BYTES
         self.resident = self.trained = self.gradients = 0
         self.total = 0
         self.inputs = sum(map(self._count, arguments))
@@ -58,6 +59,10 @@ class Footprint:
                 self._unit_weights[unit] += resident_bytes(base, self._device)
             self._counted.add(id(storage))
             self._add_up()
+
+    def count_operation(self) -> None:
+        self._scalars += _SCALAR_BYTES
+        self.total += _SCALAR_BYTES
 
     def counts(self, storage: torch.UntypedStorage) -> bool:
         return id(storage) in self._counted
@@ -96,5 +101,5 @@ class Footprint:
         if self.is_sharded:
             gradients = self.trained + _UNITS_IN_FLIGHT * max(self._unit_weights.values())
         self.total = (
-            self.resident + gradients + settings.reserved_bytes(self.trained) + library_bytes(self._device)
+            self.resident + self._scalars + gradients + settings.reserved_bytes(self.trained) + library_bytes(self._device)
         )

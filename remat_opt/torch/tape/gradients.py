@@ -16,7 +16,7 @@ from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.measuring import Meter, Run
 from remat_opt.torch.tape.autograd_graph import Node
-from remat_opt.torch.tape.cells import is_plain
+from remat_opt.torch.tape.cells import Saved, is_plain
 from remat_opt.torch.tape.members import resident_bytes
 from remat_opt.torch.tape.rebuilding import flat_results
 from remat_opt.torch.tape.signatures import Signature, dense_strides, strides_like
@@ -108,13 +108,14 @@ def estimate(call: NodeCall) -> Cost:
     return Cost(LAUNCH_SECONDS + estimate_seconds(0, sum(call.sizes) * bool(sizes)), 0, sizes, gradients)
 
 
-def measure(node: Node, call: NodeCall, meter: Meter) -> Cost | None:
+def measure(node: Node, call: NodeCall, saved: Sequence[Saved], meter: Meter) -> Cost | None:
     """Run the node on made-up gradients. None where it refuses them."""
 
     def prepare() -> Run:
         incoming = [None if x is None else x.made_up() for x in call.incoming]
+        unpacked = [x.unpack() for x in saved]  # or the ones that are made up would count as workspace
 
-        def run() -> Any:
+        def run(_: object = unpacked) -> Any:
             made = list(flat_results(node(*incoming)))
             for position, wanted in enumerate(call.outgoing):  # as the engine does, to undo a broadcast
                 if wanted is not None and made[position] is not None and is_plain(made[position]):

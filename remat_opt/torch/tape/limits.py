@@ -43,7 +43,7 @@ class Limits:
                 sum(graph.node(ids[cell]).cost_ram for cell in known.directions.saved) if growth > 1 else 0
             )
             capacity = max(capacity, self._amount * saved * growth)
-        return float(capacity + known.found_bytes)
+        return float(capacity)
 
     def relative(self, graph: Graph, forward_peak: int) -> int | str:
         """A step that turns out shorter than it began may have used more than its share, but not the largest."""

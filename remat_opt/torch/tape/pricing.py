@@ -1,6 +1,6 @@
 """Finding the cost of every call of a step, and measuring those that are new."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Self
 
@@ -11,7 +11,7 @@ from remat_opt.torch.planning import showing
 from remat_opt.torch.tape import gradients
 from remat_opt.torch.tape.autograd_graph import Node
 from remat_opt.torch.tape.calls import Call, Calls
-from remat_opt.torch.tape.cells import Cell
+from remat_opt.torch.tape.cells import Cell, Saved
 from remat_opt.torch.tape.gradients import NodeCall, NodeCost
 
 
@@ -29,6 +29,7 @@ class Pricer:
 
     def __exit__(self, *_: object) -> None:
         self._exit.close()
+        self._calls.is_first_step = False
         if self._calls.table is not None:
             self._calls.table.save()
 
@@ -39,7 +40,7 @@ class Pricer:
             weights = [x.held if x and x.held and x.held.nbytes() >= x.size else None for x in examples[call]]
             self._calls.measure(call, self._meter_for(call.footprint), weights)
 
-    def price(self, node: Node, call: NodeCall) -> tuple[NodeCost, bool]:
+    def price(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> tuple[NodeCost, bool]:
         """The cost of a node of the backward pass, and whether it is a guess until the node is seen running."""
         known, table = self._calls.gradients, self._calls.table
         if call in known:
@@ -47,9 +48,10 @@ class Pricer:
         cost = gradients.estimate(call) if table is None else None
         if table is not None:
             signature = call.signature
-            cost = signature.scaled(table.family(signature.family))
-            if cost is None and self.may_run_nodes and gradients.is_built_in(node) and all(call.saved):
-                cost = gradients.measure(node, call, self._meter_for(sum(call.sizes)))
+            may_run = self.may_run_nodes and gradients.is_built_in(node) and all(call.saved)
+            cost = signature.scaled(table.family(signature.family), exact=may_run and self._calls.is_first_step)
+            if cost is None and may_run:
+                cost = gradients.measure(node, call, saved, self._meter_for(sum(call.sizes)))
                 if cost is not None:
                     table.add(signature.family, signature.dimensions, cost)
         if cost is None:

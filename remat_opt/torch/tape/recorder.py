@@ -49,6 +49,8 @@ class Recorder(TorchDispatchMode):
         # Another rank would wait forever for a collective that a rerun hides.
         self._trusts_custom = not members.is_distributed or torch.distributed.get_world_size() == 1
         self.limit: float = math.inf
+        self.expected_bytes = 0  # `fixed_ram` at the end of a similar step
+        self.margin = 0.0  # for what an unfamiliar step may yet add to `fixed_ram`
         self.may_page = False
         self.is_paused = False
         self.saw_other_hooks = False  # such as those of `torch.utils.checkpoint`
@@ -112,11 +114,8 @@ class Recorder(TorchDispatchMode):
             self._counts.get((layer.path, operator.name), -1) + 1
         )
         name: Name = (layer.path, operator.name, count)
-        limit = self.limit - tape.footprint.total
-        if ledger.used() + call.need > limit:
-            ledger.reduce_to(limit - call.need, may_page=self.may_page and call.is_settled)
-            if self.may_page and not call.is_settled:
-                ledger.reduce_to(limit - 2 * call.footprint, may_page=True)
+        if ledger.used() + call.need > self.room - self.margin:
+            self._make_room(call)
         blocks = tape.before_writing([*changed, *scratch]) if changed or scratch else []
         written = [block.cell for block in blocks if block.cell is not None]
         if written:  # an empty `out=` is about to be resized
@@ -143,6 +142,17 @@ class Recorder(TorchDispatchMode):
         entry = (name, call, tuple(sources), first, len(ledger.cells), operation is not None)
         tape.append(_new_tuple(Entry, entry), _sequence_number())
         return result
+
+    @property
+    def room(self) -> float:
+        return self.limit - max(self._tape.footprint.total, self.expected_bytes)
+
+    def _make_room(self, call: Call) -> None:
+        """Dropping is cheap to undo, so it goes by the generous figure. Paging waits for a real need."""
+        ledger = self._tape.ledger
+        if not ledger.reduce_to(self.room - self.margin - call.need, may_page=False) and self.may_page:
+            need = call.need if call.is_settled else min(call.need, 2 * call.footprint)
+            ledger.reduce_to(self.limit - self._tape.footprint.total - need, may_page=True)
 
     def _note_results(
         self, call: Call, name: Name, operation: Operation | None, written: list[Block], result: Any

@@ -10,7 +10,7 @@ from remat_opt.torch.costs import Cost, Dimensions
 from remat_opt.torch.tensors import Layout
 
 _LARGEST_OPTION = 4  # a larger integer argument is taken for a size, not for an axis or a stride
-_MOST_GROWTH, _MOST_SHRINKING = 1.3, 2.0  # of any dimension, beyond which a call is measured anew
+_MOST_GROWTH, _MOST_SHRINKING = 1.3, 1.6  # of any dimension, beyond which a call is measured anew
 
 
 class Signature(NamedTuple):
@@ -43,32 +43,35 @@ class Signature(NamedTuple):
 
         return cls(f"{name}{describe(list(arguments))}", tuple(dimensions), tuple(ends))
 
-    def ratios(self, measured: Dimensions) -> list[float]:
+    def _growth(self, measured: Dimensions) -> list[float]:
+        return [ours / theirs for ours, theirs in zip(self.dimensions, measured, strict=True)]
+
+    def _ratios(self, measured: Dimensions) -> list[float]:
         """The size of each tensor or number, over its size in a measured call."""
-        each = [ours / theirs for ours, theirs in zip(self.dimensions, measured, strict=True)]
+        each = self._growth(measured)
         return [math.prod(each[start:end]) for start, end in zip((0, *self.ends), self.ends, strict=False)]
 
-    def scaled(self, family: Mapping[Dimensions, Cost]) -> Cost | None:
+    def scaled(self, family: Mapping[Dimensions, Cost], *, exact: bool = False) -> Cost | None:
         """The cost from the nearest measurement, if one is near. The workspace errs high."""
-        if self.dimensions in family:
-            return family[self.dimensions]
+        if exact or self.dimensions in family:
+            return family.get(self.dimensions)
         best, distance = None, math.inf
         for measured in family:
-            each = [ours / theirs for ours, theirs in zip(self.dimensions, measured, strict=True)]
+            each = self._growth(measured)
             low, high = min(each), max(each)
             if 1 / _MOST_SHRINKING <= low and high <= _MOST_GROWTH and max(1 / low, high**2) < distance:
                 best, distance = measured, max(1 / low, high**2)
         if best is None:
             return None
-        cost, ratios = family[best], self.ratios(best)
+        cost, ratios = family[best], self._ratios(best)
         seconds = cost.seconds * max(ratios, key=lambda ratio: abs(math.log(ratio)))
-        return cost._replace(seconds=seconds, workspace=math.ceil(cost.workspace * max(1, *ratios) ** 2))
+        return cost._replace(seconds=seconds, workspace=math.ceil(cost.workspace * max(1, *ratios, *self._growth(best)) ** 2))
 
     def most_bytes(self, family: Mapping[Dimensions, Cost]) -> float:
         """A generous figure for results and workspace together; infinite with nothing to go by."""
         return min(
             (
-                (sum(cost.sizes) + cost.workspace) * math.prod(max(1, x) for x in self.ratios(measured))
+                (sum(cost.sizes) + cost.workspace) * math.prod(max(1, x) for x in self._growth(measured))
                 for measured, cost in family.items()
             ),
             default=math.inf,

@@ -1,5 +1,6 @@
 """One call of the model: its recording, and what autograd asks of it afterwards."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,15 +27,18 @@ class Unpacker:
         self.restore: Any = None
         self.lend: Any = None
         self.makes_up = False  # a node is being measured
+        self._made_up: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def unpack(self, saved: Saved) -> torch.Tensor:
         cell, layout = saved.cell, saved.layout
-        if cell is None or layout is None:
-            is_freed = self.makes_up and layout is not None and not saved.tensor.untyped_storage().nbytes()
-            return layout.made_up() if is_freed and layout is not None else saved.tensor
-        storage = cell.storage()
-        if storage is None and self.makes_up:
-            return layout.made_up()
+        if layout is None or (cell is None and not self.makes_up):
+            return saved.tensor
+        storage = saved.tensor.untyped_storage() if cell is None else cell.storage()
+        if self.makes_up and (storage is None or not storage.nbytes()):  # dropped, or freed by FSDP
+            known = self._made_up.get(id(saved))
+            return self._made_up.setdefault(id(saved), layout.made_up()) if known is None else known
+        if cell is None:
+            return saved.tensor
         if storage is None:
             storage = self.restore(cell)
         if self.lend is not None:
@@ -80,7 +84,7 @@ class Step:
     def _restore_now(self, cell: Cell) -> torch.UntypedStorage:
         """For a backward pass inside the forward pass. The reruns stay off the tape."""
         recorder, ledger = self.recorder, self.tape.ledger
-        limit = recorder.limit - self.tape.footprint.total
+        limit = recorder.room
         self._rebuilder.saved = {x.cell.index for x in self.saved() if x.cell is not None}
         recorder.is_paused = True
         try:

@@ -57,6 +57,7 @@ class Tape:
         self.sequences.append(sequence or (self.sequences[-1] if self.sequences else 0))
         self.usage.append(self.ledger.used())
         self.ledger.clock += 1
+        self.footprint.count_operation()
         self._overwritten.clear()
 
     def poll(self) -> None:
