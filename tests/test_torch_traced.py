@@ -112,9 +112,10 @@ def assert_follows(model, change):
 
 def assert_no_stand_ins(*roots):
     pending, seen = list(roots), set()
+    apart = (type, types.ModuleType, types.FunctionType, TracedExecutor)
     while pending:
         value = pending.pop()
-        if id(value) not in seen and not isinstance(value, type | types.ModuleType | types.FunctionType):
+        if id(value) not in seen and not isinstance(value, apart):
             seen.add(id(value))
             assert not (isinstance(value, torch.Tensor) and is_fake(value))
             pending += gc.get_referents(value)
@@ -185,6 +186,9 @@ HELD = {
         lambda h: h.set(3.0),
     ),
     "tensor": (lambda: [torch.ones(4)], lambda h: h[0], lambda h: item(0)(h[0])),
+    "tensor's number": (lambda: [torch.ones(())], lambda h: float(2 * h[0]), lambda h: h[0].add_(1)),
+    "tensor in a tensor": (lambda: [torch.ones(())], torch.tensor, lambda h: h[0].add_(1)),
+    "tensor's element": (lambda: [torch.ones(2)], lambda h: h[0][1], lambda h: h[0].add_(1)),
     "tensor's values": (lambda: [torch.ones(1)], lambda h: h[0].tolist()[0], lambda h: h[0].add_(1)),
 }
 
@@ -258,6 +262,12 @@ def test_a_closure_is_followed_through_a_decorator():
     assert_follows(nested(action), change)
 
 
+def test_a_value_read_in_the_backward_pass_is_followed():
+    scale = torch.ones(())
+    model = nested(lambda m, y: y.register_hook(lambda gradient: gradient * scale.item()) and y)
+    assert_follows(model, lambda: scale.add_(1))
+
+
 def test_a_global_hook_is_followed(request):
     register = nn.modules.module.register_module_forward_hook
     assert_follows(nested(), lambda: request.addfinalizer(register(doubled).remove))
@@ -328,7 +338,7 @@ def test_a_new_value_keeps_the_plan_and_is_logged(caplog):
     plan, model[0].block.scale = traced.executor.plan, 3.0
     with caplog.at_level(logging.INFO, "remat_opt.torch"):
         assert_like_eager(traced)
-    assert traced.executor.plan is plan
+    assert traced.executor.plan.schedule is plan.schedule
     assert "0.block.scale has changed" in caplog.text
 
 
@@ -457,6 +467,9 @@ UNFOLLOWED = {
     "seed": (lambda m, y: y * torch.rand(4, generator=torch.Generator().manual_seed(3)), "random functions"),
     "outside": (lambda m, y: y * m.outside[0], "needs a gradient"),
     "values": (fails_after_an_effect, "depends on a tensor's values"),
+    "data": (lambda m, y: setattr(m.weight, "data", m.weight.data.sign()) or y, "assigns .data"),
+    "freezing": (lambda m, y: y + m.bias.requires_grad_(False), "requires_grad"),
+    "gradient": (lambda m, y: y if m.bias.grad is None else -y, "uses the .grad"),
     "pointer": (lambda m, y: y.data_ptr() and y, "flash-attn"),
     "sparse": (lambda m, y: y + functional.embedding(y[:, 0].long(), m.weight, sparse=True), "sparse"),
 }
@@ -612,6 +625,16 @@ def test_a_custom_operation_draws_the_same_when_rerun():
     assert_identical(*results)
     computed = [node for action, node in traced.executor.plan.schedule if action == "compute"]
     assert any("jitter" in node and computed.count(node) > 1 for node in computed)
+
+
+def test_a_generator_of_the_model_is_replayed():
+    generator = torch.Generator()
+    layers = (Doing(lambda m, y: (y * torch.rand(y.shape, generator=generator)).sin()) for _ in range(9))
+    model, x = nn.Sequential(*layers), torch.randn(2048, 4)
+    runs = Traced(model, "99%", method="chen-sqrt-linear"), model
+    assert_identical(
+        *(generator.manual_seed(0) and (step(model, run, x), generator.get_state()) for run in runs)
+    )
 
 
 def test_a_weight_used_twice_under_autocast():

@@ -1,5 +1,6 @@
 """The traced executor: one graph of the whole step, recorded from fake tensors and run in its place."""
 
 from remat_opt.torch.traced.executor import TracedExecutor, trace_step
+from remat_opt.torch.traced.recording import is_recording
 
-__all__ = ["TracedExecutor", "trace_step"]
+__all__ = ["TracedExecutor", "is_recording", "trace_step"]

@@ -1,7 +1,7 @@
 """One call of a model as a flat list of tensors, and what its graph depends on apart from Python state."""
 
 import enum
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from types import MethodType
@@ -81,12 +81,12 @@ class Call:
             self.tensors.append(tensor)
         self.slots.append(Slot(layer, store, name, position))
         if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
-            site = self.sites.entry._replace(layer=layer)
+            site = self.sites.of_layer(layer)
             raise site.refusal(f"{name} has no shape yet", "Run a lazy model once under no_grad")
 
     @cached_property
     def sites(self) -> Sites:
-        return Sites({id(module): layer for layer, module in self.modules}, self.forward)
+        return Sites(self.modules, self.forward)
 
     @cached_property
     def device(self) -> torch.device:
@@ -126,7 +126,7 @@ class Call:
             if value is not tensors[slot.position] and (id(slot.store), slot.name) not in derived
         ]
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Any, ...]:
         """Equal for calls that one trace serves, while its guards hold."""
         return (
             id(self.model),

@@ -36,7 +36,7 @@ def measured_costs(nodes: Sequence[fx.Node], device: torch.device) -> list[Cost]
 
 def _kernel(node: fx.Node) -> Kernel:
     def describe(source: fx.Node) -> Any:
-        x = source.meta["val"]
+        x = source.meta.get("val")  # None for a generator, which costs the same as the default one
         return Layout.of(x)._replace(offset=0) if isinstance(x, torch.Tensor) else x
 
     return Kernel(node.target, *fx.node.map_arg((node.args, node.kwargs), describe))

@@ -19,6 +19,7 @@ from remat_opt.torch.traced.capture import ALIASES, Joint, capture, may_draw
 from remat_opt.torch.traced.guards import Guards
 from remat_opt.torch.traced.origins import Origins
 from remat_opt.torch.traced.outside import RANDOM
+from remat_opt.torch.traced.places import Place
 from remat_opt.torch.traced.readings import Draws
 from remat_opt.torch.traced.recording import record
 from remat_opt.torch.traced.sites import Site, is_foreign, module_of
@@ -44,6 +45,7 @@ def capture_guarded(call: Call, *, loss_only: bool) -> Guarded:
         lasting = [c for c in changes if isinstance(c.place, Draws) or c.place in watch.arguments]
         for change in lasting or _repeated(call, joint, changes, loss_only=loss_only):
             raise _refusal(call, change, loss_only=loss_only)
+    watch.guard_values()
     return Guarded(joint, Guards(watch.reach), [] if any(c.tensors for c in changes) else changes)
 
 
@@ -111,7 +113,8 @@ def _are_constant(nodes: Sequence[fx.Node], fixed: set[fx.Node]) -> bool:
 def _refusal(call: Call, change: Change, *, loss_only: bool) -> TraceError:
     """Traces once more, a line at a time, to find where the change is made."""
     watch, found = Watch(call), [call.sites.entry]
-    suspects, looked_at = [], 0
+    suspects: list[Place] = []
+    looked_at = 0
 
     def is_made() -> bool:
         nonlocal looked_at

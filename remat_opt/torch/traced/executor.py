@@ -1,7 +1,7 @@
 """Keeping a traced program for each kind of call."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ def trace_step(
 
 @dataclass(eq=False)
 class _Trace:
-    key: Hashable
+    key: tuple[Any, ...] | None
     program: Program
     guards: Guards | None
     changes: list[Change]  # to the Python state, which the step that it stands for would make
@@ -99,7 +99,7 @@ class TracedExecutor:
         self._traces = [*(other for other in self._traces if other is not trace), trace][-_MOST_PROGRAMS:]
         return trace
 
-    def _known(self, key: Hashable) -> _Trace | None:
+    def _known(self, key: tuple[Any, ...]) -> _Trace | None:
         reasons = []
         for trace in reversed(self._traces):
             if trace.key == key:
@@ -110,7 +110,7 @@ class TracedExecutor:
             logger.info("Tracing again, since %s has changed", reasons[0])
         return None
 
-    def _trace(self, call: Call, key: Hashable) -> _Trace:
+    def _trace(self, call: Call, key: tuple[Any, ...]) -> _Trace:
         planner, settings = self._planner, self._settings
         guards: Guards | None = None
         changes: list[Change] = []
@@ -133,7 +133,7 @@ class TracedExecutor:
         if self._planner.saved is None and self._planner.budget != AUTO:
             for trace in reversed(self._traces):
                 if trace.program.lowered.graph.fingerprint == graph.fingerprint:
-                    return trace.program.plan
+                    return replace(trace.program.plan)
         return plan_graph(self._planner, graph, call.device, resident=sum(x.nbytes for x in call.tensors))
 
 

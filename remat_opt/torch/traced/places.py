@@ -130,12 +130,12 @@ class Namespace(Place):
 class Collection(Place):
     """A dict, list, set or deque, handled through its built-in type so that no user's code runs."""
 
-    KINDS = (OrderedDict, dict, list, set, deque)
+    KINDS: tuple[type[Any], ...] = (OrderedDict, dict, list, set, deque)
 
     def __init__(self, name: str, live: Any, *, guarded: bool = True) -> None:
         self._live = live
         self._kind: Any = next(kind for kind in self.KINDS if issubclass(type(live), kind))
-        self._is_dict = issubclass(self._kind, dict)
+        self._is_dict = self._kind in (OrderedDict, dict)
         self.views = [self._kind.keys(live), self._kind.values(live)] if self._is_dict else [live]
         super().__init__(name, guarded=guarded)
 

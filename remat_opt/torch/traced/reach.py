@@ -50,6 +50,7 @@ class Reach:
 
     def __init__(self, spy: Callable[[type], bool], exhaustible: Callable[[str], None]) -> None:
         self.places: list[Place] = []
+        self.tensors: list[tuple[str, torch.Tensor]] = []
         self.caches: list[Any] = []  # of functools
         self.waiting: dict[int, list[FunctionType]] = defaultdict(list)  # met and not yet run, by code
         self.instances: dict[int, tuple[Any, list[Namespace]]] = {}
@@ -126,6 +127,7 @@ class Reach:
         kind = type(value)
         if (reading := reading_of(value, name)) is not None:
             self.places.append(reading)
+            self.tensors += [(name, value)] if issubclass(kind, torch.Tensor) else []
         elif value is os.environ or value is os.getenv:
             self.places.append(environment())
         elif issubclass(kind, type):
@@ -182,7 +184,9 @@ class Reach:
         elif is_layer:
             for key in _MEMBERS:
                 self._read(spaces[-1], key)
-            self._pending += [(child, f"{name}.{key}") for key, child in attributes["_modules"].items()]
+            self._pending += [
+                (child, f"{name}.{key}") for key, child in spaces[-1].before.get("_modules", {}).items()
+            ]
 
     def _open_class(self, kind: type) -> None:
         for base in kind.__mro__[:-1]:

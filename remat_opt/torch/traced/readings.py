@@ -46,14 +46,13 @@ def reading_of(value: Any, name: str) -> Reading | None:
     return None
 
 
-def values_of(tensor: torch.Tensor) -> Reading:
-    """For a tensor that Python code has read."""
-
+def values_of(tensor: torch.Tensor, name: str) -> Reading:
     def read() -> bytes:
         with untraced():
-            return pickle.dumps(tensor.tolist())
+            dense = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
+            return bytes(dense.view(-1).view(torch.uint8).numpy())
 
-    return Reading("a tensor's values", read)
+    return Reading(name, read)
 
 
 def environment() -> Reading:

@@ -28,6 +28,11 @@ def is_recording() -> bool:
     return getattr(_THREAD, "recording", False)
 
 
+def value_reads() -> int:
+    """How often traced code on this thread has taken a number out of a tensor."""
+    return getattr(_THREAD, "value_reads", 0)
+
+
 def record(call: Call, function: Callable[[Sequence[torch.Tensor], Origins], list[Any]]) -> fx.GraphModule:
     """`function` gets a stand-in for each of the call's tensors."""
     _require_device(call.device)
@@ -46,13 +51,15 @@ def record(call: Call, function: Callable[[Sequence[torch.Tensor], Origins], lis
             for x in call.tensors
         ]
         with enable_python_dispatcher():
-            return make_fx(dispatch_functionalize(traced, _Unprofiled()), DECOMPOSITIONS)(*fakes)
+            return make_fx(dispatch_functionalize(traced, _Functional()), DECOMPOSITIONS)(*fakes)
 
 
-class _Unprofiled(FunctionalTensorMode):
-    """Most of tracing's time is spent below here, where no code of the model needs watching."""
+class _Functional(FunctionalTensorMode):
+    """Counts reads of values, and pauses the watch for the slow machinery below it."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.data_dependent_output in getattr(func, "tags", ()):
+            _THREAD.value_reads = value_reads() + 1
         profiler = sys.getprofile()
         if not callable(profiler):
             return super().__torch_dispatch__(func, types, args, kwargs)
@@ -65,8 +72,8 @@ class _Unprofiled(FunctionalTensorMode):
 
 def _require_device(device: torch.device) -> None:
     """Autograd on a fake tensor still asks its device for a stream, and ends the process if there is none."""
-    backend = getattr(torch, device.type, None)
-    if device.type != "cpu" and not (hasattr(backend, "is_available") and backend.is_available()):
+    is_available = getattr(getattr(torch, device.type, None), "is_available", bool)
+    if device.type != "cpu" and not is_available():
         raise TraceError(
             f"PyTorch cannot trace a backward pass for {device} without such a device. Trace on a machine "
             "that has one, of any size, or leave device= out to plan for the CPU's kernels."

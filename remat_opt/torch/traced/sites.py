@@ -1,8 +1,9 @@
 """Where something happened: in which layer of the model, and on which line of the user's code."""
 
+import inspect
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -59,16 +60,22 @@ class Site(NamedTuple):
         return TraceError(f"In {self}: {problem}. {remedy}, or {USE_THE_TAPE}.")
 
 
+def _definition(forward: Any) -> str:
+    function = forward.forward if isinstance(forward, torch.nn.Module) else forward
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "its forward"
+
+
 class Sites:
     """Reads a site from the stack. `entry` stands for what belongs to no line, such as the result."""
 
-    def __init__(self, layers: Mapping[int, str], forward: Any) -> None:
-        self._layers = layers
-        function = forward.forward if isinstance(forward, torch.nn.Module) else forward
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        code = getattr(function, "__code__", None)
-        self.entry = Site("", f"{code.co_filename}:{code.co_firstlineno}" if code else "its forward")
+    def __init__(self, modules: Iterable[tuple[str, torch.nn.Module]], forward: Any) -> None:
+        self._modules = dict(modules)
+        self._layers = {id(module): layer for layer, module in self._modules.items()}
+        self.entry = Site("", _definition(forward))
+
+    def of_layer(self, layer: str) -> Site:
+        return Site(layer, _definition(self._modules[layer])) if layer else self.entry
 
     def at(self, frame: FrameType | None, line: int | None = None) -> Site:
         return self._read(

@@ -71,16 +71,28 @@ def run_step(
         versions = [x._version for x in finals]
         tangents = [torch.empty_like(results[i], memory_format=torch.contiguous_format) for i in reached]
         with torch.autocast(call.device.type, enabled=False):
-            gradients = torch.autograd.grad(
-                [results[i] for i in reached], [sources[i] for i in wanted], tangents, allow_unused=True
-            )
+            gradients = _gradients([results[i] for i in reached], [sources[i] for i in wanted], tangents)
         for position, x in enumerate(_finals(call, copies, observer)):
             if x is not finals[position] or x._version != versions[position]:
-                raise entry._replace(layer=call.name_of(position).rpartition(".")[0]).refusal(
+                raise call.sites.of_layer(call.name_of(position).rpartition(".")[0]).refusal(
                     f"the backward pass changes {call.name_of(position)}, as a hook or checkpointing may",
                     "Change it in the forward pass alone",
                 )
     return [*results, *finals, *tangents, *gradients], outline
+
+
+def _gradients(roots: list[torch.Tensor], sources: list[torch.Tensor], tangents: list[torch.Tensor]) -> Any:
+    """`torch.autograd.grad` would switch off the observer's function mode for the backward pass."""
+    keep_graph, create_graph, allow_unused = False, False, True
+    return torch.autograd.graph._engine_run_backward(
+        tuple(roots),
+        tuple(tangents),
+        keep_graph,
+        create_graph,
+        tuple(sources),
+        allow_unused,
+        accumulate_grad=False,
+    )
 
 
 def _finals(call: Call, copies: list[torch.Tensor], observer: Observer) -> list[torch.Tensor]:
@@ -90,7 +102,7 @@ def _finals(call: Call, copies: list[torch.Tensor], observer: Observer) -> list[
         old = copies[slot.position]
         fits = isinstance(value, torch.Tensor) and (value.shape, value.dtype) == (old.shape, old.dtype)
         if not fits or value.requires_grad:
-            raise call.sites.entry._replace(layer=slot.layer).refusal(
+            raise call.sites.of_layer(slot.layer).refusal(
                 f"the code replaces {slot.path} by a value of another shape or type, or one with a gradient",
                 "Return the value",
             )

@@ -12,7 +12,8 @@ _DEPTH = 6  # deep enough for a record in a list in a dict, without a walk of th
 
 
 def stand_ins_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    found, seen, level = [], set(), list(values)
+    seen: set[int] = set()
+    found, level = [], list(values)
     for _ in range(_DEPTH):
         fresh = {id(value): value for value in level if id(value) not in seen}
         seen.update(fresh)

@@ -19,14 +19,14 @@ from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.places import MISSING, Collection, Namespace, Place
 from remat_opt.torch.traced.reach import Reach
 from remat_opt.torch.traced.readings import global_generators, values_of
+from remat_opt.torch.traced.recording import value_reads
 from remat_opt.torch.traced.sites import callers, is_foreign, module_of
 from remat_opt.torch.traced.step import Observer
 from remat_opt.torch.traced.stored import stand_ins_in
+from remat_opt.torch.traced.tensor_use import TensorUse
 
 _SET_ATTRIBUTE = torch.nn.Module.__setattr__.__code__
 _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
-_VALUE_READERS = ("tolist", "numpy", "item")
-_NOTABLE = outside.NAMES.union(_VALUE_READERS)
 
 
 class Change(NamedTuple):
@@ -48,7 +48,7 @@ class Watch(Observer):
         self._spied: dict[type, Any] = {}
         self._seen: dict[int, CodeType] = {}  # by identity: equal code in two files has other globals
         self._reads: set[tuple[int, str]] = set()
-        self._busy = False
+        self._busy = self._reads_values = False
         self._import: FrameType | None = None
         self._frame: tuple[FrameType | None, int | None] = (None, None)
         self._refusal: TraceError | None = None
@@ -60,6 +60,7 @@ class Watch(Observer):
             self._busy = True
             self._meet_model()
             self._meet_arguments([*args, *kwargs.values()])
+            use, reads = stack.enter_context(TensorUse(self._refuse_at, self._is_state)), value_reads()
             stack.callback(_restore_profiler, sys.getprofile())
             self._busy = False
             sys.setprofile(self._event)
@@ -67,8 +68,16 @@ class Watch(Observer):
                 yield
             finally:
                 self._busy = True
+                self._reads_values = use.reads_values or value_reads() != reads
                 if self._refusal is not None:  # even if the user's code has caught it
                     raise self._refusal
+
+    def guard_values(self) -> None:
+        """The tracer can read a number from a tensor that is no input, or from what it computes of one."""
+        if self._reads_values:
+            inputs = set(map(id, self._call.tensors))
+            real = [(name, x) for name, x in self.reach.tensors if not is_fake(x) and not x.is_meta]
+            self.reach.places += [values_of(x, name) for name, x in real if id(x) not in inputs]
 
     def undo(self) -> None:
         for place in reversed(self.reach.places):
@@ -108,6 +117,9 @@ class Watch(Observer):
             elif isinstance(value, str):
                 self.reach.mention([value])
         self.reach.places += self.arguments
+
+    def _is_state(self, x: torch.Tensor) -> bool:
+        return any(slot.store.get(slot.name) is x for slot in self._call.slots)
 
     def _ignore(self, attributes: dict[str, Any], name: str) -> None:
         if (space := self.reach.namespace_of(attributes)) is not None:
@@ -185,7 +197,7 @@ class Watch(Observer):
                 self._import = frame
             elif id(code) not in self._seen or id(code) in self.reach.waiting:
                 self._entering(frame)
-        elif event == "c_call" and getattr(argument, "__name__", None) in _NOTABLE:
+        elif event == "c_call" and getattr(argument, "__name__", None) in outside.NAMES:
             self._calling(argument, frame)
 
     def _setting(self, frame: FrameType) -> None:
@@ -216,13 +228,12 @@ class Watch(Observer):
                 self._noting(frame, None, reach.meet, sys.modules.get(candidate.rstrip(".")), name)
 
     def _calling(self, function: Any, frame: FrameType) -> None:
-        owner = function.__self__
-        if function.__name__ in _VALUE_READERS:
-            if issubclass(type(owner), torch.Tensor) and not is_fake(owner) and not owner.is_meta:
-                self.reach.places.append(values_of(owner))
-        elif (objection := outside.objection(function, frame)) is not None:
-            self._frame = frame, None
-            self._refuse(*objection)
+        if (objection := outside.objection(function, frame)) is not None:
+            self._refuse_at(frame, *objection)
+
+    def _refuse_at(self, frame: FrameType, problem: str, remedy: str) -> NoReturn:
+        self._frame = frame, None
+        self._refuse(problem, remedy)
 
     def _refuse_iterator(self, name: str) -> None:
         self._refuse(
