@@ -54,6 +54,14 @@ def _seeded():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Tracing makes much garbage, and each full collection would walk all of the imported libraries."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 class Traced:
     """Calls a model through the traced executor."""
 
