@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from remat_opt.errors import NoPlanError
 from remat_opt.torch.devices import block_bytes
@@ -44,9 +44,10 @@ class Meter:
     def measure(self, name: str, prepare: Callable[[], Run], summarise: Callable[[Any], Any]) -> Measurement:
         """`prepare` makes the inputs and returns the call. `summarise` takes what is kept of its result."""
         try:
-            if self.device.type != "cpu":
-                return self._measure(prepare, summarise)
-            # The CPU allocator reports only to a profiler, and the caller's thread may have one running.
+            if self.device.type != "cpu" or not torch.autograd._profiler_enabled():
+                with _disable_current_modes():
+                    return self._measure(prepare, summarise)
+            # The CPU allocator reports only to a profiler, and a thread can have only one.
             self._thread = self._thread or self._exit.enter_context(ThreadPoolExecutor(1, "remat-opt-meter"))
             return self._thread.submit(self._measure, prepare, summarise).result()
         except torch.OutOfMemoryError:

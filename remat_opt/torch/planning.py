@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from remat_opt.errors import BudgetWarning
 from remat_opt.frontend import AUTO, Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
@@ -54,6 +56,10 @@ def plan_graph(
         plan = planner.plan(graph, **limits)
     log_plan(plan, "Planned" if planner.saved is None else "Checked the saved plan of")
     return plan
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BudgetWarning, stacklevel=2)
 
 
 def log_plan(plan: Result, action: str) -> None:

@@ -16,7 +16,7 @@ from remat_opt.result import Result
 from remat_opt.torch.planning import logger
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape import BudgetNotMet, TapeExecutor, is_tape_plan
-from remat_opt.torch.traced import TracedExecutor
+from remat_opt.torch.traced import TracedExecutor, is_recording
 from remat_opt.units import format_bytes
 
 Forward = Callable[..., Any]
@@ -67,7 +67,7 @@ class Runner:
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.run)(model, forward, args, kwargs)
-        if not torch.is_grad_enabled() or getattr(_running, "is_set", False):
+        if not torch.is_grad_enabled() or getattr(_running, "is_set", False) or is_recording():
             return forward(*args, **kwargs)
         with _outermost():
             if self._is_traced(model):
@@ -106,7 +106,6 @@ class Runner:
         self, model: torch.nn.Module | None, forward: Forward, arguments: Arguments, failure: BudgetNotMet
     ) -> None:
         """A trace can also evict the model's own variables, and rerun parts of the backward pass."""
-        message = str(failure.error)
         if model is not None and failure.is_undone:
             try:
                 self._traced.prepare(model, forward, *arguments)
@@ -118,7 +117,7 @@ class Runner:
                 logger.info("Only a trace meets the budget, and now stands in for %s", type(model).__name__)
                 self._latest = self._traced
                 return
-        raise NoPlanError(message) from None
+        raise NoPlanError(failure.message) from None
 
     def __reduce__(self) -> Any:
         return Runner, (self._planner, self._settings)  # a copy plans again

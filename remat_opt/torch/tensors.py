@@ -49,3 +49,31 @@ def storage_bytes(tensor: torch.Tensor) -> int:
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a storage and a layout say all that there is to say of it."""
+    return not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL
+
+
+def _keys(*names: str) -> int:
+    bits = 0
+    for name in names:
+        bits |= torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()
+    return bits
+
+
+_UNUSUAL = _keys(
+    "Python",
+    "Conjugate",
+    "Negative",
+    "ZeroTensor",
+    "Sparse",
+    "SparseCsr",
+    "Quantized",
+    "NestedTensor",
+    "MkldnnCPU",
+    "Functionalize",
+    "FuncTorchBatched",
+    "FuncTorchGradWrapper",
+) | (_keys("Meta") & ~_keys("CPU"))

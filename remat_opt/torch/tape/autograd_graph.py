@@ -29,19 +29,19 @@ class AutogradGraph:
         self.nodes: dict[int, Node] = {}
         self.edges: dict[int, tuple[Edge, ...]] = {}
         self.roots = [x for x in {id(x): x for x in results}.values() if self.number(x.grad_fn) is not None]
-        self._walk([x.grad_fn for x in self.roots])
+        self.walk([x.grad_fn for x in self.roots])
         others = [(number, x) for x in survivors if (number := self.number(x.grad_fn)) is not None]
         for number, tensor in sorted(others, key=lambda pair: -pair[0]):
             if number not in self.nodes:
                 self.roots.append(tensor)
-                self._walk([tensor.grad_fn])
+                self.walk([tensor.grad_fn])
 
     def number(self, node: Node) -> int | None:
         """None for a node that is not the step's."""
         sequence = _LEAF if node is None else node._sequence_nr()
         return sequence - self.start if self.start <= sequence < _LEAF else None
 
-    def _walk(self, pending: list[Node]) -> None:
+    def walk(self, pending: list[Node]) -> None:
         nodes, start = self.nodes, self.start
         while pending:
             node = pending.pop()

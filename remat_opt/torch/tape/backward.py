@@ -25,6 +25,7 @@ class Point(NamedTuple):
     seconds: float
     workspace: int
     cells: list[int]
+    saved: dict[int, int]  # the cell of each saved tensor, by the order of saving
     reads: list[int]  # gradients
     makes: list[int]
     unknown: NodeCall | None  # it has to be seen running, and until then its figures are a guess
@@ -46,7 +47,9 @@ class _Gradient(NamedTuple):
     layout: Layout
 
 
-Pricing = Callable[[Node, NodeCall, Sequence[Saved]], tuple[NodeCost, bool]]  # the cost, and whether it is only a guess
+Pricing = Callable[
+    [Node, NodeCall, Sequence[Saved]], tuple[NodeCost, bool]
+]  # the cost, and whether it is only a guess
 
 
 class Predictor:
@@ -112,8 +115,11 @@ class Predictor:
             makes = [x for x in range(first, len(sizes)) if x in live or x in self._backward.stored]
             workspace = made + max(cost.workspace, summed - freed) - sum(sizes[x] for x in makes)
             earlier = [x for x in dict.fromkeys(reads) if x < first]
+            ordinals = {x.ordinal: x.cell.index for x in saved if x.cell is not None}
             name, unknown = self._name(number, call.name), call if is_guess else None
-            point = Point(number, name, cost.seconds, max(0, workspace), cells, earlier, makes, unknown)
+            point = Point(
+                number, name, cost.seconds, max(0, workspace), cells, ordinals, earlier, makes, unknown
+            )
             self._backward.points.append(point)
 
     def _live_gradients(self) -> set[int]:

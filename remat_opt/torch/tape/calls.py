@@ -11,7 +11,7 @@ from remat_opt.roofline import LAUNCH_SECONDS
 from remat_opt.torch.costs import Cost, CostTable, Kernel, estimate, measure
 from remat_opt.torch.generators import STATE_BYTES
 from remat_opt.torch.measuring import Meter
-from remat_opt.torch.tape.operators import Operator
+from remat_opt.torch.tape.operators import Operator, operator_of
 from remat_opt.torch.tape.signatures import Signature
 from remat_opt.torch.tensors import Layout
 
@@ -26,10 +26,12 @@ class Call:
 
     __slots__ = (
         "is_settled",
+        "is_single",
         "kernel",
         "made",
         "need",
         "operator",
+        "positions",
         "results",
         "seconds",
         "signature",
@@ -39,6 +41,8 @@ class Call:
     def __init__(self, operator: Operator, kernel: Kernel | None, table: CostTable | None) -> None:
         self.operator, self.kernel = operator, kernel
         self.results: list[Layout] = []  # of the new tensors that it returns
+        self.positions: list[int] = []  # of those among all that it returns
+        self.is_single = False  # it returns one tensor, in no tuple
         self.made = self.workspace = 0
         self.seconds, self.is_settled = LAUNCH_SECONDS, False
         self.need: float = math.inf
@@ -86,6 +90,14 @@ class Calls:
             self.gradients.clear()
         call = self.known[key] = Call(operator, kernel, self.table)
         return call
+
+    def blank(self, call: Call) -> Call:
+        """An allocation of the same size, which reads nothing."""
+        blank = self.known.get(call) or self.add(
+            call, operator_of(torch.ops.aten.empty_strided.default), None
+        )
+        blank.made = call.made
+        return blank
 
     def unmeasured(self, calls: Iterable[Call]) -> list[Call]:
         """Settle the calls that need no measuring, and return the others."""

@@ -13,6 +13,7 @@ from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Page
 from remat_opt.torch.tape.calls import Call
 from remat_opt.torch.tape.changes import Seal
+from remat_opt.torch.tape.operators import unseen_by_dynamo
 from remat_opt.torch.tensors import Layout
 
 GIVEN = -1  # the index of a cell that was there before the step, such as a parameter
@@ -33,13 +34,13 @@ class Block(weakref.ref):
     is_shared: bool  # with NumPy or a collective, which may write to it at any time
 
     def storage(self) -> torch.UntypedStorage | None:
-        return _owned(self())
+        return owned(self())
 
     def model_tensor(self) -> torch.Tensor | None:
-        return None if self.tensor is None else _owned(self.tensor())
+        return None if self.tensor is None else owned(self.tensor())
 
 
-def _owned(value: Any) -> Any:
+def owned(value: Any) -> Any:
     """Before torch 2.10, an object from a weak reference does not own its C++ half until it is told to."""
     if value is not None and hasattr(value, "_fix_weakref"):
         value._fix_weakref()
@@ -92,6 +93,7 @@ class Operation:
         "name",
         "returned",
         "seeds",
+        "strides",
         "written",
     )
 
@@ -112,6 +114,7 @@ class Operation:
         self.first = 0
         self.written = written
         self.returned: list[int] = []
+        self.strides: list[tuple[torch.dtype, tuple[int, ...]]] = []  # of those tensors
 
 
 Name = tuple[str, str, int]  # the layer, the operator, and how often that layer has called it before
@@ -128,15 +131,29 @@ class Saved:
     With a cell, `tensor` is empty and only counts versions. Under hooks autograd leaves that check to us.
     """
 
-    __slots__ = ("__weakref__", "cell", "layout", "owner", "sequence", "tensor", "version")
+    __slots__ = (
+        "__weakref__",
+        "cell",
+        "layout",
+        "ordinal",
+        "owner",
+        "rebuilt",
+        "sequence",
+        "tensor",
+        "version",
+    )
 
-    def __init__(self, tensor: torch.Tensor, owner: Any) -> None:
+    rebuilt: torch.Tensor  # set by a routine, just before it is unpacked
+
+    def __init__(self, tensor: torch.Tensor, owner: Any, ordinal: int) -> None:
         self.tensor, self.version = tensor, tensor._version
         self.sequence: int = torch.autograd._get_sequence_nr() - 1  # of the node that saves it
         self.cell: Cell | None = None
         self.layout: Layout | None = None
+        self.ordinal = ordinal  # how many were saved before it
         self.owner = owner  # it unpacks
 
+    @unseen_by_dynamo
     def unpack(self) -> torch.Tensor:
         if self.tensor._version != self.version:
             shape = list((self.layout or self.tensor).shape)
@@ -150,31 +167,3 @@ class Saved:
 
 def saved_size(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a storage and a layout say all that there is to say of it."""
-    return not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL
-
-
-def _keys(*names: str) -> int:
-    bits = 0
-    for name in names:
-        bits |= torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()
-    return bits
-
-
-_UNUSUAL = _keys(
-    "Python",
-    "Conjugate",
-    "Negative",
-    "ZeroTensor",
-    "Sparse",
-    "SparseCsr",
-    "Quantized",
-    "NestedTensor",
-    "MkldnnCPU",
-    "Functionalize",
-    "FuncTorchBatched",
-    "FuncTorchGradWrapper",
-) | (_keys("Meta") & ~_keys("CPU"))

@@ -35,7 +35,7 @@ class Directions(NamedTuple):
     paged: set[int]
     saved: set[int]
     stops: list[Stop]
-    positions: dict[int, int]  # of the stops, by their node's number
+    positions: dict[int | None, int]  # of the stops, by their node's number
     stored: int  # bytes of gradients at the end
 
 
@@ -77,5 +77,7 @@ def directions_for(lowered: Lowered, reruns: Reruns) -> Directions:
         if lowered.reread.isdisjoint(results := range(entry.first, entry.stop))
     }
     saved = {cell for point in backward.points for cell in point.cells} | backward.unreached
-    positions = {point.number: position for position, point in enumerate(backward.points)}
+    positions: dict[int | None, int] = {
+        point.number: position for position, point in enumerate(backward.points)
+    }
     return Directions(guide, live, paged, saved, stops[::-1], positions, total)

@@ -1,15 +1,13 @@
 """Following a plan through the backward pass, and keeping the budget where the step has left the plan."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from remat_opt.errors import BudgetWarning
 from remat_opt.torch.costs import Cost
-from remat_opt.torch.planning import logger
+from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.calls import Calls
 from remat_opt.torch.tape.cells import Cell
@@ -24,20 +22,13 @@ _CAUTION = 5  # an unseen node gets room for this many of its largest tensor
 
 
 class Follower:
-    """`capacity` is the budget less `fixed_ram`. `shares` is set where other steps come under the same one."""
+    """`capacity` is the budget less `fixed_ram`."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        calls: Calls,
-        footprint: Footprint,
-        directions: Directions,
-        capacity: float,
-        *,
-        shares: bool,
+        self, ledger: Ledger, calls: Calls, footprint: Footprint, directions: Directions, capacity: float
     ) -> None:
         self._ledger, self._calls, self._footprint, self._directions = ledger, calls, footprint, directions
-        self._capacity, self._shares = capacity, shares
+        self._capacity = capacity
         self._rebuilder = Rebuilder(ledger, calls)
         self._position = -1
         self._gradients = 0  # the bytes of those alive now
@@ -45,7 +36,7 @@ class Follower:
         self._observer: Observer | None = None
         self._warned = False
 
-    def begin(self, graph: AutogradGraph) -> None:
+    def begin(self) -> None:
         """Hold what the plan keeps. If some of that is gone, the rest may save reruns, and stays as spares."""
         ledger, directions = self._ledger, self._directions
         cells = self._cells(range(len(ledger.cells)))
@@ -60,10 +51,21 @@ class Follower:
                 self._rebuilder.saved = directions.saved
         for cell in cells:
             self._rebuilder.release(cell)
-        for number, position in directions.positions.items():
-            graph.nodes[number].register_prehook(partial(self._reach, position))
-            if directions.stops[position].unknown is not None:
-                graph.nodes[number].register_hook(self._leave)
+
+    def attach(self, graph: AutogradGraph) -> None:
+        for number, position in self._directions.positions.items():
+            if (node := graph.nodes.get(number)) is not None:
+                node.register_prehook(partial(self._reach, position))
+                if self._directions.stops[position].unknown is not None:
+                    node.register_hook(self._leave)
+
+    def attach_late(self, start: int) -> None:
+        """In the backward pass, to the running node and those that it leads to."""
+        graph, node = AutogradGraph(start, (), ()), torch._C._current_autograd_node()
+        graph.walk([node])
+        self.attach(graph)
+        if (position := self._directions.positions.get(graph.number(node))) is not None:
+            self._reach(position, None)
 
     def restore(self, cell: Cell) -> torch.UntypedStorage:
         """For a node that the plan did not expect."""
@@ -114,7 +116,7 @@ class Follower:
             pending = [
                 size for peer in self._ledger.peers for call, size in [peer.stored_gradients] if call == task
             ]
-            if self._shares and not self._footprint.is_sharded:
+            if self._ledger.is_shared and not self._footprint.is_sharded:
                 self._others = max([0, *pending]) + max(
                     0, self._footprint.existing_gradients() - self._footprint.gradients
                 )
@@ -187,7 +189,7 @@ class Follower:
     def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(message, BudgetWarning, stacklevel=1)
+            warn(message)
 
 
 def is_last_pass() -> bool:
@@ -196,9 +198,7 @@ def is_last_pass() -> bool:
 
 def warn_of_new_graph() -> None:
     if torch.is_grad_enabled():
-        warnings.warn(
+        warn(
             "create_graph=True builds a graph that the budget does not cover. To cover it, wrap a function "
-            "that takes this gradient and returns the whole loss.",
-            BudgetWarning,
-            stacklevel=1,
+            "that takes this gradient and returns the whole loss."
         )

@@ -7,8 +7,8 @@ import torch
 
 from remat_opt.torch.devices import library_bytes
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.tape.cells import is_plain
 from remat_opt.torch.tape.members import Members, local_part, resident_bytes
+from remat_opt.torch.tensors import is_plain
 
 # FSDP holds, of its largest unit: the weights, the next unit's, and the buffer that those arrive in; the
 # gradients, and two buffers that they leave in.
@@ -101,5 +101,9 @@ class Footprint:
         if self.is_sharded:
             gradients = self.trained + _UNITS_IN_FLIGHT * max(self._unit_weights.values())
         self.total = (
-            self.resident + self._scalars + gradients + settings.reserved_bytes(self.trained) + library_bytes(self._device)
+            self.resident
+            + self._scalars
+            + gradients
+            + settings.reserved_bytes(self.trained)
+            + library_bytes(self._device)
         )

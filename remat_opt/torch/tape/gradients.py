@@ -16,11 +16,11 @@ from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.measuring import Meter, Run
 from remat_opt.torch.tape.autograd_graph import Node
-from remat_opt.torch.tape.cells import Saved, is_plain
+from remat_opt.torch.tape.cells import Saved
 from remat_opt.torch.tape.members import resident_bytes
-from remat_opt.torch.tape.rebuilding import flat_results
+from remat_opt.torch.tape.operators import flat_results
 from remat_opt.torch.tape.signatures import Signature, dense_strides, strides_like
-from remat_opt.torch.tensors import Layout, storage_bytes
+from remat_opt.torch.tensors import Layout, is_plain, storage_bytes
 
 
 class NodeCall(NamedTuple):

@@ -30,6 +30,7 @@ class Ledger:
         self.inputs = 0  # the bytes of the step's own arguments, for its peers to count
         self.stored_gradients = (-1, 0)  # the backward call that made them, and their bytes
         self.peak = 0  # by its plan
+        self.is_shared = False  # the budget is absolute, so that other steps come under it
         self.is_spent = False  # its last backward pass has begun
         self._held: dict[int, None] = {}  # may list cells that have since been dropped
         self._on_free = self._freed

@@ -19,11 +19,14 @@ class Lowered:
     graph: Graph
     entries: list[Entry]
     ids: list[str]  # by cell
+    sizes: list[int]
+    outputs: set[int]  # the cells that stay to the end
+    sequences: list[int]  # by entry: how many nodes autograd had made since the step began
     backward: Backward
     reread: set[int]
 
 
-def lower(tape: Tape, backward: Backward, name: str, *, pages: bool) -> Lowered:
+def lower(tape: Tape, backward: Backward, name: str, start: int, *, pages: bool) -> Lowered:
     """With `pages`, what paging could not free is counted in `fixed_ram`."""
     entries, releases = tape.entries, tape.ledger.releases
     ids = [_id(label(x.name), offset) for x in entries for offset in range(x.stop - x.first)]
@@ -103,7 +106,11 @@ def lower(tape: Tape, backward: Backward, name: str, *, pages: bool) -> Lowered:
         add_backward(own, point.name, point.seconds, point.workspace, point.makes)
         edges += [(ids[cell], own) for cell in point.cells] + [(gradient_ids[x], own) for x in point.reads]
     edges += [(ids[cell], label(backward.points[x].name)) for cell, x in needed_until.items() if x < end]
-    return Lowered(Graph(nodes, edges, name=name, fixed_ram=fixed_ram), entries, ids, backward, tape.reread)
+    graph, sequences = (
+        Graph(nodes, edges, name=name, fixed_ram=fixed_ram),
+        [x - start for x in tape.sequences],
+    )
+    return Lowered(graph, entries, ids, tape.sizes, outputs, sequences, backward, tape.reread)
 
 
 def _id(operation: str, offset: int) -> str:

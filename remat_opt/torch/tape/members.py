@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remat_opt.torch.devices import block_bytes
-from remat_opt.torch.tape.cells import is_plain
+from remat_opt.torch.tensors import is_plain
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _TORCH = os.path.dirname(torch.__file__)

@@ -1,17 +1,23 @@
 """The steps seen so far, by their tape and by the look of their arguments."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from remat_opt.result import Result
-from remat_opt.torch.tape.directions import Directions
+from remat_opt.torch.tape.directions import Directions, directions_for
+from remat_opt.torch.tape.fitting import reruns_in
 from remat_opt.torch.tape.lowering import Lowered
+from remat_opt.torch.tape.routine import Routine, routine_for
 
 _MOST_NODES = 400_000  # in all the graphs that are kept
+_MOST_LOOKS = 4000
+_NEAR = 0.75
 
 
 class Look(NamedTuple):
@@ -43,10 +49,25 @@ class Look(NamedTuple):
 class KnownStep:
     lowered: Lowered
     plan: Result
-    directions: Directions
-    saved_sizes: list[int]  # of every tensor that autograd saved, in order
+    packed: list[tuple[int, int]]  # the size and cell of every tensor that autograd saved, in order
     found_bytes: int  # the part of `fixed_ram` that was only found while it ran
-    may_skip_tape: bool
+    is_predicted: bool  # nothing in its backward pass is a guess
+    is_whole: bool  # every operation is on the tape, and none overwrites what a rerun would read
+
+    @cached_property
+    def directions(self) -> Directions:
+        assert self.plan.schedule is not None
+        return directions_for(self.lowered, reruns_in(self.plan.schedule))
+
+    @cached_property
+    def fits_as_it_is(self) -> bool:
+        return self.is_predicted and not any(stop.reruns for stop in self.directions.stops)
+
+    @cached_property
+    def routine(self) -> Routine | None:
+        return (
+            routine_for(self.lowered, self.plan, self.packed) if self.is_predicted and self.is_whole else None
+        )
 
     @property
     def capacity(self) -> int:
@@ -62,6 +83,7 @@ class Memo:
     def __init__(self) -> None:
         self._by_tape: dict[Hashable, KnownStep] = {}
         self._by_look: dict[Hashable, dict[Look, KnownStep]] = {}
+        self._uses: Counter[Look] = Counter()
         self._nodes = 0
 
     def by_tape(self, key: Hashable) -> KnownStep | None:
@@ -80,21 +102,39 @@ class Memo:
         return min(reversed(alike.items()), key=distance, default=None)
 
     def at_least_as_large(self, look: Look) -> list[KnownStep]:
-        """The steps that may run with no tape, among those with no smaller dimension; the same one if known."""
+        """The step that looked the same, or else those with no smaller dimension, the smallest first."""
         alike = self._by_look.get(look.pattern, {})
         if look in alike:
-            return [alike[look]] if alike[look].may_skip_tape else []
-        return [
-            known
-            for other, known in alike.items()
-            if known.may_skip_tape and all(map(int.__le__, look.dimensions, other.dimensions))
-        ]
+            return [alike[look]]
+        larger = [other for other in alike if all(map(int.__le__, look.dimensions, other.dimensions))]
+        return [alike[other] for other in sorted(larger, key=lambda other: other.elements)]
+
+    def is_near(self, look: Look, known: KnownStep) -> bool:
+        """Whether a step is large enough for the plan of `known` to waste little on it."""
+        alike = self._by_look[look.pattern].items()
+        return any(step is known and look.elements >= _NEAR * other.elements for other, step in alike)
+
+    def note_use(self, look: Look) -> None:
+        if look not in self._by_look.get(look.pattern, {}):
+            if len(self._uses) > _MOST_LOOKS:
+                self._uses.clear()
+            self._uses[look] += 1
+
+    def uses_of_others(self, look: Look) -> int:
+        """How often a step of this look has followed the plan of a larger one."""
+        return self._uses[look]
+
+    def replace(self, old: KnownStep, new: KnownStep) -> None:
+        tables: list[dict[Any, KnownStep]] = [self._by_tape, *self._by_look.values()]
+        for table in tables:
+            table.update({key: new for key, known in table.items() if known is old})
 
     def add(self, look: Look, key: Hashable, known: KnownStep) -> None:
+        self._uses.pop(look, None)
         self._by_look.setdefault(look.pattern, {})[look] = known
         if self._by_tape.get(key) is not known:
             self._by_tape[key] = known
             self._nodes += len(known.lowered.graph)
-        if self._nodes > _MOST_NODES or len(self._by_look[look.pattern]) > _MOST_NODES // 100:
+        if self._nodes > _MOST_NODES or len(self._by_look[look.pattern]) > _MOST_LOOKS:
             self._by_tape, self._by_look = {key: known}, {look.pattern: {look: known}}
             self._nodes = len(known.lowered.graph)

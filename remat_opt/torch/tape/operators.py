@@ -1,9 +1,16 @@
 """What the tape needs to know of an operator, read once from its schema."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
+
+from remat_opt.torch.generators import Seeds
+from remat_opt.torch.tensors import is_plain
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # They return views, and their schemas do not say so.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
@@ -63,5 +70,35 @@ class Operator:
             and not (self.is_custom and self.written)
         )
 
+    def defers_to(self, types: Any) -> bool:
+        """A tensor subclass comes back with operations on its parts."""
+        return hasattr(self.func, "_schema") and any(kind is not torch.Tensor for kind in types)
+
+    def seeds(self, args: Any, kwargs: Mapping[str, Any]) -> Seeds:
+        """A custom operator may draw from any generator without saying so."""
+        generator = kwargs.get("generator") or next((x for x in args if type(x) is torch.Generator), None)
+        devices = (x.device for x in args if isinstance(x, torch.Tensor))
+        device = kwargs.get("device") or next(devices, torch.device("cpu"))
+        return Seeds(device, generator, everything=self.is_custom)
+
 
 operator_of = functools.cache(Operator)
+
+
+def chosen(keys: frozenset[int | str], args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The dense tensors among the arguments at these positions, or of these names."""
+    found = flat_results([x for key, x in (*enumerate(args), *kwargs.items()) if key in keys])
+    return [x for x in found if isinstance(x, torch.Tensor) and is_plain(x)]
+
+
+def flat_results(returned: Any) -> Sequence[Any]:
+    if not isinstance(returned, tuple | list):
+        return (returned,)
+    return [leaf for item in returned for leaf in flat_results(item)]
+
+
+def unseen_by_dynamo(function: Function) -> Function:
+    """For code that PyTorch calls back, perhaps from a compiled part of the model. It costs nothing to call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function

@@ -67,8 +67,20 @@ class Plans:
             return plan
         if self._started is None or self._can_afford(self._next_limit(graph, None)):
             return self._solve_with_care(graph, budget, device, None)
-        quick = {"time_limit": _FIRST_SECONDS} if budget == LEAST else {"gap": 1.0}
-        return self._keep(graph, self._solve(graph, budget, device, **quick))
+        return self._keep(graph, self._solve_quickly(graph, budget, device))
+
+    def choose_quickly(self, graph: Graph, budget: int, device: torch.device) -> Result:
+        """For a graph that will not come again."""
+        plan = None if self._planner.budget == LEAST else self._borrowed(graph, budget, None)
+        return plan or self._solve_quickly(graph, budget, device, time_limit=_FIRST_SECONDS)
+
+    def _solve_quickly(self, graph: Graph, budget: int | str, device: torch.device, **limits: Any) -> Result:
+        limits |= {"time_limit": _FIRST_SECONDS} if budget == LEAST else {"gap": 1.0}
+        return self._solve(graph, budget, device, **limits)
+
+    @property
+    def has_time(self) -> bool:
+        return self._can_afford(_FIRST_SECONDS)
 
     def improve(self, graph: Graph, plan: Result, device: torch.device) -> Result | None:
         """A plan that is in use again gets more of the solver's time, as training earns it."""
@@ -116,7 +128,9 @@ class Plans:
 
     def _solve(self, graph: Graph, budget: int | str, device: torch.device, **limits: Any) -> Result:
         """Where the tape cannot follow the solver's plan within the budget, ask for a tighter one."""
-        first = plan = plan_graph(replace(self._planner, budget=budget), graph, device, resident=0, **limits)
+        first = plan = plan_graph(
+            replace(self._planner, budget=budget, saved=None), graph, device, resident=0, **limits
+        )
         limits.pop("warm_start", None)
         for _ in range(_TIGHTENINGS):
             assert first.budget is not None
@@ -127,7 +141,9 @@ class Plans:
             if budget == LEAST:
                 return result_of(followable(graph, plan, judged.peak_ram), first, keeps_bound=False)
             tighter = plan.budget - max(1, judged.peak_ram - first.budget)
-            plan = plan_graph(replace(self._planner, budget=tighter), graph, device, resident=0, **limits)
+            plan = plan_graph(
+                replace(self._planner, budget=tighter, saved=None), graph, device, resident=0, **limits
+            )
         raise NoPlanError(
             "No plan was found that leaves the model's variables and gradients in RAM. Raise the budget."
         )

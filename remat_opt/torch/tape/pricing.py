@@ -49,7 +49,9 @@ class Pricer:
         if table is not None:
             signature = call.signature
             may_run = self.may_run_nodes and gradients.is_built_in(node) and all(call.saved)
-            cost = signature.scaled(table.family(signature.family), exact=may_run and self._calls.is_first_step)
+            cost = signature.scaled(
+                table.family(signature.family), exact=may_run and self._calls.is_first_step
+            )
             if cost is None and may_run:
                 cost = gradients.measure(node, call, saved, self._meter_for(sum(call.sizes)))
                 if cost is not None:

@@ -8,9 +8,10 @@ import torch
 
 from remat_opt.errors import TraceError
 from remat_opt.torch.tape.calls import Calls
-from remat_opt.torch.tape.cells import GIVEN, Cell, Operation, label
+from remat_opt.torch.tape.cells import GIVEN, Cell, Name, Operation, label
 from remat_opt.torch.tape.changes import checksum
 from remat_opt.torch.tape.ledger import IN_USE, Ledger, use_count
+from remat_opt.torch.tape.operators import flat_results
 from remat_opt.torch.tensors import Layout
 
 
@@ -54,19 +55,19 @@ class Rebuilder:
     def _missing(self, targets: Sequence[Cell]) -> tuple[list[Operation], list[Cell]]:
         """The reruns in the order of the tape; and what they read, in that order, followed by the targets."""
         found: dict[int, Operation] = {}
-        pending = [(cell, None) for cell in targets]
+        pending: list[tuple[Cell, Operation | None]] = [(cell, None) for cell in targets]
         while pending:
             cell, reader = pending.pop()
             storage = cell.storage()
             if reader is not None and storage is not None and cell.seal is not None and not _is_freed(cell):
                 if cell.seal.is_broken(storage):
                     if cell.operation is None:
-                        raise _changed(reader)
+                        raise changed_error(reader and reader.name)
                     storage = cell.held = cell.block = cell.seal = None
             if storage is None and cell.page is None:
                 operation = cell.operation
                 if operation is None:
-                    raise _changed(reader)
+                    raise changed_error(reader and reader.name)
                 if operation.first not in found:
                     found[operation.first] = operation
                     pending += [(source, operation) for source in operation.inputs if source is not None]
@@ -119,16 +120,14 @@ class Rebuilder:
         return is_last_read and is_ours and cell.operation is not None
 
     def _verify(self, operation: Operation, made: list[torch.Tensor]) -> None:
-        same = [None if x is None else Layout.of(x) for x in made] == operation.call.results
-        if operation.checksums is not None:
-            sums = (checksum(tensor.untyped_storage()) for tensor in made)
-            same = all(map(torch.equal, sums, operation.checksums))
-        if not same and (operation.checksums is not None or not _is_data_dependent(operation)):
-            self._calls.unrepeatable.add(operation.call.operator)
-            raise TraceError(
-                f"{label(operation.name)} gave another result when it was rerun, so it depends on more than "
-                "its arguments. Run the step again: this wrapper will now keep that operator's results."
+        is_same = [(x.dtype, x.stride()) for x in made] == operation.strides
+        if is_same and operation.checksums is not None:
+            is_same = all(
+                map(torch.equal, (checksum(x.untyped_storage()) for x in made), operation.checksums)
             )
+        if not is_same:
+            self._calls.unrepeatable.add(operation.call.operator)
+            raise other_result_error(operation.name)
 
     def _adopt(self, cell: Cell, storage: torch.UntypedStorage) -> None:
         ledger = self._ledger
@@ -152,12 +151,6 @@ def _argument(described: Any, storages: Iterator[torch.UntypedStorage | None]) -
     return [_argument(x, storages) for x in described] if type(described) is tuple else described
 
 
-def flat_results(returned: Any) -> Sequence[Any]:
-    if not isinstance(returned, tuple | list):
-        return (returned,)
-    return [leaf for item in returned for leaf in flat_results(item)]
-
-
 def _own(cells: Sequence[Cell | None]) -> Iterator[Cell]:
     return (cell for cell in cells if cell is not None and cell.index != GIVEN)
 
@@ -167,13 +160,15 @@ def _is_freed(cell: Cell | None) -> bool:
     return cell is not None and cell.index == GIVEN and cell.held.nbytes() < cell.size
 
 
-def _is_data_dependent(operation: Operation) -> bool:
-    return torch.Tag.dynamic_output_shape in operation.call.operator.func.tags
-
-
-def _changed(reader: Operation | None) -> TraceError:
-    name = "An operation" if reader is None else label(reader.name)
+def other_result_error(name: Name) -> TraceError:
     return TraceError(
-        f"{name} must be rerun, and a tensor that it read has since been modified by an inplace operation. "
-        "Change it after the backward pass, or change a clone."
+        f"{label(name)} gave another result when it was rerun, so it depends on more than its arguments. "
+        "Run the step again: this wrapper will now keep that operator's results."
+    )
+
+
+def changed_error(reader: Name | None) -> TraceError:
+    return TraceError(
+        f"{'An operation' if reader is None else label(reader)} must be rerun, and a tensor that it read has "
+        "since been modified by an inplace operation. Change it after the backward pass, or change a clone."
     )

@@ -9,17 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from remat_opt.torch.costs import Kernel
-from remat_opt.torch.generators import Seeds
 from remat_opt.torch.tape.calls import Call, Calls
-from remat_opt.torch.tape.cells import GIVEN, Block, Cell, Name, Operation, Saved, is_plain
+from remat_opt.torch.tape.cells import GIVEN, Block, Cell, Name, Operation, Saved
 from remat_opt.torch.tape.changes import checksum
 from remat_opt.torch.tape.members import Layer, Members
-from remat_opt.torch.tape.operators import Operator, operator_of
-from remat_opt.torch.tape.rebuilding import flat_results
+from remat_opt.torch.tape.operators import Operator, chosen, flat_results, operator_of, unseen_by_dynamo
 from remat_opt.torch.tape.tape import Entry, Tape
-from remat_opt.torch.tensors import Layout
+from remat_opt.torch.tensors import Layout, is_plain
 
-_EMPTY = operator_of(torch.ops.aten.empty_strided.default)
 _VALUES = frozenset(
     {int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
@@ -43,7 +40,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, tape: Tape, calls: Calls, members: Members, top: int) -> None:
         super().__init__()
         self._tape, self._calls, self._members, self._top = tape, calls, members, top
-        self._counts: dict[tuple[str, str], int] = {}
+        self.counts: dict[tuple[str, str], int] = {}
         self._unit: str | None = None
         self._roots = len(members.roots)
         # Another rank would wait forever for a collective that a rerun hides.
@@ -52,10 +49,15 @@ class Recorder(TorchDispatchMode):
         self.expected_bytes = 0  # `fixed_ram` at the end of a similar step
         self.margin = 0.0  # for what an unfamiliar step may yet add to `fixed_ram`
         self.may_page = False
-        self.is_paused = False
+        self.is_paused = self.has_gaps = False
         self.saw_other_hooks = False  # such as those of `torch.utils.checkpoint`
         self.examples: dict[Call, list[Cell | None]] = {}  # the weights to measure each new call on
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would wrap every call
+
+    @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = operator_of(func)
         if self.is_paused or operator.touches_no_values:
@@ -63,10 +65,11 @@ class Recorder(TorchDispatchMode):
             if operator.is_undeclared_view and type(result) is torch.Tensor and not types:
                 self._tape.follow(result)
             return result
-        if types and any(kind is not torch.Tensor for kind in types) and hasattr(func, "_schema"):
-            return NotImplemented  # a tensor subclass comes back with operations on its parts
+        if types and operator.defers_to(types):
+            return NotImplemented
         layer = self._members.running(sys._getframe(1), self._top)
         if layer is None:
+            self.has_gaps = True
             return operator.call(*args, **(kwargs or {}))
         return self._record(operator, layer, args, kwargs or {})
 
@@ -97,8 +100,8 @@ class Recorder(TorchDispatchMode):
 
         scratch: Any = ()
         if operator.training_at is not None and args[operator.training_at]:
-            scratch = _chosen(operator.statistics, args, kwargs)  # a rerun must not update them again
-        changed = _chosen(operator.written, args, kwargs) if operator.written else ()
+            scratch = chosen(operator.statistics, args, kwargs)  # a rerun must not update them again
+        changed = chosen(operator.written, args, kwargs) if operator.written else ()
         touched: list[tuple[Block, torch.Tensor]] = []
         inputs: list[Cell | None] = []
         may_rerun = call.kernel is not None and operator not in self._calls.unrepeatable
@@ -110,9 +113,7 @@ class Recorder(TorchDispatchMode):
         for block, _ in touched:
             may_rerun = may_rerun and not block.is_shared
 
-        count = self._counts[layer.path, operator.name] = (
-            self._counts.get((layer.path, operator.name), -1) + 1
-        )
+        count = self.counts[layer.path, operator.name] = self.counts.get((layer.path, operator.name), -1) + 1
         name: Name = (layer.path, operator.name, count)
         if ledger.used() + call.need > self.room - self.margin:
             self._make_room(call)
@@ -122,9 +123,7 @@ class Recorder(TorchDispatchMode):
             may_rerun = may_rerun and not scratch and all(x.operation is not None and x.size for x in written)
         operation = Operation(call, name, described, named, inputs, written) if may_rerun else None
         if operation is not None and (operator.is_random or operator.is_custom):
-            generator = kwargs.get("generator") or next((x for x in args if type(x) is torch.Generator), None)
-            device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-            operation.seeds = Seeds(device, generator, everything=operator.is_custom)
+            operation.seeds = operator.seeds(args, kwargs)
         if not call.is_settled:
             self.examples[call] = [x if x is not None and x.index == GIVEN else None for x in inputs]
 
@@ -139,7 +138,15 @@ class Recorder(TorchDispatchMode):
         if len(ledger.cells) == first:
             tape.add_nothing()
         sources = [x.index for x in (inputs if operation is None else operation.inputs) if x and x.index >= 0]
-        entry = (name, call, tuple(sources), first, len(ledger.cells), operation is not None)
+        entry = (
+            name,
+            call,
+            tuple(sources),
+            first,
+            len(ledger.cells),
+            operation is not None,
+            tuple([x.index for x in written]),
+        )
         tape.append(_new_tuple(Entry, entry), _sequence_number())
         return result
 
@@ -174,20 +181,21 @@ class Recorder(TorchDispatchMode):
                     size += cell.size
         if not call.is_settled or size > call.made:
             call.results, call.made = [Layout.of(x) for _, x in made], max(size, call.made)
+            call.positions, call.is_single = positions, type(result) is torch.Tensor
             call.need = max(call.need, call.made + call.workspace)
         if operation is not None:
             operation.first, operation.returned = first, positions
+            operation.strides = [(x.dtype, x.stride()) for _, x in made]
             if call.operator.is_custom:
                 operation.checksums = [checksum(x.untyped_storage()) for _, x in made]
             elif call.operator.ignores_inputs and made:
-                self._forget_inputs(operation, call.results[0])
+                self._forget_inputs(operation, Layout.of(made[0][1]))
         return made
 
     def _forget_inputs(self, operation: Operation, layout: Layout) -> None:
         """Dropout's mask starts as `empty_like` its input, which a rerun should not have to rebuild."""
         args, kwargs = [tuple(layout.shape), layout.strides], {"dtype": layout.dtype, "device": layout.device}
-        call = self._calls.known.get((_EMPTY, layout)) or self._calls.add((_EMPTY, layout), _EMPTY, None)
-        call.results, call.made = [layout], operation.call.made
+        call = self._calls.blank(operation.call)
         operation.call, operation.args, operation.kwargs, operation.inputs = call, args, kwargs, []
 
 
@@ -203,8 +211,3 @@ def _describe(x: Any, found: _Arguments) -> Any:
         return x
     found.oddities.append(x)
     return type(x).__name__
-
-
-def _chosen(keys: frozenset[int | str], args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    chosen = [x for key, x in (*enumerate(args), *kwargs.items()) if key in keys]
-    return [x for x in flat_results(chosen) if isinstance(x, torch.Tensor) and is_plain(x)]

@@ -65,7 +65,9 @@ class Signature(NamedTuple):
             return None
         cost, ratios = family[best], self._ratios(best)
         seconds = cost.seconds * max(ratios, key=lambda ratio: abs(math.log(ratio)))
-        return cost._replace(seconds=seconds, workspace=math.ceil(cost.workspace * max(1, *ratios, *self._growth(best)) ** 2))
+        return cost._replace(
+            seconds=seconds, workspace=math.ceil(cost.workspace * max(1, *ratios, *self._growth(best)) ** 2)
+        )
 
     def most_bytes(self, family: Mapping[Dimensions, Cost]) -> float:
         """A generous figure for results and workspace together; infinite with nothing to go by."""

@@ -1,7 +1,8 @@
 """One call of the model: its recording, and what autograd asks of it afterwards."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ import torch
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Backward, Predictor
 from remat_opt.torch.tape.calls import Calls
-from remat_opt.torch.tape.cells import Cell, Saved, saved_size
+from remat_opt.torch.tape.cells import GIVEN, Cell, Saved, saved_size
+from remat_opt.torch.tape.directions import Directions
 from remat_opt.torch.tape.follower import Follower
 from remat_opt.torch.tape.members import Members, leaves_of
+from remat_opt.torch.tape.operators import unseen_by_dynamo
 from remat_opt.torch.tape.pricing import Pricer
 from remat_opt.torch.tape.rebuilding import Rebuilder
 from remat_opt.torch.tape.recorder import Recorder
@@ -26,10 +29,14 @@ class Unpacker:
     def __init__(self) -> None:
         self.restore: Any = None
         self.lend: Any = None
+        self.on_first_use: Callable[[], None] | None = None
         self.makes_up = False  # a node is being measured
         self._made_up: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def unpack(self, saved: Saved) -> torch.Tensor:
+        if (notify := self.on_first_use) is not None:
+            self.on_first_use = None
+            notify()
         cell, layout = saved.cell, saved.layout
         if layout is None or (cell is None and not self.makes_up):
             return saved.tensor
@@ -51,26 +58,28 @@ class Step:
     """`start` is autograd's count of nodes when the call began, and `top` the id of the frame that made the call."""
 
     def __init__(self, tape: Tape, calls: Calls, members: Members, start: int, top: int) -> None:
-        self.tape, self.calls, self._start = tape, calls, start
+        self.tape, self.calls, self.start = tape, calls, start
         self.recorder = Recorder(tape, calls, members, top)
         self._unpacker = Unpacker()
         self._rebuilder = Rebuilder(tape.ledger, calls)
-        self.saved_sizes: list[int] = []
+        self.packed: list[tuple[int, int]] = []  # the size and cell of each saved tensor
         self._survivors: list[torch.Tensor] = []
 
-    def begin(self) -> None:
+    def begin(self, *, enters_mode: bool = True) -> None:
         self._unpacker.restore, self._unpacker.lend = self._restore_now, self.tape.lend
-        self.recorder.__enter__()
+        if enters_mode:
+            self.recorder.__enter__()
 
+    @unseen_by_dynamo
     def pack(self, tensor: torch.Tensor) -> Saved:
-        saved = Saved(tensor, self._unpacker)
-        self.saved_sizes.append(saved_size(tensor))
+        saved = Saved(tensor, self._unpacker, len(self.packed))
         self.tape.pack(saved)
+        self.packed.append((saved_size(tensor), GIVEN if saved.cell is None else saved.cell.index))
         return saved
 
-    def adopt(self, saved: Saved) -> None:
+    def adopt(self, saved: Saved, cell: Cell | None = None) -> None:
         saved.owner = self._unpacker
-        self.tape.adopt(saved)
+        self.tape.adopt(saved, cell)
 
     def end(self) -> None:
         self.recorder.__exit__(None, None, None)
@@ -103,11 +112,11 @@ class Step:
         results = [x for x in leaves_of(returned) if isinstance(x, torch.Tensor)]
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
         survivors, self._survivors = [*results, *self._survivors], []
-        return AutogradGraph(self._start, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
+        return AutogradGraph(self.start, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
 
     def key(self, graph: AutogradGraph) -> tuple[Any, ...]:
         """Equal for steps that have the same `Graph`."""
-        tape, start = self.tape, self._start
+        tape, start = self.tape, self.start
         saved = tuple([(x.sequence - start, x.cell.index) for x in self.saved() if x.cell is not None])
         totals = tape.footprint.total, tape.footprint.gradients, tape.copies
         return tuple(tape.entries), tuple(tape.sizes), tuple(tape.ledger.releases), saved, graph.key(), totals
@@ -141,10 +150,19 @@ class Step:
         pairs = zip(self.tape.usage, self.tape.entries, strict=True)
         return max((used + (entry.call.workspace if entry.call else 0) for used, entry in pairs), default=0)
 
-    def hand_over(self, follower: Follower, graph: AutogradGraph) -> None:
+    def follow(self, directions: Directions, capacity: int, graph: AutogradGraph) -> None:
+        self._follower(directions, capacity).attach(graph)
+
+    def follow_late(self, directions: Directions, capacity: int) -> None:
+        """Autograd's graph is out of reach until the backward pass unpacks something."""
+        self._unpacker.on_first_use = partial(self._follower(directions, capacity).attach_late, self.start)
+
+    def _follower(self, directions: Directions, capacity: int) -> Follower:
         self.tape.undo.clear()
+        follower = Follower(self.tape.ledger, self.calls, self.tape.footprint, directions, capacity)
         self._unpacker.restore = follower.restore
-        follower.begin(graph)
+        follower.begin()
+        return follower
 
 
 class _Unplanned:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 
 from remat_opt.torch.tape.calls import Call
-from remat_opt.torch.tape.cells import GIVEN, Block, Cell, Name, Operation, Saved, is_plain
+from remat_opt.torch.tape.cells import GIVEN, Block, Cell, Name, Operation, Saved
 from remat_opt.torch.tape.changes import Seal, can_mark, checksum, is_marked, mark, unmark, version_counter
 from remat_opt.torch.tape.footprint import Footprint
 from remat_opt.torch.tape.ledger import Ledger, use_count
-from remat_opt.torch.tensors import Layout, bytes_of
+from remat_opt.torch.tensors import Layout, bytes_of, is_plain
 
 HELD = 1 << 60  # the release of a cell that outlives the forward pass
 DROP, KEEP, PAGE = range(3)
@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     first: int
     stop: int
     may_rerun: bool
+    written: tuple[int, ...] = ()
 
 
 class Tape:
@@ -157,6 +158,20 @@ class Tape:
         block.tensor = weakref.ref(tensor)
         return self._add_cell(block, storage, operation, fate)
 
+    def recall(
+        self, storage: torch.UntypedStorage | None, size: int, operation: Operation | None, *, is_kept: bool
+    ) -> Cell:
+        """A cell that was made before recording began, and may have gone since."""
+        if storage is not None and id(storage) not in self.ledger.blocks:
+            return self._add_cell(
+                self.ledger.track(storage, storage.device), storage, operation, KEEP if is_kept else DROP
+            )
+        cell = Cell(len(self.sizes), size, operation)
+        self.ledger.cells.append(weakref.ref(cell))
+        self.ledger.releases.append(self.ledger.clock + 1)
+        self.sizes.append(size)
+        return cell
+
     def add_nothing(self) -> None:
         """An operation with no result still needs a number."""
         self.ledger.cells.append(weakref.ref(Cell(len(self.sizes), 0, None)))
@@ -266,8 +281,14 @@ class Tape:
         block.saved.append(self.ledger.saved[-1])
         self._hold_saved(block, storage)
 
-    def adopt(self, saved: Saved) -> None:
-        """A tensor that was saved before recording began. It cannot be rebuilt, but it can be paged."""
+    def adopt(self, saved: Saved, cell: Cell | None) -> None:
+        """A tensor that was saved before recording began. With no cell it cannot be rebuilt, only paged."""
+        if cell is not None:
+            saved.cell = cell
+            self.ledger.saved.append(weakref.ref(saved))
+            if cell.block is not None:
+                cell.block.saved.append(self.ledger.saved[-1])
+            return
         if is_plain(saved.tensor) and not self.footprint.counts(saved.tensor.untyped_storage()):
             first = len(self.sizes)
             if self.add_result(saved.tensor, None, None) is not None:

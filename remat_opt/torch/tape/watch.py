@@ -1,4 +1,4 @@
-"""Running a step that is known to fit with no tape, and starting one if it saves more than it did."""
+"""Running a step that is known to fit as it is, and starting a tape only if it saves more than it did."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -7,30 +7,37 @@ import torch
 
 from remat_opt.torch.tape.cells import Saved, saved_size
 from remat_opt.torch.tape.follower import is_last_pass, warn_of_new_graph
+from remat_opt.torch.tape.operators import unseen_by_dynamo
+from remat_opt.torch.tape.shortcut import Shortcut
 from remat_opt.torch.tape.step import Step
 
 
-class Watch:
-    """`sizes` are those of the tensors that the known step saved, in order. `peak` is beyond `fixed_ram`."""
+class Watch(Shortcut):
+    """`packed` has the size of each tensor that the known step saved, in order, and its cell."""
 
-    def __init__(self, sizes: Sequence[int], new_step: Callable[[], Step], peak: int) -> None:
-        self._sizes, self._new_step, self.peak = sizes, new_step, peak
-        self._saved: list[weakref.ref[Saved]] = []
-        self._step: Step | None = None
-        self._awaits_backward = self._is_spent = False
+    def __init__(
+        self,
+        packed: Sequence[tuple[int, int]],
+        peak: int,
+        new_step: Callable[[], Step],
+        on_departure: Callable[[], None],
+    ) -> None:
+        super().__init__(peak, new_step, on_departure)
+        self._packed = packed
+        self._awaits_backward = False
 
-    @property
-    def is_finished(self) -> bool:
-        return self._is_spent or not any(saved() is not None for saved in self._saved)
+    def begin(self) -> None:
+        pass
 
+    @unseen_by_dynamo
     def pack(self, tensor: torch.Tensor) -> Saved:
         count = len(self._saved)
-        if self._step is None and (count == len(self._sizes) or saved_size(tensor) > self._sizes[count]):
-            self._step = self._adopted()
-            self._step.begin()
-        if self._step is not None:
-            return self._step.pack(tensor)
-        saved = Saved(tensor if tensor.is_leaf else tensor.detach(), self)
+        if self.step is None and (count == len(self._packed) or saved_size(tensor) > self._packed[count][0]):
+            self.step = self._as_step()
+            self.step.begin()
+        if self.step is not None:
+            return self.step.pack(tensor)
+        saved = Saved(tensor if tensor.is_leaf else tensor.detach(), self, count)
         self._saved.append(weakref.ref(saved))
         return saved
 
@@ -41,18 +48,16 @@ class Watch:
             warn_of_new_graph()
         return saved.tensor
 
-    def end(self) -> Step | None:
-        """The step, if it had to be recorded after all."""
-        step, self._step, self._awaits_backward = self._step, None, True
-        if step is not None:
-            step.end()
-        return step
+    def _finish_forward(self) -> None:
+        self._awaits_backward = True
+        if self.step is not None:
+            self.step.end()
 
     def hand_over(self) -> None:
-        """After its forward pass, let its saved tensors be counted and paged."""
-        self._adopted().close()
+        self._as_step().close()
 
-    def _adopted(self) -> Step:
+    def _as_step(self) -> Step:
+        self._on_departure()
         step = self._new_step()
         for reference in self._saved:
             if (saved := reference()) is not None:

@@ -1,0 +1,100 @@
+"""From a recorded forward pass to the plan that its backward pass follows."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from remat_opt.errors import NoPlanError
+from remat_opt.frontend import Planner
+from remat_opt.result import Result
+from remat_opt.torch.planning import warn
+from remat_opt.torch.settings import Settings
+from remat_opt.torch.tape.autograd_graph import AutogradGraph
+from remat_opt.torch.tape.directions import Directions, directions_for
+from remat_opt.torch.tape.limits import Limits
+from remat_opt.torch.tape.lowering import Lowered, lower
+from remat_opt.torch.tape.memo import KnownStep, Memo
+from remat_opt.torch.tape.plans import Plans
+from remat_opt.torch.tape.start import Start
+from remat_opt.torch.tape.step import Step
+from remat_opt.units import format_bytes
+
+
+class StepPlanner:
+    def __init__(self, planner: Planner, settings: Settings) -> None:
+        self._planner, self._settings = planner, settings
+        self.limits, self.plans, self.memo = Limits(planner), Plans(planner), Memo()
+
+    def plan(self, start: Start, step: Step, returned: Any, guide: KnownStep | None) -> KnownStep:
+        """`guide` is the step whose plan the forward pass followed."""
+        graph = step.autograd_graph(returned, loss_only=self._settings.loss_only)
+        key = step.key(graph), start.budget
+        known = self.memo.by_tape(key)
+        if known is None or step.has_seen(known.lowered.backward):
+            known = self._plan_anew(start, step, self._lower(start, step, graph), guide)
+        if start.budget is None and step.forward_peak() > known.capacity:
+            budget = self.limits.relative(known.lowered.graph, step.forward_peak())
+            if isinstance(budget, int) and budget != known.plan.budget:
+                known = self._plan_anew(start, step, known.lowered, known)
+        self.memo.add(start.look, key, known)
+        step.tape.ledger.peak = (known.plan.peak_ram or 0) - known.lowered.graph.fixed_ram
+        _hand_over(start, step, graph, known.directions, known.capacity)
+        return known
+
+    def plan_once(
+        self, start: Start, step: Step, returned: Any, guide: KnownStep, capacity: int
+    ) -> KnownStep:
+        """Part of this step ran with no tape and cannot be rerun. If no plan fits, it evicts as it goes."""
+        graph = step.autograd_graph(returned, loss_only=self._settings.loss_only)
+        lowered = self._lower(start, step, graph)
+        budget = lowered.graph.fixed_ram + capacity if start.budget is None else start.budget
+        try:
+            guide = self._known(
+                start, step, lowered, self.plans.choose_quickly(lowered.graph, budget, start.device)
+            )
+            directions = guide.directions
+        except NoPlanError:
+            directions = directions_for(lowered, {})
+        _hand_over(start, step, graph, directions, budget - lowered.graph.fixed_ram)
+        return guide
+
+    def improve(self, start: Start, known: KnownStep) -> None:
+        """For the steps to come; the present one has its plan."""
+        better = self.plans.improve(known.lowered.graph, known.plan, start.device)
+        if better is not None:
+            self.memo.replace(known, replace(known, plan=better))
+
+    def _lower(self, start: Start, step: Step, graph: AutogradGraph) -> Lowered:
+        capacity = -math.inf if start.budget is None else start.budget - start.footprint.total
+        # A relative budget grows by the gradients that are kept, so they do not change its plan.
+        adds = start.budget is not None and self._planner.saved is None
+        backward = step.predict(graph, capacity, adds_to_existing=adds)
+        return lower(step.tape, backward, start.name, step.start, pages=self._planner.pages)
+
+    def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: KnownStep | None) -> KnownStep:
+        graph = lowered.graph
+        budget = self.limits.relative(graph, step.forward_peak()) if start.budget is None else start.budget
+        plan = self.plans.choose(graph, budget, start.device, None if guide is None else guide.plan)
+        return self._known(start, step, lowered, plan)
+
+    def _known(self, start: Start, step: Step, lowered: Lowered, plan: Result) -> KnownStep:
+        is_predicted = not step.recorder.saw_other_hooks and not any(
+            x.unknown for x in lowered.backward.points
+        )
+        is_whole = not step.recorder.has_gaps and not step.tape.copies
+        found = lowered.graph.fixed_ram - start.initial_bytes
+        return KnownStep(lowered, plan, step.packed, found, is_predicted, is_whole)
+
+
+def _hand_over(start: Start, step: Step, graph: AutogradGraph, directions: Directions, capacity: int) -> None:
+    capacity += step.tape.copies  # the ledger counts them itself
+    if (excess := step.forward_peak() - capacity) > 0:
+        warn(
+            f"The forward pass of {start.name} went {format_bytes(excess)} over its budget. Raise the budget."
+        )
+    if step.recorder.saw_other_hooks:
+        warn(
+            f"{start.name} uses checkpointing or saved-tensor hooks of its own, and the budget does not "
+            "cover what they hold. Switch them off."
+        )
+    step.follow(directions, capacity, graph)
