@@ -5,7 +5,7 @@ So a cell goes as soon as no gradient can need it.
 """
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -145,9 +145,9 @@ class Saved:
 
     rebuilt: torch.Tensor  # set by a routine, just before it is unpacked
 
-    def __init__(self, tensor: torch.Tensor, owner: Any, ordinal: int) -> None:
+    def __init__(self, tensor: torch.Tensor, owner: Any, ordinal: int, sequence: int) -> None:
         self.tensor, self.version = tensor, tensor._version
-        self.sequence: int = torch.autograd._get_sequence_nr() - 1  # of the node that saves it
+        self.sequence = sequence  # of the node that saves it
         self.cell: Cell | None = None
         self.layout: Layout | None = None
         self.ordinal = ordinal  # how many were saved before it
@@ -163,6 +163,19 @@ class Saved:
                 f"version {self.version} instead."
             )
         return self.owner.unpack(self)
+
+
+class Packed(NamedTuple):
+    """What a later step may expect of a saved tensor. `node` is counted from the start of the step."""
+
+    size: int
+    cell: int
+    node: int
+    is_latest: bool  # the last operation made it, so it may be the result of the node that saves it
+
+
+def saving_node() -> int:
+    return int(torch.autograd._get_sequence_nr()) - 1
 
 
 def saved_size(tensor: torch.Tensor) -> int:

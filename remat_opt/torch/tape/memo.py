@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remat_opt.result import Result
+from remat_opt.torch.tape.cells import Packed
 from remat_opt.torch.tape.directions import Directions, directions_for
 from remat_opt.torch.tape.fitting import reruns_in
 from remat_opt.torch.tape.lowering import Lowered
@@ -49,7 +50,7 @@ class Look(NamedTuple):
 class KnownStep:
     lowered: Lowered
     plan: Result
-    packed: list[tuple[int, int]]  # the size and cell of every tensor that autograd saved, in order
+    packed: list[Packed]  # every tensor that autograd saved, in order
     found_bytes: int  # the part of `fixed_ram` that was only found while it ran
     is_predicted: bool  # nothing in its backward pass is a guess
     is_whole: bool  # every operation is on the tape, and none overwrites what a rerun would read

@@ -55,7 +55,7 @@ class Notes:
     def rerun(self, number: int, line: Line, makes: list[int], spent: list[int]) -> None:
         operator, described, named, has_grad_mode, seeds, strides = self.notes[number]
         held, entry = self.held, line.entry
-        originals = [held[cell] for cell in entry.written]
+        originals = [held[cell] for cell in entry.written] if entry.written else ()
         for cell in entry.written:
             if cell not in spent:
                 held[cell] = held[cell].new_empty(0).set_(held[cell].untyped_storage().clone())

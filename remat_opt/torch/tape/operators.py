@@ -1,6 +1,5 @@
 """What the tape needs to know of an operator, read once from its schema."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -82,7 +81,11 @@ class Operator:
         return Seeds(device, generator, everything=self.is_custom)
 
 
-operator_of = functools.cache(Operator)
+KNOWN: dict[int, Operator] = {}  # by id, since hashing an operator runs Python code
+
+
+def operator_of(func: Any) -> Operator:
+    return KNOWN.get(id(func)) or KNOWN.setdefault(id(func), Operator(func))
 
 
 def chosen(keys: frozenset[int | str], args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

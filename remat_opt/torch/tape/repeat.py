@@ -11,11 +11,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from remat_opt.torch.devices import block_bytes
-from remat_opt.torch.tape.cells import Saved
+from remat_opt.torch.tape.cells import Saved, owned, saving_node
 from remat_opt.torch.tape.changes import Seal, version_counter
 from remat_opt.torch.tape.follower import is_last_pass
+from remat_opt.torch.tape.ledger import use_count
 from remat_opt.torch.tape.notes import EMPTY, GIVEN, SCRATCH, Note, Notes
-from remat_opt.torch.tape.operators import chosen, flat_results, operator_of, unseen_by_dynamo
+from remat_opt.torch.tape.operators import KNOWN, chosen, flat_results, operator_of, unseen_by_dynamo
 from remat_opt.torch.tape.recall import recall
 from remat_opt.torch.tape.routine import Line, Routine
 from remat_opt.torch.tape.shortcut import Shortcut
@@ -23,6 +24,9 @@ from remat_opt.torch.tape.step import Step
 from remat_opt.torch.tensors import Layout, is_plain
 
 _Tensor = torch.Tensor
+_HAS_TENSORS = (torch.Tensor, list)
+_new_tuple = tuple.__new__
+_UNCHANGED = torch.empty(0, device="cpu")  # its version stays as it is
 
 
 class _Departure(Exception):
@@ -42,7 +46,7 @@ class _Mode(TorchDispatchMode):
 
     @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, repeat = operator_of(func), self.repeat
+        operator, repeat = KNOWN.get(id(func)) or operator_of(func), self.repeat
         if repeat.step is None:
             if operator.touches_no_values:
                 return operator.call(*args, **kwargs)
@@ -74,13 +78,15 @@ class Repeat(Shortcut):
         super().__init__(routine.peak, new_step, on_departure)
         self._routine, self._capacity, self._device = routine, capacity, device
         self._notes = Notes(len(routine.lowered.sizes))
+        self._is_padded = device.type == "cuda"
         self._live = 0
         self._dead: list[weakref.ref[torch.UntypedStorage]] = []
+        self._on_free = self._dead.append
         self._sizes: dict[int, int] = {}  # by the id of a reference
         self._witnesses: dict[int, weakref.ref[torch.Tensor]] = {}
         self._mode: _Mode | None = None
-        self._stop = -1
-        self._waiting: dict[int, list[weakref.ref[Saved]]] = {}  # by stop
+        self._start, self._stop = saving_node() + 1, -1
+        self._waiting: dict[int, list[tuple[weakref.ref[Saved], int]]] = {}  # with their cells, by stop
 
     def begin(self) -> None:
         self._mode = _Mode(self)
@@ -128,12 +134,12 @@ class Repeat(Shortcut):
         cells: list[int] = []
         if operator.ignores_inputs:
             return Note(EMPTY, [], {}, False, None, [])
-        described = [self._use(x, cells, scratch) if isinstance(x, _Tensor | list) else x for x in args]
+        described = [self._use(x, cells, scratch) if isinstance(x, _HAS_TENSORS) else x for x in args]
         named = {name: self._use(x, cells, scratch) for name, x in kwargs.items()} if kwargs else kwargs
         if tuple(cells) != line.entry.inputs:
             raise _Departure
         seeds = operator.seeds(args, kwargs) if operator.is_random else None
-        return Note(operator, described, named, torch.is_grad_enabled(), seeds, [])
+        return _new_tuple(Note, (operator, described, named, torch.is_grad_enabled(), seeds, []))
 
     def _use(self, x: Any, cells: list[int], scratch: Any) -> Any:
         if not isinstance(x, _Tensor):
@@ -159,7 +165,7 @@ class Repeat(Shortcut):
         for new, old in enumerate(line.entry.written, line.entry.first):
             reference = notes.storages[new] = notes.storages[old]
             assert reference is not None
-            storage, notes.storages[old] = reference(), None
+            storage, notes.storages[old] = owned(reference()), None
             notes.cells[id(storage)], notes.successors[old], notes.sizes[new] = new, new, notes.sizes[old]
             if new in self._routine.kept:
                 notes.held[new] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -179,14 +185,13 @@ class Repeat(Shortcut):
                 continue
             storage = tensor.untyped_storage()
             size = storage.nbytes() if most else 0
-            if self._device.type == "cuda":
+            if self._is_padded:
                 size = block_bytes(size, self._device)
             is_within = is_within and size <= most
-            notes.storages[cell], notes.cells[id(storage)], notes.sizes[cell] = (
-                self._track(storage, size),
-                cell,
-                size,
-            )
+            reference = notes.storages[cell] = weakref.ref(storage, self._on_free)
+            notes.cells[id(storage)] = cell
+            notes.sizes[cell] = self._sizes[id(reference)] = size
+            self._live += size
             if is_kept:
                 notes.held[cell] = tensor.detach()
             if note is not None:
@@ -200,40 +205,45 @@ class Repeat(Shortcut):
         return is_within
 
     def _track(self, storage: torch.UntypedStorage, size: int) -> "weakref.ref[torch.UntypedStorage]":
-        reference = weakref.ref(storage, self._dead.append)
+        reference = weakref.ref(storage, self._on_free)
         self._sizes[id(reference)] = size
         self._live += size
         return reference
 
     @unseen_by_dynamo
     def pack(self, tensor: torch.Tensor) -> Saved:
-        packs, count = self._routine.packs, len(self._saved)
-        if self.step is None:
-            try:
-                if count == len(packs) or tensor.numel() * tensor.element_size() > packs[count].size:
-                    raise _Departure
-                _, cell, last_cell, stop = packs[count]
-                if cell >= 0 and self._cell_of(tensor) != cell:
-                    raise _Departure
-            except _Departure:
-                self.depart()
         if self.step is not None:
             return self.step.pack(tensor)
-        with torch._C._DisableTorchDispatch():
-            if cell < 0:
-                saved = Saved(tensor if tensor.is_leaf else tensor.detach(), self, count)
-            else:
-                saved = Saved(version_counter(tensor), self, count)
-                saved.layout = Layout.of(tensor)
+        packs, count = self._routine.packs, len(self._saved)
+        try:
+            size, cell, last_cell, stop, node, may_be_result, may_change = packs[count]
+            if tensor.numel() * tensor.element_size() > size or (cell >= 0 and self._cell_of(tensor) != cell):
+                raise _Departure
+        except (_Departure, IndexError):
+            return self.depart().pack(tensor)
+        if cell >= 0 and not may_change:
+            stand_in = _UNCHANGED
+        elif cell < 0 and (
+            not may_be_result or tensor.is_leaf or tensor._base is not None and tensor._base.is_leaf
+        ):
+            stand_in = tensor
+        else:
+            with torch._C._DisableTorchDispatch():
+                stand_in = tensor.detach() if cell < 0 else version_counter(tensor)
+        saved = Saved(stand_in, self, count, self._start + node)
         self._saved.append(weakref.ref(saved))
-        if last_cell >= 0:
-            self._waiting.setdefault(stop, []).append(self._saved[-1])
+        if cell >= 0:
+            saved.layout = _new_tuple(
+                Layout, (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device)
+            )
+            self._waiting.setdefault(stop, []).append((self._saved[-1], last_cell))
         return saved
 
-    def depart(self) -> None:
+    def depart(self) -> Step:
         """In the forward pass. The mode stays, and passes each operation on to the step."""
         self.step = self._as_step()
         self.step.begin(enters_mode=False)
+        return self.step
 
     def _finish_forward(self) -> None:
         mode, self._mode = self._mode, None
@@ -244,18 +254,16 @@ class Repeat(Shortcut):
             return
         notes, routine = self._notes, self._routine
         live = self._live - sum(self._sizes[id(reference)] for reference in self._dead)
-        if (notes.position, len(self._saved)) != (
-            len(routine.lines),
-            len(routine.packs),
-        ) or live > routine.bytes_at_end:
+        if (
+            (notes.position, len(self._saved)) != (len(routine.lines), len(routine.packs))
+            or live > routine.bytes_at_end
+            or not all(_is_ours_alone(notes.held[cell]) for cell in routine.private)
+        ):
             self.step = self._as_step()
             self.step.close()
             return
-        for cell in routine.kept:
-            held = notes.held[cell]
-            if cell in routine.survivors:
-                witness = self._witnesses[cell]()
-                notes.seals[cell] = Seal(held.untyped_storage(), witness)
+        for cell in routine.survivors & routine.kept:
+            notes.seals[cell] = Seal(notes.held[cell].untyped_storage(), owned(self._witnesses[cell]()))
         for seal in (*notes.given.values(), *notes.seals.values()):
             seal.let_go()
 
@@ -285,10 +293,10 @@ class Repeat(Shortcut):
             with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
                 for number, makes, spent in reruns:
                     notes.rerun(number, self._routine.lines[number], makes, spent)
-        for reference in self._waiting.pop(position, ()):
+        for reference, cell in self._waiting.pop(position, ()):
             if (saved := reference()) is not None:
-                layout = saved.layout
-                saved.rebuilt = notes.view(self._routine.packs[saved.ordinal].last_cell, *layout[:4])
+                assert saved.layout is not None
+                saved.rebuilt = notes.view(cell, *saved.layout[:4])
         for cell in frees:
             notes.held[cell] = None
         return True
@@ -309,3 +317,8 @@ class Repeat(Shortcut):
             if (cell := step.tape.ledger.cells[index]()) is not None:
                 cell.seal = seal
         step.follow_late(self._routine.directions, self._capacity)
+
+
+def _is_ours_alone(tensor: torch.Tensor | None) -> bool:
+    storage = None if tensor is None else tensor.untyped_storage()
+    return storage is None or use_count(storage._cdata) <= 2  # the tensor, and the storage's Python object

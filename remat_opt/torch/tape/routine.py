@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from remat_opt.result import Result
 from remat_opt.schedule import Step
-from remat_opt.torch.tape.cells import label
+from remat_opt.torch.tape.cells import Packed, label
 from remat_opt.torch.tape.directions import Directions, Reruns, directions_for
 from remat_opt.torch.tape.fitting import follow, reruns_in
 from remat_opt.torch.tape.lowering import Lowered
@@ -31,6 +31,9 @@ class Pack(NamedTuple):
     cell: int
     last_cell: int  # after any later operations in place
     stop: int
+    node: int
+    may_be_result: bool
+    may_change: bool  # an operation in place, or the caller, can reach it
 
 
 class Stop(NamedTuple):
@@ -45,14 +48,15 @@ class Routine:
     stops: list[Stop]
     kept: set[int]  # the cells that must be at hand for reruns, or that a rerun would otherwise make
     survivors: set[int]  # those of them that the caller holds
+    private: set[int]  # those that nothing else holds
     bytes_at_end: int  # of the forward pass
     peak: int  # beyond `fixed_ram`
     lowered: Lowered
     directions: Directions
 
 
-def routine_for(lowered: Lowered, plan: Result, packed: Sequence[tuple[int, int]]) -> Routine | None:
-    """`packed` has the size and cell of each saved tensor. None where the step needs the whole tape."""
+def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Routine | None:
+    """None where the step needs the whole tape."""
     assert plan.schedule is not None
     assert plan.budget is not None
     backward, entries = lowered.backward, lowered.entries
@@ -76,10 +80,12 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[tuple[int, int]
     read = {cell for line in rerun for cell in entries[line].inputs}
     kept = {cell for cell in directions.kept if cell in read or line_of[cell] in rerun}
     packs = []
-    for ordinal, (size, cell) in enumerate(packed):
+    for ordinal, (size, cell, node, is_latest) in enumerate(packed):
         last = last_cells.get(ordinal, -1)
         is_rerun = last >= 0 and line_of[last] in rerun
-        packs.append(Pack(size, cell if is_rerun else -1, last if is_rerun else -1, stop_of.get(ordinal, -1)))
+        ends = (cell, last) if is_rerun else (-1, -1)
+        may_change = last != cell or cell in lowered.outputs
+        packs.append(Pack(size, *ends, stop_of.get(ordinal, -1), node, is_latest or cell < 0, may_change))
     lines = []
     for line, entry in enumerate(entries):
         call = entry.call
@@ -95,9 +101,12 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[tuple[int, int]
         writes = bool(call.operator.written or call.operator.statistics)
         need = call.workspace + sum(size for _, _, size, _ in results)
         lines.append(Line(call.operator.func, need, line in rerun, writes, results, entry))
+    private = kept - lowered.outputs - {cell for cell in last_cells.values() if line_of[cell] not in rerun}
     at_end = sum(lowered.sizes[cell] for cell in directions.kept | lowered.outputs)
     peak = judged.peak_ram - lowered.graph.fixed_ram
-    return Routine(lines, packs, stops, kept, read & lowered.outputs, at_end, peak, lowered, directions)
+    return Routine(
+        lines, packs, stops, kept, read & lowered.outputs, private, at_end, peak, lowered, directions
+    )
 
 
 def _at_unpacking(lowered: Lowered, reruns: Reruns) -> Reruns:

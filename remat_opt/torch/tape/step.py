@@ -10,7 +10,7 @@ import torch
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Backward, Predictor
 from remat_opt.torch.tape.calls import Calls
-from remat_opt.torch.tape.cells import GIVEN, Cell, Saved, saved_size
+from remat_opt.torch.tape.cells import GIVEN, Cell, Packed, Saved, saved_size, saving_node
 from remat_opt.torch.tape.directions import Directions
 from remat_opt.torch.tape.follower import Follower
 from remat_opt.torch.tape.members import Members, leaves_of
@@ -62,7 +62,7 @@ class Step:
         self.recorder = Recorder(tape, calls, members, top)
         self._unpacker = Unpacker()
         self._rebuilder = Rebuilder(tape.ledger, calls)
-        self.packed: list[tuple[int, int]] = []  # the size and cell of each saved tensor
+        self.packed: list[Packed] = []
         self._survivors: list[torch.Tensor] = []
 
     def begin(self, *, enters_mode: bool = True) -> None:
@@ -72,9 +72,11 @@ class Step:
 
     @unseen_by_dynamo
     def pack(self, tensor: torch.Tensor) -> Saved:
-        saved = Saved(tensor, self._unpacker, len(self.packed))
+        saved = Saved(tensor, self._unpacker, len(self.packed), saving_node())
         self.tape.pack(saved)
-        self.packed.append((saved_size(tensor), GIVEN if saved.cell is None else saved.cell.index))
+        cell = GIVEN if saved.cell is None else saved.cell.index
+        is_latest = cell >= self.tape.entries[-1].first if self.tape.entries else False
+        self.packed.append(Packed(saved_size(tensor), cell, saved.sequence - self.start, is_latest))
         return saved
 
     def adopt(self, saved: Saved, cell: Cell | None = None) -> None:

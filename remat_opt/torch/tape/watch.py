@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from remat_opt.torch.tape.cells import Saved, saved_size
+from remat_opt.torch.tape.cells import Packed, Saved, saved_size, saving_node
 from remat_opt.torch.tape.follower import is_last_pass, warn_of_new_graph
 from remat_opt.torch.tape.operators import unseen_by_dynamo
 from remat_opt.torch.tape.shortcut import Shortcut
@@ -13,11 +13,11 @@ from remat_opt.torch.tape.step import Step
 
 
 class Watch(Shortcut):
-    """`packed` has the size of each tensor that the known step saved, in order, and its cell."""
+    """`packed` has each tensor that the known step saved, in order."""
 
     def __init__(
         self,
-        packed: Sequence[tuple[int, int]],
+        packed: Sequence[Packed],
         peak: int,
         new_step: Callable[[], Step],
         on_departure: Callable[[], None],
@@ -32,12 +32,14 @@ class Watch(Shortcut):
     @unseen_by_dynamo
     def pack(self, tensor: torch.Tensor) -> Saved:
         count = len(self._saved)
-        if self.step is None and (count == len(self._packed) or saved_size(tensor) > self._packed[count][0]):
+        if self.step is None and (
+            count == len(self._packed) or saved_size(tensor) > self._packed[count].size
+        ):
             self.step = self._as_step()
             self.step.begin()
         if self.step is not None:
             return self.step.pack(tensor)
-        saved = Saved(tensor if tensor.is_leaf else tensor.detach(), self, count)
+        saved = Saved(tensor if tensor.is_leaf else tensor.detach(), self, count, saving_node())
         self._saved.append(weakref.ref(saved))
         return saved
 
