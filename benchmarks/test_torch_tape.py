@@ -21,7 +21,10 @@ llama = partial(torch_models.llama, 6, hidden_size=128, intermediate_size=384, v
 SUBJECTS = {
     "gpt2": (partial(torch_models.gpt2, 6, 128, 4, 512, batch=8, length=256, dropout=0.0), "GPT2Block"),
     "llama": (partial(llama, batch=8, length=256), "LlamaDecoderLayer"),
-    "resnet": (partial(torch_models.resnet, (3, 4, 6, 3), (64, 128, 256, 512), 32, 128), "ResNetBottleNeckLayer"),
+    "resnet": (
+        partial(torch_models.resnet, (3, 4, 6, 3), (64, 128, 256, 512), 32, 128),
+        "ResNetBottleNeckLayer",
+    ),
     "unet": (partial(torch_models.unet, 16, 128), None),
 }
 
@@ -86,7 +89,9 @@ def test_random_lengths(kind, once, report):
             step(wrapped, {name: tokens[:, :length].contiguous() for name, tokens in longest.items()})
 
     first, later = once(lambda: (seconds_of(train), seconds_of(train)))
-    report(f"200 random lengths, budget in {kind}: {first:.1f} s, then {later:.1f} s: {first / later:.2f} times")
+    report(
+        f"200 lengths, budget in {kind}: {first:.1f} s, then {later:.1f} s: {first / later:.2f} times"
+    )
     assert wrapped.plan.peak_ram <= wrapped.plan.budget
 
 
@@ -97,4 +102,6 @@ def test_architecture(name, report):
     started = time.perf_counter()
     peaks, plan = check_against_eager(name)
     shares = ", ".join(f"{peak:.3f}" for peak in peaks)
-    report(f"{name}: peaks of {shares} of the budget, {plan.overhead:+.1%}, {time.perf_counter() - started:.0f} s")
+    report(
+        f"{name}: peaks of {shares} of the budget, {plan.overhead:+.1%}, {time.perf_counter() - started:.0f} s"
+    )

@@ -32,3 +32,11 @@ def cli(capsys):
         return exit_info.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def seeded_torch():
+    import torch
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)

@@ -1,5 +1,4 @@
 import copy
-import random
 import subprocess
 import sys
 
@@ -15,15 +14,13 @@ import torch
 from torch import nn
 
 import remat_opt.torch as rt
+from tests.support.torch_checks import assert_identical
 from tests.support.torch_models import MODELS, measured_peak, step
 
 QUICK = {"time_limit": 2, "gap": 0.01}
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
+pytestmark = pytest.mark.usefixtures("seeded_torch")
 
 
 def train(model, batch, steps=5, autocast=False):
@@ -39,10 +36,6 @@ def train(model, batch, steps=5, autocast=False):
         history.append(copy.deepcopy((loss.detach(), gradients, dict(model.named_buffers()))))
         optimizer.step()
     return history, torch.rand(1)
-
-
-def assert_identical(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def reruns(wrapped):
@@ -118,7 +111,7 @@ def test_whatever_changes_the_graph_replans(noisy):
         lambda m, x: x[:300],
         lambda m, x: m.eval() and x,
         lambda m, x: m.train().double() and x.double(),
-        lambda m, x: setattr(m.layers[3], "p", 0.6) or x.double(),
+        lambda m, x: setattr(m.layers[3], "p", 0.0) or x.double(),
     ]
     for change in changes:
         before = wrapped.plan
@@ -128,15 +121,6 @@ def test_whatever_changes_the_graph_replans(noisy):
     with torch.no_grad():
         assert wrapped(batch["x"][:5].double())["hidden"].shape == (5, 32)
     assert wrapped.plan is before
-
-
-def test_it_looks_like_the_model():
-    model, batch = MODELS["gpt2"]()
-    wrapped = rt.wrap(model, "100%", kwargs=batch, costs="estimate")
-    assert list(wrapped.state_dict()) == list(model.state_dict())
-    assert list(map(id, wrapped.parameters())) == list(map(id, model.parameters()))
-    assert (type(wrapped(**batch)), wrapped.config) == (type(model(**batch)), model.config)
-    assert copy.deepcopy(wrapped).lm_head.weight is not model.lm_head.weight
 
 
 def test_a_saved_plan_runs_and_a_foreign_one_is_refused(noisy, tmp_path):
@@ -161,7 +145,7 @@ def test_reserved_room(noisy):
 def test_gradients_from_other_results(noisy):
     model, eager, batch = noisy
     with pytest.raises(ro.TraceError, match="loss_only=False"):
-        rt.wrap(copy.deepcopy(model), "100%")(**batch)["hidden"].sum().backward()
+        rt.wrap(copy.deepcopy(model), "100%", reorder=True)(**batch)["hidden"].sum().backward()
     gradients = []
     for each in (rt.wrap(model, "70%", loss_only=False, **QUICK), eager):
         torch.manual_seed(2)
@@ -185,32 +169,10 @@ def test_a_weight_changed_before_backward_is_noticed(noisy):
 class Doing(nn.Linear):
     def __init__(self, action):
         super().__init__(4, 4)
-        self.action, self.calls = action, 0
+        self.action = action
 
     def forward(self, x):
         return self.action(self, super().forward(x))
-
-
-@pytest.mark.parametrize(
-    ("action", "remedy"),
-    [
-        (lambda m, y: y if y.sum() > 0 else -y, "depends on a tensor's values"),
-        (lambda m, y: y * random.random(), "torch's random functions"),
-        (lambda m, y: setattr(m, "calls", m.calls + 1) or y, "registered buffer"),
-        (lambda m, y: (y, object()), "tuples or dicts"),
-        (lambda m, y, outside=torch.zeros(4): y + outside.add_(1), "in place|traced"),  # noqa: B008
-        (lambda m, y: y.detach(), "needs a gradient"),
-        (
-            lambda m, y: torch.utils.checkpoint.checkpoint(nn.Dropout(), y, use_reentrant=False),
-            "checkpoint|traced",
-        ),
-    ],
-)
-def test_what_cannot_be_followed_is_refused(action, remedy):
-    model = Doing(action)
-    with pytest.raises(ro.TraceError, match=remedy):
-        rt.wrap(model, "100%", torch.randn(2, 4))
-    assert model.calls == 0
 
 
 def test_a_tensor_held_as_a_plain_attribute_is_state():

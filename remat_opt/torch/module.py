@@ -106,7 +106,7 @@ class PlannedModule(torch.nn.Module):
         own = _own(self)
         if own is None:
             return copy.deepcopy(_unplanned(self), memo)
-        twin = memo[id(self)] = object.__new__(_planned_class(type(own.model)))
+        twin = memo[id(self)] = object.__new__(_planned_class(own.model.__class__))
         _bind(twin, copy.deepcopy(own.model, memo), copy.copy(own.runner))
         _set_overrides(twin, copy.deepcopy(own.overrides, memo))
         return twin
@@ -116,7 +116,7 @@ class PlannedModule(torch.nn.Module):
 
 
 def wrapper_of(model: torch.nn.Module, runner: Runner) -> PlannedModule:
-    wrapper = object.__new__(_planned_class(type(model)))
+    wrapper = object.__new__(_planned_class(model.__class__))
     _bind(wrapper, model, runner)
     return wrapper
 
@@ -147,7 +147,7 @@ def _enter(module: torch.nn.Module, name: str, args: tuple[Any, ...], kwargs: di
 
 
 @functools.lru_cache(maxsize=256)
-def _planned_class(base: type) -> Any:
+def _planned_class(base: Any) -> Any:
     """Libraries read a model's class name, module and signatures, so the subclass keeps them."""
     if issubclass(base, PlannedModule):
         return base
@@ -165,7 +165,7 @@ def _planned_class(base: type) -> Any:
     members |= {name: getattr(base, name) for name in ("plan", "graph") if hasattr(base, name)}
     members |= {name: entry(name) for name in _ENTRIES if name in dir(base)}
     bases = (PlannedModule,) if base is torch.nn.Module else (PlannedModule, base)
-    return type(base)(base.__name__, bases, members)
+    return base.__class__(base.__name__, bases, members)
 
 
 def _model_class(module: torch.nn.Module) -> Any:

@@ -40,7 +40,7 @@ def showing(text: str) -> Iterator[None]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TextColumn("remat-opt: {task.description}", markup=False), TimeElapsedColumn()
-    streams = {"redirect_stdout": False, "redirect_stderr": False}
+    streams: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}
     with Progress(*columns, console=Console(stderr=True), transient=True, **streams) as progress:
         progress.add_task(text, total=None)
         yield

@@ -1,7 +1,6 @@
 """Choosing the executor for each call."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from remat_opt.errors import BudgetWarning, NoPlanError, OptionError, RematError, TraceError
+from remat_opt.errors import NoPlanError, OptionError, RematError, TraceError
 from remat_opt.frontend import Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
-from remat_opt.torch.planning import logger
+from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape import BudgetNotMet, TapeExecutor, is_tape_plan
 from remat_opt.torch.traced import TracedExecutor, is_recording
@@ -26,7 +25,7 @@ _running = threading.local()  # a wrapped call inside another comes under the ou
 
 
 class Runner:
-    """The tape, unless the options need a trace or only a trace meets the budget. `model` is None for a function."""
+    """The tape, unless the options need a trace or only a trace fits. `model` is None for a function."""
 
     def __init__(self, planner: Planner, settings: Settings) -> None:
         self._planner, self._settings = planner, settings
@@ -85,18 +84,16 @@ class Runner:
             self._turn_to_trace(model, forward, (args, kwargs), failure)
             budget = self._traced.plan and self._traced.plan.budget
             if budget and failure.forward_peak > budget:
-                warnings.warn(
-                    f"The first forward pass went {format_bytes(failure.forward_peak - budget)} over the budget, "
-                    "before it was known that only a trace can meet it. Later ones keep to it.",
-                    BudgetWarning,
-                    stacklevel=1,
+                warn(
+                    f"The first forward pass went {format_bytes(failure.forward_peak - budget)} over the "
+                    "budget, which only a trace can meet. Give wrap an example, to trace before it."
                 )
             return self._traced.run(model, forward, args, kwargs)
 
     def _is_traced(self, model: torch.nn.Module | None) -> bool:
         if model is None and self.needs_trace:
             raise OptionError(
-                "Reordering, and a plan made for a traced graph, need a module. Put the function in one's forward."
+                "Reordering, and a traced graph's plan, need a module. Put the function in one's forward."
             )
         parameter = None if model is None else next(model.parameters(), None)
         has_no_values = parameter is not None and (parameter.is_meta or isinstance(parameter, FakeTensor))

@@ -1,4 +1,4 @@
-"""Tiny models with otherwise default configs, each as (model, keyword arguments), and a check against eager."""
+"""Tiny models with otherwise default configs, as (model, keyword arguments), and a check against eager."""
 
 import copy
 import importlib
@@ -126,7 +126,19 @@ def fused_lstm():
     return nn.LSTM(16, 32, num_layers=8), {"input": torch.randn(12, 64, 16)}
 
 
-_DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3", "gpt2", "gptj", "gpt_neox"]
+_DECODERS = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "phi",
+    "phi3",
+    "gpt2",
+    "gptj",
+    "gpt_neox",
+]
 _DECODERS += ["opt", "bloom", "falcon", "olmo2", "stablelm", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe"]
 _ENCODERS = ["bert", "roberta", "distilbert", "albert", "electra", "deberta-v2", "mpnet"]
 _STAGES = {"hidden_sizes": [8, 16, 16, 32], "depths": [2, 2, 2, 2]}
@@ -136,7 +148,9 @@ ARCHITECTURES = {
     **{kind: partial(encoder, kind) for kind in _ENCODERS},
     **{kind: partial(translator, kind) for kind in ("t5", "bart", "m2m_100")},
     **{kind: partial(vision, kind, image_size=64, patch_size=8) for kind in ("vit", "beit", "dinov2")},
-    "swin": partial(vision, "swin", {}, image_size=64, embed_dim=8, depths=[2, 2], num_heads=[2, 2], window_size=4),
+    "swin": partial(
+        vision, "swin", {}, image_size=64, embed_dim=8, depths=[2, 2], num_heads=[2, 2], window_size=4
+    ),
     "convnext": partial(vision, "convnext", {}, **_STAGES),
     "resnet": partial(vision, "resnet", {}, embedding_size=8, **_STAGES),
     "whisper": whisper,
@@ -172,7 +186,7 @@ def _step(model, batch, seed):
 
 
 def check_against_eager(name, share=0.7):
-    """Three steps under a budget in bytes, from eager's own peak. Returns the peaks over the budget, and the plan."""
+    """Three steps in a share of eager's peak. Returns the peaks over the budget, and the first plan."""
     torch.manual_seed(0)
     eager, batch = ARCHITECTURES[name]()
     model, fixed = copy.deepcopy(eager.train()), resident_bytes(eager, batch)
@@ -182,7 +196,10 @@ def check_against_eager(name, share=0.7):
         with warnings.catch_warnings():
             warnings.simplefilter("error", ro.BudgetWarning)
             (ours, peak), (theirs, _) = _step(wrapped, batch, seed), _step(eager, batch, seed)
-        states = [[loss, [p.grad for p in m.parameters()], [*m.buffers()]] for loss, m in ((ours, model), (theirs, eager))]
+        states = [
+            [loss, [p.grad for p in m.parameters()], [*m.buffers()]]
+            for loss, m in ((ours, model), (theirs, eager))
+        ]
         torch.testing.assert_close(*states, rtol=0, atol=0)
         assert peak <= budget
         peaks.append(peak / budget)

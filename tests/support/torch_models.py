@@ -122,7 +122,9 @@ def peak_of(call):
 
 
 def resident_bytes(model, batch):
-    tensors = {id(x): x for x in (*model.parameters(), *model.buffers(), *batch.values()) if torch.is_tensor(x)}
+    tensors = {
+        id(x): x for x in (*model.parameters(), *model.buffers(), *batch.values()) if torch.is_tensor(x)
+    }
     return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors.values())
 
 

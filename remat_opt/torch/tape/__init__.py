@@ -1,4 +1,4 @@
-"""The tape executor: the model's own Python runs, and what autograd saves is dropped and rebuilt by a plan."""
+"""The tape executor: the model's own Python runs, and a plan drops and rebuilds what autograd saves."""
 
 from remat_opt.torch.tape.executor import BudgetNotMet, TapeExecutor
 from remat_opt.torch.tape.lowering import is_tape_plan

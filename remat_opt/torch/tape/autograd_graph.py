@@ -45,11 +45,11 @@ class AutogradGraph:
         nodes, start = self.nodes, self.start
         while pending:
             node = pending.pop()
-            if node is not None and start <= (sequence := node._sequence_nr()) < _LEAF:
-                if sequence - start not in nodes:
-                    nodes[sequence - start] = node
-                    edges = self.edges[sequence - start] = node.next_functions
-                    pending += [target for target, _ in edges]
+            sequence = _LEAF if node is None else node._sequence_nr()
+            if start <= sequence < _LEAF and sequence - start not in nodes:
+                nodes[sequence - start] = node
+                edges = self.edges[sequence - start] = node.next_functions
+                pending += [target for target, _ in edges]
 
     def key(self) -> tuple[Any, ...]:
         """Equal for steps that have the same tape and the same backward pass."""

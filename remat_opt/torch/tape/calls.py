@@ -82,6 +82,7 @@ class Calls:
         self.known: dict[Any, Call] = {}
         self.gradients: dict[Any, Any] = {}  # the same, for the nodes of the backward pass
         self.is_first_step = True  # it is measured exactly, since most training has only that size
+        self.caller_changes_results = False  # in place, so that a rerun cannot start from them
         self.unrepeatable: set[Operator] = set()  # a rerun gave another result
 
     def add(self, key: Any, operator: Operator, kernel: Kernel | None) -> Call:

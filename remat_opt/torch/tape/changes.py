@@ -55,8 +55,8 @@ def _sample(storage: torch.UntypedStorage, offset: int) -> bytes:
 class Seal:
     """On a storage that others can reach: its tensor's version and, on the CPU, its first bytes.
 
-    The bytes catch a write through `.data` or NumPy, which leaves the version as it was. With no tensor to ask,
-    the whole storage is summed.
+    The bytes catch a write through `.data` or NumPy, which leaves the version as it was. With no tensor
+    to ask, the whole storage is summed.
     """
 
     __slots__ = ("_offset", "_sample", "_sum", "_version", "tensor")

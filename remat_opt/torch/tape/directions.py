@@ -43,7 +43,7 @@ def directions_for(lowered: Lowered, reruns: Reruns) -> Directions:
     """Walks the backward pass from its end, where it is known what is still read."""
     backward = lowered.backward
     cells = {name: cell for cell, name in enumerate(lowered.ids)}
-    entries = {lowered.ids[entry.first]: entry for entry in lowered.entries}
+    groups = {lowered.ids[group[-1].first]: group for group in lowered.groups}
     live: set[int] = set()
     paged: set[int] = set()
     gradients, stored = set(backward.stored), sum(backward.sizes[x] for x in backward.stored)
@@ -62,12 +62,14 @@ def directions_for(lowered: Lowered, reruns: Reruns) -> Directions:
         gradients.update(point.reads)
         frees, own = read(point.cells), []
         for action, name in reversed(reruns.get(label(point.name), ())):
-            entry = entries[str(name)] if action == "compute" else None
-            results = [cells[str(name)]] if entry is None else range(entry.first, entry.stop)
-            if makes := [cell for cell in results if cell in live]:
-                live.difference_update(makes)
-                paged.update(makes if entry is None else ())
-                own.append(Rerun(makes, [] if entry is None else read(entry.inputs)))
+            if action == "page_in" and cells[str(name)] in live:
+                live.remove(cells[str(name)])
+                paged.add(cells[str(name)])
+                own.append(Rerun([cells[str(name)]], []))
+            for entry in reversed(groups[str(name)]) if action == "compute" else ():
+                if makes := [cell for cell in range(entry.first, entry.stop) if cell in live]:
+                    live.difference_update(makes)
+                    own.append(Rerun(makes, read(entry.inputs)))
         need = point.workspace + sum(backward.sizes[x] for x in point.makes)
         stops.append(Stop(own[::-1], point.cells, frees, in_flight, stored, need, point.unknown))
 

@@ -74,7 +74,7 @@ class TapeExecutor:
         *,
         is_rehearsal: bool = False,
     ) -> Any:
-        """`model` is None for a function. A rehearsal leaves buffers, arguments and generators as they were."""
+        """`model` is None for a function. A rehearsal restores buffers, arguments and generators."""
         leaves, modules = leaves_of((args, kwargs)), [root() for root in self._roots]
         start = Start(
             model, forward, leaves, modules, self._settings, notices_gradients=not self._has_saved_plan
@@ -100,7 +100,9 @@ class TapeExecutor:
         """What is left for a step like `known`, with every other live step at its peak."""
         if start.budget is None:
             return known.capacity
-        others = sum(x.peak for x in (*self._peers(), *self._shortcuts) if not x.is_finished)
+        others = sum(x.peak for x in self._peers()) + sum(
+            x.peak for x in self._shortcuts if not x.is_finished
+        )
         return start.budget - start.initial_bytes - known.found_bytes - others
 
     def _shortcut(self, start: Start, known: KnownStep) -> Shortcut | None:
@@ -113,6 +115,8 @@ class TapeExecutor:
                 else None
             )
         if self._memo.uses_of_others(start.look) >= _USES_FOR_OWN_PLAN and self._planner.plans.has_time:
+            return None
+        if any(calls.caller_changes_results for calls in self._calls.values()):
             return None
         if not self._memo.is_near(start.look, known) or (routine := known.routine) is None:
             return None
@@ -145,7 +149,9 @@ class TapeExecutor:
 
     def _take_over_shortcuts(self, start: Start) -> None:
         """Their steps must now share the budget with this one."""
-        for shortcut in [x for x in self._shortcuts if not x.is_finished] if start.budget is not None else ():
+        if start.budget is None:
+            return
+        for shortcut in [x for x in self._shortcuts if not x.is_finished]:
             shortcut.hand_over()
             footprint = start.footprint
             if (
@@ -153,8 +159,8 @@ class TapeExecutor:
                 and footprint.total + footprint.trained + shortcut.peak > start.budget
             ):
                 warn(
-                    "A second forward pass began before the backward pass of one that ran unplanned, and that "
-                    "backward pass may go over the budget. Wrap a function that runs both."
+                    "A second forward pass began before the backward pass of one that ran unplanned, and "
+                    "that backward pass may go over the budget. Wrap a function that runs both."
                 )
 
     def _record(self, start: Start, call: Callable[[], Any], *, is_rehearsal: bool) -> Any:

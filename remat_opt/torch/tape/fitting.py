@@ -1,6 +1,7 @@
 """Turning any schedule into one that the tape can follow, on its own graph or on a similar one."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,7 @@ def result_of(judged: Replay, source: Result, *, keeps_bound: bool) -> Result:
     bound = source.lower_bound if keeps_bound else problem.base_cost
     is_as_good = keeps_bound and source.status == "optimal" and judged.cost <= (source.cost or 0) * (1 + 1e-9)
     is_free = bound is not None and relative_gap(judged.cost, bound) <= 1e-9
-    changes = (
+    changes: dict[str, Any] = (
         {}
         if keeps_bound
         else {"found_by": "a similar step's plan", "message": "", "stats": {}, "seconds": 0.0}

@@ -37,7 +37,7 @@ class Follower:
         self._warned = False
 
     def begin(self) -> None:
-        """Hold what the plan keeps. If some of that is gone, the rest may save reruns, and stays as spares."""
+        """Hold what the plan keeps. If some of that is gone, the rest stays as spares, to save reruns."""
         ledger, directions = self._ledger, self._directions
         cells = self._cells(range(len(ledger.cells)))
         for cell in cells:
@@ -54,7 +54,7 @@ class Follower:
 
     def attach(self, graph: AutogradGraph) -> None:
         for number, position in self._directions.positions.items():
-            if (node := graph.nodes.get(number)) is not None:
+            if number is not None and (node := graph.nodes.get(number)) is not None:
                 node.register_prehook(partial(self._reach, position))
                 if self._directions.stops[position].unknown is not None:
                     node.register_hook(self._leave)
@@ -177,14 +177,8 @@ class Follower:
             self._rebuilder.release(cell)
 
     def _warn_of_excess(self, excess: float) -> None:
-        cause = (
-            "other forward passes that it covers hold"
-            if self._ledger.peers
-            else "nothing more can be given up, and it holds"
-        )
-        self._warn(
-            f"The backward pass is over its budget: {cause} {format_bytes(excess)} too much. Raise the budget."
-        )
+        cause = ", with the other forward passes that it covers" if self._ledger.peers else ""
+        self._warn(f"A backward pass goes {format_bytes(excess)} over its budget{cause}. Raise the budget.")
 
     def _warn(self, message: str) -> None:
         if not self._warned:

@@ -53,11 +53,11 @@ class NodeCost(NamedTuple):
 
 def options_of(node: Node) -> tuple[Any, ...]:
     """The plain values that it saved, such as an axis."""
-    return tuple([_plain(getattr(node, name)) for name in _option_names(type(node))])
+    return tuple([_plain(getattr(node, name)) for name in _option_names(node.__class__)])
 
 
 @functools.cache
-def _option_names(kind: type) -> list[str]:
+def _option_names(kind: Any) -> list[str]:
     names = [name for name in dir(kind) if name.startswith("_saved_") and not hasattr(kind, f"_raw{name}")]
     return [name for name in names if "_sym_" not in name and "size" not in name]
 

@@ -73,16 +73,14 @@ class Ledger:
         )
 
     def reduce_to(self, limit: float, *, may_page: bool) -> bool:
-        """Drop what can be rebuilt, the least useful first, and then page. Returns whether that was enough."""
+        """Drop what can be rebuilt, the least useful first, then page. Returns whether that was enough."""
         ledgers = [self, *self.peers]
         for ledger in ledgers:
             for index in list(ledger.spares):
                 if self.used() <= limit:
                     return True
                 cell = ledger.cells[index]()
-                if cell is None or cell.is_wanted or cell.held is None:
-                    del ledger.spares[index]
-                elif not _can_return(cell):
+                if cell is None or cell.is_wanted or cell.held is None or not _can_return(cell):
                     del ledger.spares[index]
                 elif _frees_memory(cell):
                     cell.held = None

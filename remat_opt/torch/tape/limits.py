@@ -14,7 +14,7 @@ from remat_opt.units import parse_budget
 
 
 class Limits:
-    """An absolute budget is known before the step, and all live steps share it. A share or "min" is each one's."""
+    """All live steps share an absolute budget. A share, or "min", is each one's own."""
 
     def __init__(self, planner: Planner) -> None:
         budget, saved = planner.budget, planner.saved
@@ -38,15 +38,12 @@ class Limits:
             return math.inf if self.always_fits else -math.inf
         capacity = known.capacity * min(1, growth) ** 2
         if isinstance(self._amount, Fraction):
-            graph, ids = known.lowered.graph, known.lowered.ids
-            saved = (
-                sum(graph.node(ids[cell]).cost_ram for cell in known.directions.saved) if growth > 1 else 0
-            )
+            saved = sum(known.lowered.sizes[cell] for cell in known.directions.saved) if growth > 1 else 0
             capacity = max(capacity, self._amount * saved * growth)
         return float(capacity)
 
     def relative(self, graph: Graph, forward_peak: int) -> int | str:
-        """A step that turns out shorter than it began may have used more than its share, but not the largest."""
+        """A step that turns out short may have used more than its own share, but not the largest step's."""
         if not isinstance(self._amount, Fraction):
             return LEAST
         share = math.floor(self._amount * (graph.base_peak - graph.fixed_ram))

@@ -11,13 +11,14 @@ from remat_opt.torch.tape.tape import HELD, Entry, Tape
 
 # Names that no operation can have.
 TURN = "<forward ends>"
-_HOLD = "<model's variables at {}>"
+_HOLD = "<variables held at {}>"
 
 
 @dataclass(frozen=True)
 class Lowered:
     graph: Graph
     entries: list[Entry]
+    groups: list[list[Entry]]  # the entries of each forward node
     ids: list[str]  # by cell
     sizes: list[int]
     outputs: set[int]  # the cells that stay to the end
@@ -44,29 +45,22 @@ def lower(tape: Tape, backward: Backward, name: str, start: int, *, pages: bool)
     nodes: list[Node] = []
     edges: list[tuple[str, str]] = []
     holds = dict(_holds(tape))
+    groups = _groups(tape)
+    born = {cell: last for last, group in groups.items() for cell in _results(group)}
     for position, entry in enumerate(entries):
-        own, results = ids[entry.first], range(entry.first, entry.stop)
-        seconds, workspace = (0.0, 0) if entry.call is None else (entry.call.seconds, entry.call.workspace)
-        is_free = entry.may_rerun and not any(cell in outputs or cell in tape.pinned for cell in results)
-        operator = entry.name[1] if entry.call is None else str(entry.call.operator.func)
-        extra = {"op": operator, "layer": entry.name[0]}
-        first = entry.first
-        nodes.append(
-            Node(
-                own,
-                seconds,
-                sizes[first],
-                workspace=workspace,
-                output=first in outputs,
-                recomputable=is_free,
-                extra=extra,
-            )
-        )
-        nodes += [Node(ids[x], 0, sizes[x], output=x in outputs, produced_by=own) for x in results[1:]]
-        edges += [(ids[cell], own) for cell in entry.inputs]
+        if position in groups:
+            nodes += _operation(groups[position], ids, sizes, outputs, tape.pinned)
+            edges += [
+                (ids[cell], ids[entry.first]) for x in groups[position] for cell in x.inputs if cell in born
+            ]
         if position in holds:
-            nodes.append(Node(_HOLD.format(own), 0, 0, workspace=workspace, recomputable=False))
-            edges += [(ids[cell], _HOLD.format(own)) for cell in holds[position]]
+            marker = _HOLD.format(ids[entry.first])
+            unborn = {cell for cell in holds[position] if born.get(cell, len(entries)) > position}
+            workspace = sum(sizes[cell] for cell in unborn) + (
+                0 if entry.call is None else entry.call.workspace
+            )
+            nodes.append(Node(marker, 0, 0, workspace=workspace, recomputable=False))
+            edges += [(ids[cell], marker) for cell in holds[position] if cell not in unborn]
 
     gradient_ids: dict[int, str] = {}
 
@@ -110,7 +104,55 @@ def lower(tape: Tape, backward: Backward, name: str, start: int, *, pages: bool)
         Graph(nodes, edges, name=name, fixed_ram=fixed_ram),
         [x - start for x in tape.sequences],
     )
-    return Lowered(graph, entries, ids, tape.sizes, outputs, sequences, backward, tape.reread)
+    return Lowered(
+        graph, entries, [*groups.values()], ids, tape.sizes, outputs, sequences, backward, tape.reread
+    )
+
+
+def _groups(tape: Tape) -> dict[int, list[Entry]]:
+    """The entries of each node, by the position of its last.
+
+    An operation in place joins the one that made its operand, if nothing read that one's results in between.
+    Apart, the two values of the storage would count twice.
+    """
+    groups: dict[int, list[Entry]] = {}
+    unread: dict[int, int] = {}  # the group of each cell, until one of its cells is read
+    for position, entry in enumerate(tape.entries):
+        is_free = entry.may_rerun and tape.pinned.isdisjoint(range(entry.first, entry.stop))
+        is_simple = len(entry.written) == 1 == entry.stop - entry.first
+        earlier = unread.get(entry.written[0]) if is_free and is_simple else None
+        if earlier is not None and sum(unread.get(cell) == earlier for cell in entry.inputs) > 1:
+            earlier = None
+        for group in {unread[cell] for cell in entry.inputs if cell in unread}:
+            for cell in _results(groups[group]):
+                del unread[cell]
+        groups[position] = [entry] if earlier is None else [*groups.pop(earlier), entry]
+        if is_free:
+            unread |= dict.fromkeys(_results(groups[position]), position)
+    return groups
+
+
+def _results(group: list[Entry]) -> list[int]:
+    """The last entry's first."""
+    overwritten = {cell for entry in group[1:] for cell in entry.written}
+    return [cell for x in reversed(group) for cell in range(x.first, x.stop) if cell not in overwritten]
+
+
+def _operation(
+    group: list[Entry], ids: list[str], sizes: list[int], outputs: set[int], pinned: set[int]
+) -> list[Node]:
+    first, *others = results = _results(group)
+    calls = [entry.call for entry in group if entry.call is not None]
+    node = Node(
+        ids[first],
+        sum(call.seconds for call in calls),
+        sizes[first],
+        workspace=max((call.workspace for call in calls), default=0),
+        output=first in outputs,
+        recomputable=group[-1].may_rerun and outputs.isdisjoint(results) and pinned.isdisjoint(results),
+        extra={"op": ", ".join(str(call.operator.func) for call in calls), "layer": group[-1].name[0]},
+    )
+    return [node, *(Node(ids[x], 0, sizes[x], output=x in outputs, produced_by=node.id) for x in others)]
 
 
 def _id(operation: str, offset: int) -> str:

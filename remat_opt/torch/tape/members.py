@@ -57,7 +57,7 @@ class Members:
             pending += reversed([(child, prefix + name, unit) for name, child in module._modules.items()])
 
     def running(self, frame: FrameType | None, top: int) -> Layer | None:
-        """The innermost module on the call stack below the frame whose id is `top`. None inside DDP's or FSDP's own code."""
+        """The innermost running module, below the frame with the id `top`. None in DDP's or FSDP's code."""
         while frame is not None and id(frame) != top:
             if frame.f_code is _MODULE_CALL:
                 return self.layers.get(id(frame.f_locals["self"])) or self._discover(frame, top)

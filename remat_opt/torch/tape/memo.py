@@ -27,10 +27,11 @@ class Look(NamedTuple):
     pattern: Hashable
     dimensions: tuple[int, ...]
     elements: int
+    has_gradients: bool  # from an earlier step
 
     @classmethod
-    def of(cls, leaves: Iterable[Any], conditions: Hashable) -> "Look":
-        pattern: list[Hashable] = [conditions]
+    def of(cls, leaves: Iterable[Any], conditions: Hashable, *, has_gradients: bool) -> "Look":
+        pattern: list[Any] = [conditions]
         dimensions: list[int] = []
         elements = 1
         for leaf in leaves:
@@ -43,7 +44,7 @@ class Look(NamedTuple):
                 dimensions.append(leaf)
             else:
                 pattern.append(leaf if type(leaf) in (bool, str) else type(leaf))
-        return cls(tuple(pattern), tuple(dimensions), elements)
+        return cls(tuple(pattern), tuple(dimensions), elements, has_gradients)
 
 
 @dataclass(eq=False)
@@ -96,9 +97,9 @@ class Memo:
         if look in alike:
             return look, alike[look]
 
-        def distance(item: tuple[Look, KnownStep]) -> float:
+        def distance(item: tuple[Look, KnownStep]) -> tuple[float, bool]:
             ratio = math.log(item[0].elements / look.elements)
-            return max(ratio, -2 * ratio)
+            return max(ratio, -2 * ratio), item[0].has_gradients != look.has_gradients
 
         return min(reversed(alike.items()), key=distance, default=None)
 
@@ -107,7 +108,12 @@ class Memo:
         alike = self._by_look.get(look.pattern, {})
         if look in alike:
             return [alike[look]]
-        larger = [other for other in alike if all(map(int.__le__, look.dimensions, other.dimensions))]
+        larger = [
+            other
+            for other in alike
+            if other.has_gradients == look.has_gradients
+            and all(map(int.__le__, look.dimensions, other.dimensions))
+        ]
         return [alike[other] for other in sorted(larger, key=lambda other: other.elements)]
 
     def is_near(self, look: Look, known: KnownStep) -> bool:

@@ -34,7 +34,8 @@ class Operator:
     def __init__(self, func: Any) -> None:
         self.func, self.call = func, getattr(func, "_op", func)
         schema = getattr(func, "_schema", None)
-        namespace, _, self.name = (schema.name if schema else f"::{func.__name__}").partition("::")
+        namespace, _, name = str(schema.name if schema else f"::{func.__name__}").partition("::")
+        self.name: str = name
         arguments = list(enumerate(schema.arguments)) if schema else []
         tags = getattr(func, "tags", ())
         self.is_custom = namespace not in ("aten", "prims")
@@ -101,7 +102,7 @@ def flat_results(returned: Any) -> Sequence[Any]:
 
 
 def unseen_by_dynamo(function: Function) -> Function:
-    """For code that PyTorch calls back, perhaps from a compiled part of the model. It costs nothing to call."""
+    """For code that PyTorch calls back, perhaps from a compiled part of the model. It adds no wrapper."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function

@@ -29,6 +29,7 @@ _FIRST_STEPS, _FIRST_SECONDS = (
     0.5,
 )  # the first solve of a graph takes this many steps' time, and at least this
 _SIMILAR = 1.5  # the ratio of peaks within which a plan is tried on another graph
+_ANY_GAP = 0.99  # the first plan that fits ends the solve
 _TRIED = 6
 _LOYALTY = 1.02  # how much more the forward pass's own plan may cost
 _MOST_SOURCES, _MOST_FILES = 64, 512
@@ -54,7 +55,7 @@ class Plans:
         self._spent = 0.0
 
     def choose(self, graph: Graph, budget: int | str, device: torch.device, guide: Result | None) -> Result:
-        """`guide` is the plan that the forward pass followed. Another would have to rebuild what it dropped."""
+        """`guide` is the plan that the forward pass followed; another must rebuild what it dropped."""
         if self._planner.saved is not None:
             return self._saved(graph, budget)
         if isinstance(budget, int) and graph.base_peak <= budget and "method" not in self._planner.options:
@@ -75,7 +76,7 @@ class Plans:
         return plan or self._solve_quickly(graph, budget, device, time_limit=_FIRST_SECONDS)
 
     def _solve_quickly(self, graph: Graph, budget: int | str, device: torch.device, **limits: Any) -> Result:
-        limits |= {"time_limit": _FIRST_SECONDS} if budget == LEAST else {"gap": 1.0}
+        limits |= {"time_limit": _FIRST_SECONDS} if budget == LEAST else {"gap": _ANY_GAP}
         return self._solve(graph, budget, device, **limits)
 
     @property
@@ -149,14 +150,14 @@ class Plans:
         )
 
     def _saved(self, graph: Graph, budget: int | str) -> Result:
-        """Measured sizes differ a little between machines, so a plan for the same operations is replayed anew."""
+        """Measured sizes differ between machines, so any plan for these operations is replayed anew."""
         plan = self._planner.saved
         assert plan is not None
         names = dict.fromkeys(node for action, node in plan.schedule or () if action == "compute")
         if _operations(names) != _operations(graph.order):
             raise PlanError(
-                f"The plan was made for another graph ({plan.graph_name or 'unnamed'}), or the model has taken "
-                "another path. Plan again with a budget."
+                f"The plan was made for another graph ({plan.graph_name or 'unnamed'}), or the model has "
+                "taken another path. Plan again with a budget."
             )
         judged = followable(graph, plan, int(budget))
         if not judged.valid:

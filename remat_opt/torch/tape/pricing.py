@@ -41,7 +41,7 @@ class Pricer:
             self._calls.measure(call, self._meter_for(call.footprint), weights)
 
     def price(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> tuple[NodeCost, bool]:
-        """The cost of a node of the backward pass, and whether it is a guess until the node is seen running."""
+        """The cost of a node of the backward pass, and whether it is a guess until it is seen running."""
         known, table = self._calls.gradients, self._calls.table
         if call in known:
             return known[call], False

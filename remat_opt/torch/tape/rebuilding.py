@@ -23,7 +23,7 @@ class Rebuilder:
         self.saved: Container[int] = ()
 
     def restore(
-        self, targets: Sequence[Cell], make_room: Callable[[float], None], *, optional: bool = False
+        self, targets: Sequence[Cell], make_room: Callable[[float], object], *, optional: bool = False
     ) -> None:
         """Hold every target. If `optional`, do nothing where a sharded weight is not gathered yet."""
         operations, needed = self._missing(targets)
@@ -55,26 +55,27 @@ class Rebuilder:
     def _missing(self, targets: Sequence[Cell]) -> tuple[list[Operation], list[Cell]]:
         """The reruns in the order of the tape; and what they read, in that order, followed by the targets."""
         found: dict[int, Operation] = {}
-        pending: list[tuple[Cell, Operation | None]] = [(cell, None) for cell in targets]
+        pending: list[tuple[Cell, Name | None]] = [(cell, None) for cell in targets]
         while pending:
             cell, reader = pending.pop()
             storage = cell.storage()
-            if reader is not None and storage is not None and cell.seal is not None and not _is_freed(cell):
-                if cell.seal.is_broken(storage):
-                    if cell.operation is None:
-                        raise changed_error(reader and reader.name)
-                    storage = cell.held = cell.block = cell.seal = None
+            is_sealed = reader is not None and storage is not None and not _is_freed(cell)
+            if is_sealed and cell.seal is not None and cell.seal.is_broken(storage):
+                self._calls.caller_changes_results = True
+                if cell.operation is None:
+                    raise changed_error(reader)
+                storage = cell.held = cell.block = cell.seal = None
             if storage is None and cell.page is None:
                 operation = cell.operation
                 if operation is None:
-                    raise changed_error(reader and reader.name)
+                    raise changed_error(reader)
                 if operation.first not in found:
                     found[operation.first] = operation
-                    pending += [(source, operation) for source in operation.inputs if source is not None]
+                    pending += [(source, operation.name) for source in operation.inputs if source is not None]
         operations = [found[first] for first in sorted(found)]
         return operations, [*(cell for x in operations for cell in _own(x.inputs)), *targets]
 
-    def _page_in(self, cells: Sequence[Cell], make_room: Callable[[float], None], need: float) -> None:
+    def _page_in(self, cells: Sequence[Cell], make_room: Callable[[float], object], need: float) -> None:
         """Hold the cells, with room for `need` bytes more."""
         for cell in cells:
             cell.pins += IN_USE
@@ -89,13 +90,17 @@ class Rebuilder:
             for cell in cells:
                 cell.pins -= IN_USE
 
-    def _rerun(self, operation: Operation, make_room: Callable[[float], None]) -> None:
+    def _rerun(self, operation: Operation, make_room: Callable[[float], object]) -> None:
         call, ledger = operation.call, self._ledger
         # An operation in place takes over an input that nothing else will read.
         copied = [cell for cell in operation.written if not self._is_spent(cell, operation)]
         need = call.made + call.workspace + sum(cell.size for cell in copied)
         self._page_in(list(_own(operation.inputs)), make_room, need)
-        working = {cell: cell.held.clone() if cell in copied else cell.held for cell in operation.written}
+        working = {
+            cell: storage.clone() if cell in copied else storage
+            for cell in operation.written
+            if (storage := cell.held) is not None
+        }
         for cell in operation.written:
             if cell not in copied:
                 cell.held = cell.block = None
@@ -157,7 +162,9 @@ def _own(cells: Sequence[Cell | None]) -> Iterator[Cell]:
 
 def _is_freed(cell: Cell | None) -> bool:
     """FSDP frees a weight's storage between its uses."""
-    return cell is not None and cell.index == GIVEN and cell.held.nbytes() < cell.size
+    return (
+        cell is not None and cell.index == GIVEN and cell.held is not None and cell.held.nbytes() < cell.size
+    )
 
 
 def other_result_error(name: Name) -> TraceError:

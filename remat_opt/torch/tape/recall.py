@@ -15,8 +15,11 @@ from remat_opt.torch.tensors import Layout
 
 def recall(step: Step, routine: Routine, notes: Notes, saved: Sequence[Saved]) -> None:
     """An operation with no note cannot be rerun, so its results can only be kept or paged."""
-    tape, cells = step.tape, []
-    with torch._C._DisableTorchDispatch():
+    tape = step.tape
+    cells: list[Cell] = []
+    # Inside an operation, `detach` would otherwise give a tensor with a version of its own.
+    versions = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    with torch._C._DisableTorchDispatch(), versions:
         for number, line in enumerate(routine.lines[: notes.position]):
             note = notes.notes.get(number)
             operation = None if note is None else _operation(step, line, note, cells)
@@ -42,7 +45,8 @@ def recall(step: Step, routine: Routine, notes: Notes, saved: Sequence[Saved]) -
 
 
 def _operation(step: Step, line: Line, note: Note, cells: list[Cell]) -> Operation:
-    entry, inputs = line.entry, []
+    entry = line.entry
+    inputs: list[Cell | None] = []
     assert entry.call is not None
     call = step.calls.blank(entry.call) if note.operator is EMPTY else entry.call
     device = step.tape.ledger.device
@@ -70,4 +74,4 @@ def _described(x: Any, tape: Tape, cells: list[Cell], inputs: list[Cell | None],
         inputs.append(cell)
         return Layout.of(x[1])
     inputs.append(cells[x[0]])
-    return Layout(*x[1:], device)
+    return Layout._make((*x[1:], device))

@@ -168,14 +168,15 @@ class Recorder(TorchDispatchMode):
         first, fates = len(tape.sizes), tape.guide.get(name, ())
         for count, block in enumerate(written):
             tape.add_version(block, operation, fates[count] if count < len(fates) else None)
-        positions, made, size = [], [], 0
+        made: list[tuple[Block, torch.Tensor]] = []
+        positions, size = [], 0
         for position, tensor in enumerate(
             (result,) if type(result) is torch.Tensor else flat_results(result)
         ):
             if isinstance(tensor, torch.Tensor) and is_plain(tensor):
                 count = len(tape.sizes) - first
                 cell = tape.add_result(tensor, operation, fates[count] if count < len(fates) else None)
-                if cell is not None:
+                if cell is not None and cell.block is not None:
                     positions.append(position)
                     made.append((cell.block, tensor))
                     size += cell.size

@@ -47,7 +47,7 @@ class _Mode(TorchDispatchMode):
     @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, repeat = KNOWN.get(id(func)) or operator_of(func), self.repeat
-        if repeat.step is None:
+        if (step := repeat.step) is None:
             if operator.touches_no_values:
                 return operator.call(*args, **kwargs)
             if types and operator.defers_to(types):
@@ -55,13 +55,13 @@ class _Mode(TorchDispatchMode):
             try:
                 line, note = repeat.before(operator, args, kwargs)
             except _Departure:
-                repeat.depart()
+                step = repeat.depart()
             else:
                 result = operator.call(*args, **kwargs)
                 if not repeat.after(line, note, result):
                     repeat.depart()
                 return result
-        return repeat.step.recorder.__torch_dispatch__(func, types, args, kwargs)
+        return step.recorder.__torch_dispatch__(func, types, args, kwargs)
 
 
 class Repeat(Shortcut):
@@ -119,11 +119,12 @@ class Repeat(Shortcut):
         except RuntimeError:  # it has none
             raise _Departure from None
         cell = self._notes.cells.get(id(storage), GIVEN)
-        if cell != GIVEN and (reference := self._notes.storages[cell]) is not None and reference() is storage:
-            if tensor.is_neg() or tensor.is_conj() or not storage.resizable():  # as `numpy()` leaves it
-                raise _Departure
-            return cell
-        return GIVEN
+        reference = None if cell == GIVEN else self._notes.storages[cell]
+        if reference is None or id(reference()) != id(storage):
+            return GIVEN
+        if tensor.is_neg() or tensor.is_conj() or not storage.resizable():  # as `numpy()` leaves it
+            raise _Departure
+        return cell
 
     def _written_cell(self, tensor: torch.Tensor) -> int:
         if id(tensor.untyped_storage()) in self._notes.given:
@@ -224,7 +225,7 @@ class Repeat(Shortcut):
         if cell >= 0 and not may_change:
             stand_in = _UNCHANGED
         elif cell < 0 and (
-            not may_be_result or tensor.is_leaf or tensor._base is not None and tensor._base.is_leaf
+            not may_be_result or tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
         ):
             stand_in = tensor
         else:

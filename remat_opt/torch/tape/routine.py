@@ -25,7 +25,7 @@ class Line(NamedTuple):
 
 
 class Pack(NamedTuple):
-    """One saved tensor. The cells are -1 unless the plan reruns its operation, and the stop unless it has a cell."""
+    """One saved tensor. The cells are -1 unless it is rerun, and the stop unless the step made it."""
 
     size: int
     cell: int
@@ -68,7 +68,9 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Rou
     if not judged.valid or directions.paged:
         return None
     line_of = [line for line, entry in enumerate(entries) for _ in range(entry.first, entry.stop)]
-    stops, stop_of, last_cells = [], {}, {}
+    stops: list[Stop] = []
+    stop_of: dict[int, int] = {}
+    last_cells: dict[int, int] = {}
     for point, stop in zip(backward.points, directions.stops, strict=True):
         if point.cells:
             stop_of |= dict.fromkeys(point.saved, len(stops))
@@ -85,7 +87,9 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Rou
         is_rerun = last >= 0 and line_of[last] in rerun
         ends = (cell, last) if is_rerun else (-1, -1)
         may_change = last != cell or cell in lowered.outputs
-        packs.append(Pack(size, *ends, stop_of.get(ordinal, -1), node, is_latest or cell < 0, may_change))
+        packs.append(
+            Pack(size, ends[0], ends[1], stop_of.get(ordinal, -1), node, is_latest or cell < 0, may_change)
+        )
     lines = []
     for line, entry in enumerate(entries):
         call = entry.call

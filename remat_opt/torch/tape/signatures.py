@@ -59,7 +59,7 @@ class Signature(NamedTuple):
         for measured in family:
             each = self._growth(measured)
             low, high = min(each), max(each)
-            if 1 / _MOST_SHRINKING <= low and high <= _MOST_GROWTH and max(1 / low, high**2) < distance:
+            if low >= 1 / _MOST_SHRINKING and high <= _MOST_GROWTH and max(1 / low, high**2) < distance:
                 best, distance = measured, max(1 / low, high**2)
         if best is None:
             return None
@@ -81,7 +81,7 @@ class Signature(NamedTuple):
 
 
 def _gaps(shape: Iterable[int], strides: Iterable[int]) -> list[tuple[int, int]]:
-    """The axes from the innermost, each with its stride over that of a dense tensor: 0 where it is expanded."""
+    """The axes from the innermost, each with its stride over a dense tensor's: 0 where expanded."""
     found, dense = [], 1
     for stride, axis, size in sorted(
         (x[1], axis, x[0]) for axis, x in enumerate(zip(shape, strides, strict=True))

@@ -41,7 +41,9 @@ class Start:
         self.initial_bytes = self.footprint.total
         autocast = torch.is_autocast_enabled(self.device.type) and torch.get_autocast_dtype(self.device.type)
         state = model is not None and (model.training, self.footprint.trained)
-        self.look = Look.of(leaves, (self.device, autocast, state, bool(self.footprint.gradients), method))
+        self.look = Look.of(
+            leaves, (self.device, autocast, state, method), has_gradients=self.footprint.gradients > 0
+        )
         self.sequence: int = torch.autograd._get_sequence_nr()
         self.budget: int | None = None  # in bytes, where it is absolute
         self.top = 0  # the id of the frame that makes the call

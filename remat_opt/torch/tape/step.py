@@ -55,7 +55,7 @@ class Unpacker:
 
 
 class Step:
-    """`start` is autograd's count of nodes when the call began, and `top` the id of the frame that made the call."""
+    """`start` is autograd's count of nodes when the call began, and `top` the id of the calling frame."""
 
     def __init__(self, tape: Tape, calls: Calls, members: Members, start: int, top: int) -> None:
         self.tape, self.calls, self.start = tape, calls, start

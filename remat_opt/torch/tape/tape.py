@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 class Tape:
-    """It holds the results that `guide` keeps. Other saved ones are spares if the guide does not know them."""
+    """It holds the results that `guide` keeps, and as spares the saved ones that it does not know."""
 
     def __init__(self, ledger: Ledger, footprint: Footprint, guide: Guide, *, keeps_spares: bool) -> None:
         self.ledger, self.footprint, self.guide = ledger, footprint, guide
@@ -326,10 +326,10 @@ class Tape:
         return survivors
 
     def take_back(self) -> bool:
-        """Undo the writes to buffers and arguments. False, with nothing done, if one was too large to copy."""
+        """Undo the writes to buffers and arguments. False, with nothing done, if one was not copied."""
         if not self.undo_limit or any(copy is None for _, copy in self.undo.values()):
             return False
         for storage, copy in self.undo.values():
-            if storage.nbytes() == copy.nbytes():
+            if copy is not None and storage.nbytes() == copy.nbytes():
                 storage.copy_(copy)
         return True

@@ -17,7 +17,7 @@ POINTERS = (
     "Register the kernel with torch.library.custom_op",
 )
 _CLOCK = ("the code reads the clock, which a plan would not repeat", "Pass the time as a tensor")
-_FILES = ("the code prints, or uses a file, which a plan would not repeat", "Do that outside the model")
+_FILES = ("the code uses a file, which a plan would not repeat", "Do that outside the model")
 RANDOM = (
     "the code draws from Python's or NumPy's generator, or seeds PyTorch's, which a plan would not repeat",
     "Use torch's random functions",
@@ -26,7 +26,7 @@ RANDOM = (
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
 _FUNCTIONS: dict[Any, tuple[str, str]] = {
     **{getattr(time, name + unit): _CLOCK for name in _CLOCKS for unit in ("", "_ns")},
-    **dict.fromkeys((print, input, io.open, os.open, os.read, os.write, os.stat, os.listdir), _FILES),
+    **dict.fromkeys((input, io.open, os.open, os.read, os.write, os.stat, os.listdir), _FILES),
     os.urandom: RANDOM,
 }
 _METHODS: dict[str, tuple[Any, tuple[str, str]]] = {

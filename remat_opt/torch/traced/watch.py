@@ -49,7 +49,7 @@ class Watch(Observer):
         self._seen: dict[int, CodeType] = {}  # by identity: equal code in two files has other globals
         self._reads: set[tuple[int, str]] = set()
         self._busy = self._reads_values = False
-        self._import: FrameType | None = None
+        self._aside: FrameType | None = None
         self._frame: tuple[FrameType | None, int | None] = (None, None)
         self._refusal: TraceError | None = None
 
@@ -186,15 +186,17 @@ class Watch(Observer):
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._busy:
             return
-        if self._import is not None:  # what a module does as it loads, it does once
-            if event == "return" and frame is self._import:
-                self._import = None
+        if self._aside is not None:  # neither a module's loading nor the garbage collector is the model
+            if event == "return" and frame is self._aside:
+                self._aside = None
         elif event == "call":
             code = frame.f_code
             if code is _SET_ATTRIBUTE:
                 self._setting(frame)
-            elif code.co_name == "_find_and_load":
-                self._import = frame
+            elif code.co_name == "_find_and_load" or any(
+                code is getattr(x, "__code__", None) for x in gc.callbacks
+            ):
+                self._aside = frame
             elif id(code) not in self._seen or id(code) in self.reach.waiting:
                 self._entering(frame)
         elif event == "c_call" and getattr(argument, "__name__", None) in outside.NAMES:

@@ -1,0 +1,75 @@
+"""Comparing a wrapped model with the plain one."""
+
+import copy
+
+import torch
+from torch import nn
+
+import remat_opt.torch as rt
+from tests.support.torch_models import peak_of, resident_bytes
+
+ROWS, WIDTH = 2048, 16
+
+
+def assert_identical(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+def is_on_tape(wrapped):
+    return "<forward ends>" in wrapped.graph.order
+
+
+def gradients(model):
+    return [p.grad for p in model.parameters()]
+
+
+class Stack(nn.Module):
+    """Blocks of a linear layer, `action(model, hidden)` and a GELU. `depth` of them run."""
+
+    def __init__(self, action=lambda model, hidden: hidden * model.scale, depth=8):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(depth))
+        self.action, self.depth, self.scale = action, depth, 1.5
+
+    def forward(self, x):
+        for layer in self.layers[: self.depth]:
+            x = nn.functional.gelu(self.action(self, layer(x)))
+        return x.square().mean()
+
+
+def batch(rows=ROWS):
+    return torch.randn(rows, WIDTH)
+
+
+def train_step(model, x):
+    model(x).backward()
+
+
+def step_peak(model, x, run=train_step):
+    model.zero_grad()
+    return peak_of(lambda: run(model, x)) + resident_bytes(model, {"x": x})
+
+
+def bytes_for(share, model, x, run=train_step):
+    """A budget in bytes, from eager's measured peak."""
+    fixed = resident_bytes(model, {"x": x})
+    return fixed + int(share * (step_peak(copy.deepcopy(model), x, run) - fixed))
+
+
+def compare(model, budget, script, **options):
+    """Run `script(model)` on a wrapped copy and on a plain one, from one seed. Returns the wrapped one."""
+    wrapped, results = rt.wrap(copy.deepcopy(model), budget, **options), []
+    for each in (wrapped, copy.deepcopy(model)):
+        torch.manual_seed(1)
+        results.append([script(each), gradients(each), [*each.buffers()], torch.rand(1)])
+    assert_identical(*results)
+    return wrapped
+
+
+def steps(count=3, run=train_step):
+    def script(model):
+        for _ in range(count):
+            model.zero_grad()
+            run(model, batch())
+
+    return script
