@@ -89,9 +89,7 @@ def test_random_lengths(kind, once, report):
             step(wrapped, {name: tokens[:, :length].contiguous() for name, tokens in longest.items()})
 
     first, later = once(lambda: (seconds_of(train), seconds_of(train)))
-    report(
-        f"200 lengths, budget in {kind}: {first:.1f} s, then {later:.1f} s: {first / later:.2f} times"
-    )
+    report(f"200 lengths, budget in {kind}: {first:.1f} s, then {later:.1f} s: {first / later:.2f} times")
     assert wrapped.plan.peak_ram <= wrapped.plan.budget
 
 
@@ -105,3 +103,10 @@ def test_architecture(name, report):
     report(
         f"{name}: peaks of {shares} of the budget, {plan.overhead:+.1%}, {time.perf_counter() - started:.0f} s"
     )
+
+
+def test_wrapping_gpt2_124m(once, benchmark, report):
+    model, batch = torch_models.gpt2(12, 768, 12, 50257, batch=1, length=1024)
+    plan = once(lambda: rt.wrap(model, "50%", kwargs=batch)).plan
+    report(f"wrapping GPT-2 124M at 50%: {benchmark.stats['max']:.1f} s, {plan.status}, {plan.overhead:.1%}")
+    assert plan.peak_ram <= plan.budget

@@ -158,6 +158,12 @@ def test_a_retained_graph(warm_steps):
     assert step_peak(wrapped, x, run) <= wrapped.plan.budget
 
 
+def test_a_small_step_that_cannot_meet_its_share_gets_the_largest():
+    wrapped = rt.wrap(Stack(depth=12), "50%", batch(), **QUICK)
+    largest = wrapped.plan.budget
+    assert step_peak(wrapped, batch(2)) <= wrapped.plan.budget <= largest
+
+
 def test_gradients_that_are_kept_are_counted():
     model, x = (
         nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.GELU()) for _ in range(12))),

@@ -20,6 +20,7 @@ need_module("transformers")
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
@@ -90,6 +91,7 @@ PIECES = [
     lambda x, y: x.double().sin().float() * y.detach().view(torch.int32).sign(),
     lambda x, y: functional.batch_norm(x, None, None, training=True) + y.data,
     lambda x, y: functional.rrelu(x, training=True) * y.mean().item(),
+    lambda x, y: x * torch.empty(0).set_(y.detach().sin()),
     _in_place_on_a_view,
     _assigned,
     _gates,
@@ -314,6 +316,20 @@ def test_a_gradient_penalty_is_exact_and_says_that_it_is_not_covered(budget):
         compare(Stack(), budget, script, **QUICK)
 
 
+def test_a_gradient_by_torch_func_is_traced():
+    slope = torch.func.grad(lambda x: x.sin().sum())
+    assert not is_on_tape(compare(Stack(lambda model, hidden: slope(hidden), 3), "100%", steps(2), **QUICK))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_an_operator_that_takes_a_function():
+    def attend(model, hidden):
+        heads = hidden.detach().view(8, 1, -1, WIDTH)
+        return hidden + flex_attention(heads, heads, heads).view_as(hidden)
+
+    assert is_on_tape(compare(Stack(attend, 3), "90%", steps(2), **QUICK))
+
+
 def test_a_gradient_penalty_inside_a_wrapped_function():
     model, x = Stack(), batch()
     eager, wrapped = copy.deepcopy(model), rt.wrap(penalised, "70%", **QUICK)
@@ -417,4 +433,5 @@ def test_compiled_inside_and_outside(budget):
     torch.compiler.reset()
     model = Stack()
     model.layers[2] = torch.compile(model.layers[2], backend="aot_eager")
-    compare(model, budget, lambda each: steps()(torch.compile(each, backend="eager")), **QUICK)
+    with pytest.warns(ro.BudgetWarning, match="is compiled"):
+        compare(model, budget, lambda each: steps()(torch.compile(each, backend="eager")), **QUICK)

@@ -14,7 +14,7 @@ from remat_opt.graph import Graph
 from remat_opt.result import Result
 from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.tape import BudgetNotMet, TapeExecutor, is_tape_plan
+from remat_opt.torch.tape import TapeExecutor, TapeFailure, is_tape_plan
 from remat_opt.torch.traced import TracedExecutor, is_recording
 from remat_opt.units import format_bytes
 
@@ -54,7 +54,7 @@ class Runner:
             try:
                 with _attributes_restored(model):
                     self._tape.run(model, forward, args, kwargs, is_rehearsal=True)
-            except BudgetNotMet as failure:
+            except TapeFailure as failure:
                 self._turn_to_trace(model, forward, (args, kwargs), failure)
             if self.plan is None:
                 raise TraceError(
@@ -79,7 +79,7 @@ class Runner:
                     self._latest = self._tape
             try:
                 return self._tape.run(model, forward, args, kwargs)
-            except BudgetNotMet as error:
+            except TapeFailure as error:
                 failure = error.with_traceback(None)
             self._turn_to_trace(model, forward, (args, kwargs), failure)
             budget = self._traced.plan and self._traced.plan.budget
@@ -100,7 +100,7 @@ class Runner:
         return self.needs_trace or has_no_values
 
     def _turn_to_trace(
-        self, model: torch.nn.Module | None, forward: Forward, arguments: Arguments, failure: BudgetNotMet
+        self, model: torch.nn.Module | None, forward: Forward, arguments: Arguments, failure: TapeFailure
     ) -> None:
         """A trace can also evict the model's own variables, and rerun parts of the backward pass."""
         if model is not None and failure.is_undone:
@@ -114,7 +114,7 @@ class Runner:
                 logger.info("Only a trace meets the budget, and now stands in for %s", type(model).__name__)
                 self._latest = self._traced
                 return
-        raise NoPlanError(failure.message) from None
+        raise failure.error from None
 
     def __reduce__(self) -> Any:
         return Runner, (self._planner, self._settings)  # a copy plans again

@@ -51,6 +51,10 @@ class AutogradGraph:
                 edges = self.edges[sequence - start] = node.next_functions
                 pending += [target for target, _ in edges]
 
+    @property
+    def has_compiled_part(self) -> bool:
+        return any(type(node).__name__ == "CompiledFunctionBackward" for node in self.nodes.values())
+
     def key(self) -> tuple[Any, ...]:
         """Equal for steps that have the same tape and the same backward pass."""
         wanted = [target is not None for edges in self.edges.values() for target, _ in edges]

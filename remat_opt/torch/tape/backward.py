@@ -184,6 +184,8 @@ def _dense(metadata: Node) -> Layout | None:
     """None for a result that has no gradient, or no plain shape."""
     try:
         shape = tuple(metadata.shape)
+        if metadata.is_nested_tensor:
+            return None
         return Layout(metadata.dtype, shape, dense_strides(shape), 0, metadata.device)
     except (RuntimeError, TypeError):
         return None

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from remat_opt.errors import NoPlanError
+from remat_opt.errors import NoPlanError, RematError, TraceError
 from remat_opt.frontend import Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
@@ -38,11 +38,11 @@ _USES_FOR_OWN_PLAN = 4  # of the plan of a larger step
 _MORE_ROOM = 1.1  # as "auto" may find
 
 
-class BudgetNotMet(Exception):
-    """The forward pass ran, and no plan fits it. If `is_undone`, buffers and generators are as before it."""
+class TapeFailure(Exception):
+    """The tape cannot run this call. If `is_undone`, buffers and generators are as before it."""
 
-    def __init__(self, message: str, *, is_undone: bool, forward_peak: int) -> None:
-        self.message, self.is_undone, self.forward_peak = message, is_undone, forward_peak
+    def __init__(self, error: RematError, *, is_undone: bool, forward_peak: int) -> None:
+        self.error, self.is_undone, self.forward_peak = error, is_undone, forward_peak
 
 
 class TapeExecutor:
@@ -168,6 +168,7 @@ class TapeExecutor:
         step = self._new_step(start, guide, look)
         seeds = Seeds(start.device, everything=True) if is_rehearsal or guide is None else None
         step.tape.undo_limit = math.inf if is_rehearsal else _LARGEST_UNDO * (guide is None)
+        failure: RematError
         try:
             with torch.autograd.graph.saved_tensors_hooks(step.pack, Saved.unpack):
                 step.begin()
@@ -185,12 +186,20 @@ class TapeExecutor:
                     self._planner.improve(start, guide)
             return returned
         except NoPlanError as error:
-            returned, message = None, str(error)  # the error itself would keep this step's tensors alive
+            # The error itself would keep this step's tensors alive.
+            returned, failure = None, NoPlanError(str(error))
+        except RuntimeError as error:
+            if "support saved tensor hooks" not in str(error):
+                raise
+            failure = TraceError(
+                "The model differentiates with torch.func, which does not allow the hooks that a plan needs. "
+                "Use torch.autograd.grad with create_graph=True."
+            )
         is_undone = seeds is not None and step.tape.take_back()
         if seeds is not None:
             seeds.restore()
-        raise BudgetNotMet(
-            message, is_undone=is_undone, forward_peak=step.forward_peak() + start.footprint.total
+        raise TapeFailure(
+            failure, is_undone=is_undone, forward_peak=step.forward_peak() + start.footprint.total
         )
 
     def _new_step(

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from remat_opt.errors import NoPlanError
 from remat_opt.roofline import LAUNCH_SECONDS, estimate_seconds
@@ -18,7 +17,7 @@ from remat_opt.torch.measuring import Meter, Run
 from remat_opt.torch.tape.autograd_graph import Node
 from remat_opt.torch.tape.cells import Saved
 from remat_opt.torch.tape.members import resident_bytes
-from remat_opt.torch.tape.operators import flat_results
+from remat_opt.torch.tape.operators import Mode, flat_results, unseen_by_dynamo
 from remat_opt.torch.tape.signatures import Signature, dense_strides, strides_like
 from remat_opt.torch.tensors import Layout, is_plain, storage_bytes
 
@@ -152,10 +151,8 @@ def _summary(
     return sizes, gradients
 
 
-class Observer(TorchDispatchMode):
+class Observer(Mode):
     """Counts what a node allocates during the real backward pass, between its two hooks."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, call: NodeCall, report: Callable[[Cost], None]) -> None:
         super().__init__()
@@ -164,6 +161,7 @@ class Observer(TorchDispatchMode):
         self._bytes = self._peak = 0
         self._started = time.perf_counter()
 
+    @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         known = _storages([args, list((kwargs or {}).values())])

@@ -42,6 +42,10 @@ class Limits:
             capacity = max(capacity, self._amount * saved * growth)
         return float(capacity)
 
+    def most(self, graph: Graph) -> int:
+        """The share of the largest step so far."""
+        return graph.fixed_ram + self._most
+
     def relative(self, graph: Graph, forward_peak: int) -> int | str:
         """A step that turns out short may have used more than its own share, but not the largest step's."""
         if not isinstance(self._amount, Fraction):

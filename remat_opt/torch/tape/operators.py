@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.tensors import is_plain
@@ -23,7 +24,6 @@ _UNSAFE_TO_RERUN = (
     "batch_norm_update_stats",
     "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
-    "set_",
 )
 _COMMUNICATION = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "fsdp")
 
@@ -40,7 +40,7 @@ class Operator:
         tags = getattr(func, "tags", ())
         self.is_custom = namespace not in ("aten", "prims")
         self.is_undeclared_view = self.name in _UNDECLARED_VIEWS
-        changes_layout = torch.Tag.inplace_view in tags and not self.name.startswith(("resize", "set_"))
+        changes_layout = torch.Tag.inplace_view in tags and not self.name.startswith("resize")
         self.touches_no_values = (
             namespace in ("profiler", "prim")
             or changes_layout
@@ -99,6 +99,20 @@ def flat_results(returned: Any) -> Sequence[Any]:
     if not isinstance(returned, tuple | list):
         return (returned,)
     return [leaf for item in returned for leaf in flat_results(item)]
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that leaves compiled code, and operators that take functions, to run as they would."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would wrap every call; see `unseen_by_dynamo`
 
 
 def unseen_by_dynamo(function: Function) -> Function:

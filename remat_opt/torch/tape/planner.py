@@ -1,6 +1,7 @@
 """From a recorded forward pass to the plan that its backward pass follows."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -74,7 +75,14 @@ class StepPlanner:
     def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: KnownStep | None) -> KnownStep:
         graph = lowered.graph
         budget = self.limits.relative(graph, step.forward_peak()) if start.budget is None else start.budget
-        plan = self.plans.choose(graph, budget, start.device, None if guide is None else guide.plan)
+        followed = None if guide is None else guide.plan
+        if start.budget is None and isinstance(budget, int) and budget < self.limits.most(graph):
+            # A small step is mostly gradients, which no plan shrinks, and must not end the training.
+            with suppress(NoPlanError):
+                plan = self.plans.choose(graph, budget, start.device, followed, persists=False)
+                return self._known(start, step, lowered, plan)
+            budget = self.limits.most(graph)
+        plan = self.plans.choose(graph, budget, start.device, followed)
         return self._known(start, step, lowered, plan)
 
     def _known(self, start: Start, step: Step, lowered: Lowered, plan: Result) -> KnownStep:
@@ -96,5 +104,10 @@ def _hand_over(start: Start, step: Step, graph: AutogradGraph, directions: Direc
         warn(
             f"{start.name} uses checkpointing or saved-tensor hooks of its own, and the budget does not "
             "cover what they hold. Switch them off."
+        )
+    if graph.has_compiled_part:
+        warn(
+            f"Part of {start.name} is compiled. What it saves counts as fixed_ram, and its temporaries are "
+            "not seen. Leave it uncompiled, or compile with remat_opt.torch.backend."
         )
     step.follow(directions, capacity, graph)

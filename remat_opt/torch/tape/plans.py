@@ -54,8 +54,19 @@ class Plans:
         self._started: float | None = None
         self._spent = 0.0
 
-    def choose(self, graph: Graph, budget: int | str, device: torch.device, guide: Result | None) -> Result:
-        """`guide` is the plan that the forward pass followed; another must rebuild what it dropped."""
+    def choose(
+        self,
+        graph: Graph,
+        budget: int | str,
+        device: torch.device,
+        guide: Result | None,
+        *,
+        persists: bool = True,
+    ) -> Result:
+        """`guide` is the plan that the forward pass followed; another must rebuild what it dropped.
+
+        Unless it `persists`, it soon gives up on a hard budget.
+        """
         if self._planner.saved is not None:
             return self._saved(graph, budget)
         if isinstance(budget, int) and graph.base_peak <= budget and "method" not in self._planner.options:
@@ -66,6 +77,10 @@ class Plans:
             log_plan(plan, "Reused a plan for")
             self._started = self._started or time.monotonic()
             return plan
+        if not persists:
+            return self._keep(
+                graph, self._solve_quickly(graph, budget, device, time_limit=_FIRST_SECONDS / 2)
+            )
         if self._started is None or self._can_afford(self._next_limit(graph, None)):
             return self._solve_with_care(graph, budget, device, None)
         return self._keep(graph, self._solve_quickly(graph, budget, device))

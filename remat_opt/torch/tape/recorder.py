@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from remat_opt.torch.costs import Kernel
 from remat_opt.torch.tape.calls import Call, Calls
 from remat_opt.torch.tape.cells import GIVEN, Block, Cell, Name, Operation, Saved
 from remat_opt.torch.tape.changes import checksum
 from remat_opt.torch.tape.members import Layer, Members
-from remat_opt.torch.tape.operators import Operator, chosen, flat_results, operator_of, unseen_by_dynamo
+from remat_opt.torch.tape.operators import Mode, Operator, chosen, flat_results, operator_of, unseen_by_dynamo
 from remat_opt.torch.tape.tape import Entry, Tape
 from remat_opt.torch.tensors import Layout, is_plain
 
@@ -32,10 +31,8 @@ class _Arguments(NamedTuple):
     oddities: list[Any]  # whatever could not be passed again
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(Mode):
     """Before each operation it makes room, so that the step stays under `limit` bytes with `fixed_ram`."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, tape: Tape, calls: Calls, members: Members, top: int) -> None:
         super().__init__()
@@ -52,10 +49,6 @@ class Recorder(TorchDispatchMode):
         self.is_paused = self.has_gaps = False
         self.saw_other_hooks = False  # such as those of `torch.utils.checkpoint`
         self.examples: dict[Call, list[Cell | None]] = {}  # the weights to measure each new call on
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that would wrap every call
 
     @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.tape.cells import Saved, owned, saving_node
@@ -16,7 +15,7 @@ from remat_opt.torch.tape.changes import Seal, version_counter
 from remat_opt.torch.tape.follower import is_last_pass
 from remat_opt.torch.tape.ledger import use_count
 from remat_opt.torch.tape.notes import EMPTY, GIVEN, SCRATCH, Note, Notes
-from remat_opt.torch.tape.operators import KNOWN, chosen, flat_results, operator_of, unseen_by_dynamo
+from remat_opt.torch.tape.operators import KNOWN, Mode, chosen, flat_results, operator_of, unseen_by_dynamo
 from remat_opt.torch.tape.recall import recall
 from remat_opt.torch.tape.routine import Line, Routine
 from remat_opt.torch.tape.shortcut import Shortcut
@@ -33,16 +32,10 @@ class _Departure(Exception):
     """The step is not the routine's."""
 
 
-class _Mode(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Mode(Mode):
     def __init__(self, repeat: "Repeat") -> None:
         super().__init__()
         self.repeat = repeat
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that would wrap every call
 
     @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,10 +1,7 @@
-"""PyTorch on the CPU: against per-block checkpointing and `activation_memory_budget`."""
+"""The traced executor on the CPU: against per-block checkpointing and `activation_memory_budget`."""
 
 import copy
-import random
-import time
 from functools import partial
-from statistics import median
 
 import pytest
 
@@ -12,14 +9,13 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from torch._functorch import config
-from torch.utils.checkpoint import checkpoint
 
 import remat_opt as ro
 import remat_opt.torch as rt
+from benchmarks.torch_steps import checkpointed, interleaved_medians
 from tests.support import torch_models
 from tests.support.torch_models import measured_peak, step
 
-STEPS = 61
 SUBJECTS = {
     "gpt2": (partial(torch_models.gpt2, 6, 128, 4, 512, batch=4, length=256, dropout=0.0), "GPT2Block"),
     "resnet": (
@@ -29,17 +25,7 @@ SUBJECTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _cold_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("REMAT_OPT_CACHE", str(tmp_path))
-
-
-def checkpointed(model, block):
-    model = copy.deepcopy(model)
-    for module in model.modules():
-        if type(module).__name__ == block:
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
-    return model
+pytestmark = pytest.mark.usefixtures("cold_cache")
 
 
 def batch_norm_on_copies(norm, x):
@@ -75,18 +61,6 @@ def partitioned(model, batch, share):
     return compiled
 
 
-def interleaved_medians(models, batch):
-    times = {name: [] for name in models}
-    order = random.Random(0)  # a step's page faults depend on the step before it
-    for _ in range(STEPS):
-        for name, model in order.sample(list(models.items()), len(models)):
-            model.zero_grad()
-            start = time.perf_counter()
-            step(model, batch)
-            times[name].append(time.perf_counter() - start)
-    return {name: median(values) for name, values in times.items()}
-
-
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_against_peers(subject, once, report):
     build, block = SUBJECTS[subject]
@@ -96,7 +70,9 @@ def test_against_peers(subject, once, report):
     peers = {"checkpoint": checkpointed(model, block)}
     peers |= {f"budget {share}": partitioned(model, batch, share) for share in (0.5, 0.3, 0.1)}
     peaks = {name: measured_peak(peer, batch) for name, peer in peers.items()}
-    ours = {f"ours at {name}": rt.wrap(model, peak, kwargs=batch) for name, peak in peaks.items()}
+    graph = rt.trace(model, kwargs=batch)
+    plans = {name: ro.solve(graph, peak, gap=0.001, time_limit=10) for name, peak in peaks.items()}
+    ours = {f"ours at {name}": rt.wrap(model, kwargs=batch, plan=plan) for name, plan in plans.items()}
     seconds = once(lambda: interleaved_medians({"eager": model, **peers, **ours}, batch))
     added = {name: value / seconds["eager"] - 1 for name, value in seconds.items()}
     report(
@@ -106,17 +82,10 @@ def test_against_peers(subject, once, report):
     for name, peak in peaks.items():
         report(f"  {name}, {peak / 2**20:.1f} MiB: {added[name]:+.1%}, ours {added[f'ours at {name}']:+.1%}")
         assert measured_peak(ours[f"ours at {name}"], batch) <= peak
-    least = ro.min_memory(rt.trace(model, kwargs=batch), max_overhead=0.5, gap=0.02, time_limit=10)
+    least = ro.min_memory(graph, max_overhead=0.5, gap=0.02, time_limit=10)
     lowest = measured_peak(rt.wrap(model, kwargs=batch, plan=least.plan), batch)
     report(f"  our lowest peak: {lowest / 2**20:.1f} MiB")
     assert lowest <= min(peaks.values())
-
-
-def test_wrapping_gpt2_124m(once, benchmark, report):
-    model, batch = torch_models.gpt2(12, 768, 12, 50257, batch=1, length=1024)
-    plan = once(lambda: rt.wrap(model, "50%", kwargs=batch)).plan
-    report(f"wrapping GPT-2 124M at 50%: {benchmark.stats['max']:.1f} s, {plan.status}, {plan.overhead:.1%}")
-    assert plan.peak_ram <= plan.budget
 
 
 def test_planning_llama_7b(once, benchmark, report):
