@@ -1,7 +1,7 @@
 """Train a PyTorch model inside a memory budget.
 
 ```
-model = remat_opt.torch.wrap(model, budget="8GiB", kwargs=batch)
+model = remat_opt.torch.wrap(model, "8GiB")
 model(**batch).loss.backward()
 ```
 """
