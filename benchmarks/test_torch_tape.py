@@ -101,7 +101,7 @@ def test_architecture(name, report):
     peaks, plan = check_against_eager(name)
     shares = ", ".join(f"{peak:.3f}" for peak in peaks)
     report(
-        f"{name}: peaks of {shares} of the budget, {plan.overhead:+.1%}, {time.perf_counter() - started:.0f} s"
+        f"{name}: peaks {shares} of the budget, {plan.overhead:+.1%}, {time.perf_counter() - started:.0f} s"
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from remat_opt.errors import TraceError
 from remat_opt.graph import Graph
 from remat_opt.result import Result
 from remat_opt.torch.runner import Runner
@@ -90,6 +91,14 @@ class PlannedModule(torch.nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(mode)
 
+    def _replicate_for_data_parallel(self) -> Self:
+        if _own(self) is not None:
+            raise TraceError(
+                "nn.DataParallel spreads the model over several devices, and a budget is for one. Start a "
+                "process for each device, as torchrun does, or make only one visible."
+            )
+        return super()._replicate_for_data_parallel()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         own = _own(self)
         if own is None:
@@ -110,9 +119,6 @@ class PlannedModule(torch.nn.Module):
         _bind(twin, copy.deepcopy(own.model, memo), copy.copy(own.runner))
         _set_overrides(twin, copy.deepcopy(own.overrides, memo))
         return twin
-
-    def __getstate__(self) -> Any:
-        return super().__getstate__()
 
 
 def wrapper_of(model: torch.nn.Module, runner: Runner) -> PlannedModule:

@@ -171,7 +171,7 @@ class Packed(NamedTuple):
     size: int
     cell: int
     node: int
-    is_latest: bool  # the last operation made it, so it may be the result of the node that saves it
+    may_be_result: bool  # of the node that saves it, so that holding it as it is would make a cycle
 
 
 def saving_node() -> int:

@@ -82,13 +82,15 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Rou
     read = {cell for line in rerun for cell in entries[line].inputs}
     kept = {cell for cell in directions.kept if cell in read or line_of[cell] in rerun}
     packs = []
-    for ordinal, (size, cell, node, is_latest) in enumerate(packed):
+    for ordinal, (size, cell, node, may_be_result) in enumerate(packed):
         last = last_cells.get(ordinal, -1)
         is_rerun = last >= 0 and line_of[last] in rerun
         ends = (cell, last) if is_rerun else (-1, -1)
         may_change = last != cell or cell in lowered.outputs
         packs.append(
-            Pack(size, ends[0], ends[1], stop_of.get(ordinal, -1), node, is_latest or cell < 0, may_change)
+            Pack(
+                size, ends[0], ends[1], stop_of.get(ordinal, -1), node, may_be_result or cell < 0, may_change
+            )
         )
     lines = []
     for line, entry in enumerate(entries):

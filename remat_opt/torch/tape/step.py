@@ -76,7 +76,8 @@ class Step:
         self.tape.pack(saved)
         cell = GIVEN if saved.cell is None else saved.cell.index
         is_latest = cell >= self.tape.entries[-1].first if self.tape.entries else False
-        self.packed.append(Packed(saved_size(tensor), cell, saved.sequence - self.start, is_latest))
+        may_be_result = is_latest or isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
+        self.packed.append(Packed(saved_size(tensor), cell, saved.sequence - self.start, may_be_result))
         return saved
 
     def adopt(self, saved: Saved, cell: Cell | None = None) -> None:
