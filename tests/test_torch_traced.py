@@ -464,7 +464,6 @@ def fails_after_an_effect(module, y):
 UNFOLLOWED = {
     "clock": (lambda m, y: y * time.perf_counter(), "clock"),
     "caught": (swallows_the_refusal, "clock"),
-    "file": (lambda m, y: os.listdir() and y, "uses a file"),
     "file": (lambda m, y: y * len(m.file.read(1)), "file"),
     "iterator": (lambda m, y: y * next(m.counter), "iterator"),
     "python": (lambda m, y: y * random.random(), "random functions"),

@@ -48,7 +48,9 @@ class Meter:
                 with _disable_current_modes():
                     return self._measure(prepare, summarise)
             # The CPU allocator reports only to a profiler, and a thread can have only one.
-            self._thread = self._thread or self._exit.enter_context(ThreadPoolExecutor(1, "remat-opt-meter"))
+            self._thread = self._thread or self._exit.enter_context(
+                ThreadPoolExecutor(1, "remat-opt-meter", torch.init_num_threads)
+            )
             return self._thread.submit(self._measure, prepare, summarise).result()
         except torch.OutOfMemoryError:
             pass  # raised below, once its traceback no longer holds the inputs
