@@ -64,6 +64,8 @@ def measure(kernel: Kernel, meter: Meter) -> Cost:
     """On made-up values."""
     if not kernel.func._schema.returns:  # a check would fail on them, and on CUDA that ends the context
         return Cost(LAUNCH_SECONDS, 0, [])
+    if kernel.func is torch.ops.aten.repeat_interleave.Tensor:  # it checks the sum of its counts likewise
+        kernel = kernel._replace(kwargs={})
     for integers in (0, 1):  # zero is a safe index, and one a safe divisor
         try:
             seconds, peak, sizes = meter.measure(

@@ -112,22 +112,17 @@ class _Requests(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self.peak = device, 0
-        self._start = self._counters()[0]
+        self._start = self._bytes("current")
 
-    def _counters(self) -> tuple[int, int, int]:
+    def _bytes(self, counter: str) -> int:
+        """With the most padding that the large blocks may have. "allocated" never falls."""
         stats = torch.accelerator.memory_stats(self._device)
-        names = (
-            "requested_bytes.all.current",
-            "requested_bytes.all.allocated",
-            "allocation.large_pool.allocated",
-        )
-        held, requested, large_blocks = (stats.get(name, 0) for name in names)
-        return held, requested, large_blocks
+        padding = block_bytes(2**21, self._device) - 2**21
+        large_blocks = stats.get(f"allocation.large_pool.{counter}", 0)
+        return int(stats.get(f"requested_bytes.all.{counter}", 0) + padding * large_blocks)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        held, requested, large_blocks = self._counters()
+        held, before = self._bytes("current") - self._start, self._bytes("allocated")
         result = func(*args, **(kwargs or {}))
-        _, requested_after, large_blocks_after = self._counters()
-        padding = (large_blocks_after - large_blocks) * (block_bytes(2**21, self._device) - 2**21)
-        self.peak = max(self.peak, held - self._start + requested_after - requested + padding)
+        self.peak = max(self.peak, held + self._bytes("allocated") - before)
         return result

@@ -23,11 +23,11 @@ from remat_opt.torch.tape.cells import Saved
 from remat_opt.torch.tape.ledger import Ledger
 from remat_opt.torch.tape.members import leaves_of
 from remat_opt.torch.tape.memo import KnownStep, Look
-from remat_opt.torch.tape.planner import StepPlanner
 from remat_opt.torch.tape.repeat import Repeat
 from remat_opt.torch.tape.shortcut import Shortcut
 from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.step import Step
+from remat_opt.torch.tape.step_planner import StepPlanner
 from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tape.watch import Watch
 

@@ -8,6 +8,7 @@ import torch
 from remat_opt.torch.devices import library_bytes
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.members import Members, local_part, resident_bytes
+from remat_opt.torch.tape.parallel import bucket_bytes, unreduced_bytes
 from remat_opt.torch.tensors import is_plain
 
 # FSDP holds, of its largest unit: the weights, the next unit's, and the buffer that those arrive in; the
@@ -34,7 +35,7 @@ class Footprint:
         self._notices_gradients = notices_gradients
         self._roots, self._scalars = 0, 4 * _SCALAR_BYTES
         self.resident = self.trained = self.gradients = 0
-        self.total = 0
+        self.total = self._parallel = 0
         self.inputs = sum(map(self._count, arguments))
         self.count_members()
 
@@ -46,6 +47,9 @@ class Footprint:
                 self._count_parameter(parameter)
             for buffer in members.buffers.values():
                 self._count(buffer)
+            if members.is_distributed:
+                self._parallel = bucket_bytes(members.roots, self.trained, self.gradients)
+                self._parallel += unreduced_bytes(members.roots, self._device)
             self._add_up()
 
     def count_read(self, tensor: torch.Tensor, storage: torch.UntypedStorage, unit: str | None) -> None:
@@ -103,6 +107,7 @@ class Footprint:
         self.total = (
             self.resident
             + self._scalars
+            + self._parallel
             + gradients
             + settings.reserved_bytes(self.trained)
             + library_bytes(self._device)

@@ -44,7 +44,7 @@ class _Source(NamedTuple):
     activations: int
 
 
-class Plans:
+class PlanLibrary:
     """Every plan that it returns has been replayed on its graph, and is one that the tape can follow."""
 
     def __init__(self, planner: Planner) -> None:

@@ -15,7 +15,7 @@ from remat_opt.torch.tape.directions import Directions, directions_for
 from remat_opt.torch.tape.limits import Limits
 from remat_opt.torch.tape.lowering import Lowered, lower
 from remat_opt.torch.tape.memo import KnownStep, Memo
-from remat_opt.torch.tape.plans import Plans
+from remat_opt.torch.tape.plan_library import PlanLibrary
 from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.step import Step
 from remat_opt.units import format_bytes
@@ -24,7 +24,7 @@ from remat_opt.units import format_bytes
 class StepPlanner:
     def __init__(self, planner: Planner, settings: Settings) -> None:
         self._planner, self._settings = planner, settings
-        self.limits, self.plans, self.memo = Limits(planner), Plans(planner), Memo()
+        self.limits, self.plans, self.memo = Limits(planner), PlanLibrary(planner), Memo()
 
     def plan(self, start: Start, step: Step, returned: Any, guide: KnownStep | None) -> KnownStep:
         """`guide` is the step whose plan the forward pass followed."""
