@@ -1,7 +1,7 @@
 """What the PyTorch and TensorFlow front ends share: getting a plan that can be run."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,11 +40,12 @@ class Planner:
         options: Mapping[str, Any],
         *,
         words: Sequence[str] = (),
+        other_options: Iterable[str] = (),
     ) -> "Planner":
-        """`words` are the budgets that the front end takes by name."""
+        """`words` are the budgets that the front end takes by name, and `other_options` its own."""
         known = list(inspect.signature(solve).parameters)[2:]
         for name in options.keys() - known:
-            raise OptionError(unknown("option", name, known))
+            raise OptionError(unknown("option", name, [*other_options, *known]))
         if budget is None and plan is None:
             raise OptionError("Give a budget, such as '8GiB' or '50%', or a saved plan.")
         if isinstance(budget, str) and budget.strip().isalpha() and words:

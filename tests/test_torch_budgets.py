@@ -241,6 +241,29 @@ def test_a_trace_stands_in_where_only_it_fits(has_example):
     assert step_peak(wrapped, x) <= budget
 
 
+@pytest.mark.parametrize(
+    ("run", "cause"),
+    [
+        (lambda model, x: [model(x), model(x)], "An earlier forward pass"),
+        (lambda model, x: model(x).backward(retain_graph=True), "retain_graph"),
+        (lambda model, x: [train_step(model, x) for _ in range(2)], "Gradients kept"),
+    ],
+)
+def test_a_traced_step_says_what_it_does_not_cover(run, cause):
+    model, x = Stack(depth=2), batch()
+    wrapped = rt.wrap(model, rt.trace(model, x).base_peak, x, reorder=True)
+    with pytest.warns(ro.BudgetWarning, match=cause):
+        run(wrapped, x)
+
+
+def test_a_trace_never_takes_over_in_the_middle_of_training():
+    model, x = Hoarding(depth=16), batch()
+    wrapped = rt.wrap(model, bytes_for(0.5, model, x), **QUICK)
+    train_step(wrapped, batch(100))
+    with pytest.raises(ro.NoPlanError, match='"min"'):
+        train_step(wrapped.eval(), x)
+
+
 def test_another_process_neither_measures_nor_solves(cold, monkeypatch):
     first = rt.wrap(Stack(), "50%", batch()).plan
     costs._TABLES.clear()

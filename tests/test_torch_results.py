@@ -300,6 +300,27 @@ def test_other_ways_to_call_backward(run, warm_steps):
     compare(Stack(), "60%", lambda model: (steps(warm_steps)(model), steps(2, run)(model)), **QUICK)
 
 
+@pytest.mark.parametrize("normalise", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_second_forward_changes_what_the_first_read(normalise):
+    def script(model):
+        for layer in model.layers:
+            normalise(layer)
+        steps(run=two_forwards)(model)
+
+    compare(Stack(), "50%", script, **QUICK)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_traced_recurrent_layer_keeps_its_dropout(kind):
+    model, x, results = kind(4, 4, num_layers=2, dropout=0.5), torch.randn(3, 8, 4), []
+    for each in (rt.wrap(copy.deepcopy(model), "100%", x, reorder=True), model):
+        torch.manual_seed(1)
+        result = each(x)[0]
+        result.sum().backward()
+        results.append([result, gradients(each)])
+    torch.testing.assert_close(*results)
+
+
 def penalised(model, x):
     score = model(x.requires_grad_())
     (slope,) = torch.autograd.grad(score, x, create_graph=True)

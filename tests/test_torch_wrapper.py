@@ -146,6 +146,7 @@ def test_a_wrapped_method():
     [
         (lambda: rt.wrap(sequence(), "atuo"), ro.BudgetError, "Did you mean 'auto'"),
         (lambda: rt.wrap(sequence(), "50%")._replicate_for_data_parallel(), ro.TraceError, "torchrun"),
+        (lambda: rt.wrap(sequence(), "50%", optimiser_states=2), ro.OptionError, "mean 'optimizer_states'"),
         (lambda: rt.wrap(nn.Linear, "50%"), ro.OptionError, "A class cannot be wrapped"),
         (lambda: rt.wrap("gpt2", "50%"), ro.OptionError, "A str cannot be wrapped"),
         (lambda: rt.wrap(torch.sin, "50%", reorder=True)(batch()), ro.OptionError, "need a module"),

@@ -89,7 +89,7 @@ def wrap(
         page_directory=page_directory,
         device=device,
     )
-    runner, args = Runner(Planner.of(budget, plan, options, words=(AUTO, LEAST)), settings), _positional(args)
+    runner, args = Runner(_planner(budget, plan, options), settings), _positional(args)
     if isinstance(model, torch.nn.Module):
         wrapped = wrapper_of(unwrapped(model), runner)
         if args or kwargs:
@@ -130,7 +130,12 @@ def backend(budget: Budget, **options: Any) -> _Backend:
     settings = Settings(
         **{spec.name: options.pop(spec.name) for spec in fields(Settings) if spec.name in options}
     )
-    return _Backend(Planner.of(budget, plan, options, words=(AUTO, LEAST)), settings)
+    return _Backend(_planner(budget, plan, options), settings)
+
+
+def _planner(budget: Budget | None, plan: Result | PathLike | None, options: Mapping[str, Any]) -> Planner:
+    own = ["plan", *(spec.name for spec in fields(Settings))]
+    return Planner.of(budget, plan, options, words=(AUTO, LEAST), other_options=own)
 
 
 def _positional(args: Sequence[Any] | torch.Tensor) -> tuple[Any, ...]:

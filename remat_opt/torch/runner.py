@@ -102,8 +102,11 @@ class Runner:
     def _turn_to_trace(
         self, model: torch.nn.Module | None, forward: Forward, arguments: Arguments, failure: TapeFailure
     ) -> None:
-        """A trace can also evict the model's own variables, and rerun parts of the backward pass."""
-        if model is not None and failure.is_undone:
+        """A trace can also evict the model's own variables, and rerun parts of the backward pass.
+
+        It never takes over from a tape that has run a step, since some of its kernels round differently.
+        """
+        if model is not None and failure.is_undone and self._tape.plan is None:
             try:
                 self._traced.prepare(model, forward, *arguments)
             except NoPlanError:

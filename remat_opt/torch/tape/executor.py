@@ -187,7 +187,7 @@ class TapeExecutor:
             return returned
         except NoPlanError as error:
             # The error itself would keep this step's tensors alive.
-            returned, failure = None, NoPlanError(str(error))
+            returned, failure = None, NoPlanError(f'{error} The budget "min" finds the least that works.')
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
                 raise

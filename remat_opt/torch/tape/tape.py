@@ -14,6 +14,7 @@ from remat_opt.torch.tape.ledger import Ledger, use_count
 from remat_opt.torch.tensors import Layout, bytes_of, is_plain
 
 HELD = 1 << 60  # the release of a cell that outlives the forward pass
+_LARGEST_STATE = 2**20
 DROP, KEEP, PAGE = range(3)
 Guide = Mapping[Name, Sequence[int]]  # what a plan does with each result of an operation
 
@@ -48,6 +49,7 @@ class Tape:
         self._keeps_spares = keeps_spares
         self._unguided: set[int] = set()
         self._given: dict[int, Cell] = {}
+        self._changing: set[int] = set()  # given storages that the step has written
         self._overwritten: set[int] = set()  # storages that the running operation writes
         self._checksums: dict[int, torch.Tensor] = {}  # of cells that cannot be rebuilt
         self._polled: dict[int, Block] = {}  # held by both the tape and the model
@@ -121,16 +123,19 @@ class Tape:
         return list(blocks.values())
 
     def _before_writing_given(self, storage: torch.UntypedStorage) -> None:
-        cell = self._given.pop(id(storage), None)
-        if cell is not None and cell.is_read:
-            block, cell.held = self._copy(storage)
-            cell.seal = None
-            self.copies += block.size
+        self._changing.add(id(storage))
+        self._copy_given(self._given.pop(id(storage), None))
         if self.undo_limit and id(storage) not in self.undo:
             self.undo[id(storage)] = (
                 storage,
                 self._copy(storage)[1] if storage.nbytes() <= self.undo_limit else None,
             )
+
+    def _copy_given(self, cell: Cell | None) -> None:
+        if cell is not None and cell.is_read and cell.held is not None:
+            block, cell.held = self._copy(cell.held)
+            cell.seal = None
+            self.copies += block.size
 
     def _copy(self, storage: torch.UntypedStorage) -> tuple[Block, torch.UntypedStorage]:
         copy = storage.clone()
@@ -318,7 +323,10 @@ class Tape:
                     cell.seal = Seal(block.storage(), tensor)
                     cell.seal.let_go()
             block.cell, block.saved = None, []
-        for cell in self._given.values():
+        for key, cell in self._given.items():
+            # The next forward pass will change it again, as spectral norm does its vectors.
+            if key in self._changing and cell.size <= _LARGEST_STATE:
+                self._copy_given(cell)
             if cell.seal is not None:
                 cell.seal.let_go()
         for table in (self._given, self._polled, self._checksums):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from remat_opt.frontend import AUTO, Planner
+from remat_opt.frontend import AUTO, LEAST, Planner
 from remat_opt.graph import Graph
 from remat_opt.result import Result
 from remat_opt.torch.planning import logger, plan_graph, showing
@@ -18,10 +18,12 @@ from remat_opt.torch.traced.effects import capture_guarded
 from remat_opt.torch.traced.guards import Guards
 from remat_opt.torch.traced.lowering import Lowered, lower
 from remat_opt.torch.traced.overlap import require_apart
+from remat_opt.torch.traced.overruns import kept_gradients, warn_of_overrun
 from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.recording import is_recording
 from remat_opt.torch.traced.step import Observer
 from remat_opt.torch.traced.watch import Change
+from remat_opt.units import parse_budget
 
 _MOST_PROGRAMS = 32
 
@@ -85,12 +87,29 @@ class TracedExecutor:
         if not any(tensor.requires_grad for tensor in call.tensors):
             return forward(*args, **kwargs)
         trace = self._trace_for(call)
+        self._check_room(call, trace.program)
         result = trace.program(call.tensors)
         for change in trace.changes:
             change.make()
         if trace.changes:  # they hold objects that now belong to the model, so they serve once
             trace.key = None
         return result
+
+    def _check_room(self, call: Call, program: Program) -> None:
+        """A share, or "min", is of one step alone. Bytes are for all that is alive."""
+        budget = self._planner.budget
+        if budget is None or budget in (AUTO, LEAST) or not isinstance(parse_budget(budget), int):
+            return
+        program.is_strict = True
+        if not self._settings.accumulate_gradients:
+            warn_of_overrun(
+                program.plan,
+                kept_gradients(call),
+                "Gradients kept from an earlier step",
+                "Pass accumulate_gradients=True",
+            )
+        waiting = sum(run.bytes for trace in self._traces for run in trace.program.runs)
+        warn_of_overrun(program.plan, waiting, "An earlier forward pass", "Wrap a module that runs both")
 
     def _trace_for(self, call: Call) -> _Trace:
         key = call.key()

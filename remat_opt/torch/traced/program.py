@@ -1,6 +1,7 @@
 """Running a plan's steps, as one autograd function."""
 
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +16,10 @@ from remat_opt.result import Result
 from remat_opt.schedule import Step
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Page, Pager
-from remat_opt.torch.tensors import Layout, tensors_in
+from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 from remat_opt.torch.traced.capture import Joint, is_random, may_draw
 from remat_opt.torch.traced.lowering import END, TURN, Lowered
+from remat_opt.torch.traced.overruns import warn_of_overrun
 from remat_opt.torch.traced.sites import USE_THE_TAPE
 from remat_opt.torch.traced.step import TENSOR
 from remat_opt.torch.traced.views import Views
@@ -36,6 +38,8 @@ class Program:
     ) -> None:
         self.joint, self.lowered, self.plan = joint, lowered, plan
         self.device, self.page_directory = device, page_directory
+        self.runs: weakref.WeakSet[_Run] = weakref.WeakSet()
+        self.is_strict = False  # the budget is for more than one plain step
         steps = list(plan.schedule or ())
         turn = steps.index(Step("compute", TURN))
         # The two markers hold nothing, and paging what the caller holds would change nothing.
@@ -102,6 +106,10 @@ class _Run:
         self.seeds: dict[str, Seeds] = {}
         self.idle: set[fx.Node] = set()  # what eager would skip, since no gradient arrived for it
 
+    @property
+    def bytes(self) -> int:
+        return sum(map(storage_bytes, self.resident.values()))
+
     def value(self, node: fx.Node) -> Any:
         """A view is built anew for each use, so that none keeps its storage alive."""
         tensor = self.program.lowered.owned.get(node)
@@ -164,6 +172,7 @@ class _Planned(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         joint, run = program.joint, _Run(program, inputs)
+        program.runs.add(run)
         run.follow(program.forward)
         results = tuple(run.value(node).detach() for node in joint.results)
         for position, node in joint.updates.items():
@@ -207,6 +216,8 @@ class _Planned(torch.autograd.Function):
         reached = set().union(*(inputs for i, inputs in joint.outline.reached.items() if i not in absent))
         run.idle = run.program.fed_only_by(absent)
         retained = dict(run.resident) if torch._C._autograd._get_current_graph_task_keep_graph() else None
+        if retained is not None and run.program.is_strict:
+            warn_of_overrun(run.program.plan, run.bytes, "retain_graph=True", "Raise the budget")
         try:
             for position, node in joint.tangents.items():
                 like, tangent = node.meta["val"], arrived[position]

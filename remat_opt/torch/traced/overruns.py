@@ -1,0 +1,21 @@
+"""Saying when a step holds more than its trace, which stands for one step alone, has counted."""
+
+import torch
+
+from remat_opt.result import Result
+from remat_opt.torch.planning import warn
+from remat_opt.torch.traced.call import Call
+from remat_opt.units import format_bytes
+
+
+def kept_gradients(call: Call) -> int:
+    parameters = call.tensors[: call.parameters]
+    return sum(
+        x.nbytes for x in parameters if x.is_leaf and x.grad is not None and x.grad.layout == torch.strided
+    )
+
+
+def warn_of_overrun(plan: Result, extra: int, cause: str, remedy: str) -> None:
+    excess = (plan.peak_ram or 0) + extra - (plan.budget or 0)
+    if extra and plan.budget is not None and excess > 0:
+        warn(f"{cause} may take a traced step {format_bytes(excess)} over its budget. {remedy}.")
