@@ -21,6 +21,10 @@ llama = partial(torch_models.llama, 6, hidden_size=128, intermediate_size=384, v
 SUBJECTS = {
     "gpt2": (partial(torch_models.gpt2, 6, 128, 4, 512, batch=8, length=256, dropout=0.0), "GPT2Block"),
     "llama": (partial(llama, batch=8, length=256), "LlamaDecoderLayer"),
+    "wide llama": (
+        partial(llama, batch=2, length=256, hidden_size=512, intermediate_size=1536),
+        "LlamaDecoderLayer",
+    ),
     "resnet": (
         partial(torch_models.resnet, (3, 4, 6, 3), (64, 128, 256, 512), 32, 128),
         "ResNetBottleNeckLayer",
