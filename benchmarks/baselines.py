@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import remat_opt as ro
 from benchmarks.targets import DEFAULT_GRAPHS
 from remat_opt.baselines.base import Baseline
-from remat_opt.model.methods import METHODS
+from remat_opt.methods.table import METHODS
 
 BUDGETS = [f"{share}%" for share in range(100, 35, -10)]
 PAPER = {"keras_mobilenet": 1.14, "keras_vgg16": 1.28, "keras_unet": 1.27, "keras_resnet50": 1.20}

@@ -1,9 +1,20 @@
 """Declarative models of the problem, and the parts to write another."""
 
+from remat_opt.formulations import staged
 from remat_opt.formulations.adaptive import Adaptive
 from remat_opt.formulations.base import Formulation
 from remat_opt.formulations.checkmate import Checkmate
+from remat_opt.formulations.context import Context
 from remat_opt.formulations.offload import AdaptiveOffload, Offload
 from remat_opt.formulations.rounding import Rounding
 
-__all__ = ["Adaptive", "AdaptiveOffload", "Checkmate", "Formulation", "Offload", "Rounding"]
+__all__ = [
+    "Adaptive",
+    "AdaptiveOffload",
+    "Checkmate",
+    "Context",
+    "Formulation",
+    "Offload",
+    "Rounding",
+    "staged",
+]

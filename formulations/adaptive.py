@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import pyomo.environ as pyo
 
-from remat_opt.formulations import groups, merged, refinement
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import Schedule
 from remat_opt.formulations.base import Formulation
-from remat_opt.problem import Problem
-from remat_opt.schedule import Schedule
-from remat_opt.scheduling.points import read_points, runs_through_points
-from remat_opt.scheduling.runs import runs_of, schedule_from_runs
+from remat_opt.formulations.merged import refinement, rows, values
+from remat_opt.formulations.merged.focus import Focus
+from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
 
 
@@ -27,45 +26,21 @@ class Adaptive(Formulation):
     def build(self, block: pyo.Block, problem: Problem) -> None:
         self._write(block, refinement.first_focus(problem))
 
-    def _write(self, block: pyo.Block, focus: merged.Focus) -> None:
-        merged.add_variables(block, focus, recompute=self.recomputes)
-        supply = self._add_supply(block)
-        merged.fit_at_points(block)
-        merged.supply_reads(block, supply)
-        merged.fit_in_bursts(block, supply)
-        groups.limit_slowdown(block, counts_first_runs=False)
-        groups.minimise_cost(block, counts_first_runs=False)
-
-    def _add_supply(self, block: pyo.Block) -> groups.Amount:
-        """The ways in which a stage can come by a tensor."""
-        return groups.kept_or_made
+    def _write(self, block: pyo.Block, focus: Focus) -> None:
+        m = MergedModel(block, focus, paging=self.pages, recompute=self.recomputes)
+        rows.write_model(m)
+        m.seal()
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
-        resident: dict[int, set[int]] = {point: set() for point in block.focus.points}
-        for point, tensor in groups.chosen(block.S):
-            resident[point].add(tensor)
-        paged_in = set(groups.chosen(block.Min)) if self.pages else set()
-        droppable = (np.array(block.scale.sizes) > 0).tolist()
-        runs = runs_through_points(problem, resident, paged_in, droppable, self.recomputes)
-        return schedule_from_runs(problem, runs)
+        return values.read_schedule(MergedModel.of(block), recompute=self.recomputes)
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
-        seen = read_points(problem, runs_of(problem, schedule), block.focus.points)
-        if seen is None:
-            return False
-        count = problem.operation_count
-        groups.assign(block.S, lambda point, tensor: tensor in seen[point].resident)
-        groups.assign(block.R, lambda point, operation: operation in seen[point].reruns)
-        if self.pages:
-            groups.assign(block.Min, lambda point, tensor: count + tensor in seen[point].reruns)
-            stored = {run - count for stage in seen.values() for run in stage.reruns}
-            groups.assign(block.Mout, lambda _, tensor: tensor in stored)
-        merged.assign_held(block, seen)
-        return True
+        return values.write_schedule(MergedModel.of(block), schedule)
 
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
-        focus = block.focus if replay is None else refinement.refined_focus(block, replay)
-        if focus == block.focus:
+        m = MergedModel.of(block)
+        focus = m.focus if replay is None else refinement.refined_focus(m, replay)
+        if focus == m.focus:
             return False
         for component in list(block.component_objects(descend_into=False)):
             block.del_component(component)
@@ -73,4 +48,4 @@ class Adaptive(Formulation):
         return True
 
     def report(self, block: pyo.Block) -> Mapping[str, Any]:
-        return {"points": len(block.focus.points)}
+        return {"points": len(MergedModel.of(block).points)}

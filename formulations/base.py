@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import pyomo.environ as pyo
 
-from remat_opt.problem import Problem
-from remat_opt.schedule import Schedule
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import Schedule
 from remat_opt.simulator import Replay
 
 
@@ -21,9 +21,9 @@ class Round(NamedTuple):
 class Formulation(ABC):
     """A frozen dataclass of options that writes a model onto a Pyomo block, and reads its solution.
 
-    It never calls a solver, and keeps its state on the block. The block is given `problem` and `scale`
-    before `build`, and `seed` and `clock` for each solve. It minimises the total cost divided by
-    `block.scale.cost`.
+    It never calls a solver, and keeps its state on the block. `block.context` is a `Context`, whose
+    `problem`, `scale`, `seed` and `clock` are also attributes of the block. The model minimises the total
+    cost divided by `scale.cost`.
     """
 
     name: ClassVar[str] = "custom"
@@ -69,6 +69,7 @@ class Formulation(ABC):
         """Undo what a solve did to the block for its own use."""
 
     def next_round(self, block: pyo.Block) -> Round:
+        """Make the block ready for the next call to the solver, and say how that is to be read."""
         return Round()
 
     def report(self, block: pyo.Block) -> Mapping[str, Any]:

@@ -6,16 +6,19 @@ from typing import ClassVar
 import numpy as np
 import pyomo.environ as pyo
 
+from remat_opt._support.units import require_number
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import Schedule
+from remat_opt.encodings.stages import schedule_from_stages, stages_of
 from remat_opt.errors import OptionError, unknown
-from remat_opt.formulations import groups, staged
+from remat_opt.formulations import staged
 from remat_opt.formulations.base import Formulation, Round
-from remat_opt.problem import Problem
-from remat_opt.schedule import Schedule
-from remat_opt.scheduling.stages import Stage, schedule_from_stages, stages_of
+from remat_opt.formulations.context import Relation
+from remat_opt.formulations.staged import StagedModel, cuts, layout, values
 from remat_opt.simulator import Replay, replay
-from remat_opt.units import require_number
 
 _STAGE_RULES = ("frontier", "every-operation", "sinks")
+_LIMITED_ROUND = Round(proves=False, time_share=0.2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +40,7 @@ class Checkmate(Formulation):
     perturbation: float = 0.0
     perturbation_seed: int = 0
     first_solve_within: Schedule | None = None
-    max_operations: int | None = staged.MAX_OPERATIONS
+    max_operations: int | None = layout.MAX_OPERATIONS
 
     def __post_init__(self) -> None:
         if self.stage_rule not in _STAGE_RULES:
@@ -51,7 +54,7 @@ class Checkmate(Formulation):
 
     def check(self, problem: Problem) -> None:
         adaptive_form = "adaptive-offload" if self.pages else "adaptive"
-        staged.require_size(problem, self.name, self.max_operations, adaptive_form)
+        layout.require_size(problem, self.name, self.max_operations, adaptive_form)
         super().check(problem)
         if self.stage_rule != "frontier" and not problem.rules.reorder:
             raise OptionError(f"The stage rule {self.stage_rule!r} moves first runs. Pass reorder=True.")
@@ -61,57 +64,47 @@ class Checkmate(Formulation):
                 raise OptionError(f"first_solve_within is not a schedule of this graph. {baseline.message}")
 
     def build(self, block: pyo.Block, problem: Problem) -> None:
-        frontier = self.stage_rule == "frontier"
-        layout = staged.lay_out(problem, frontier=frontier, recompute=self.recomputes)
-        staged.add_variables(block, layout, relaxed=False)
-        if frontier:
-            staged.fix_frontier(block)
-        else:
-            staged.require_runs(block, sinks_only=self.stage_rule == "sinks")
-        self._link_stages(block)
-        staged.restrict_frees(block)
-        staged.account_for_ram(block)
-        groups.limit_slowdown(block, counts_first_runs=True)
-        groups.minimise_cost(block, counts_first_runs=True, weights=self._perturbed_costs(block))
-        block.exact_fit = pyo.ConstraintList()
-        if self.first_solve_within is not None:
-            allowed = stages_of(problem, Schedule(self.first_solve_within))
-            others = sum(kept for (t, i), kept in block.S.items() if i not in allowed[t].kept)
-            block.within_baseline = pyo.Constraint(expr=groups.at_most(others, 0))
+        m = StagedModel(
+            block, paging=self.pages, recompute=self.recomputes, frontier=self.stage_rule == "frontier"
+        )
+        staged.write_model(m, sinks_only=self.stage_rule == "sinks", compute_costs=self._perturbed_costs(m))
+        m.seal()
 
-    def _link_stages(self, block: pyo.Block) -> None:
-        staged.require_residency(block)
-
-    def _perturbed_costs(self, block: pyo.Block) -> list[float]:
-        costs = np.array(block.scale.compute_costs)
+    def _perturbed_costs(self, m: StagedModel) -> list[float]:
+        costs = np.array(m.scale.compute_costs)
         noise = np.random.default_rng(self.perturbation_seed).uniform(-1, 1, len(costs))
         return (costs * (1 + self.perturbation * noise)).tolist()
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
-        return schedule_from_stages(problem, staged.read_stages(block))
+        return schedule_from_stages(problem, values.read_stages(StagedModel.of(block)))
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
-        stages = stages_of(problem, schedule)
-        if (
-            any(t not in stages[t].runs for t in range(problem.operation_count))
-            and self.stage_rule == "frontier"
-        ):
+        m, stages = StagedModel.of(block), stages_of(problem, schedule)
+        if m.frontier and any(t not in stages[t].runs for t in range(problem.operation_count)):
             return False
-        self._write(block, stages)
+        values.write_stages(m, stages)
         return replay(problem, self.decode(block, problem)).valid
 
-    def _write(self, block: pyo.Block, stages: list[Stage]) -> None:
-        staged.write_stages(block, stages)
+    def next_round(self, block: pyo.Block) -> Round:
+        m = StagedModel.of(block)
+        if self.first_solve_within is None or m.context.round > 0:
+            return Round(proves=not self.perturbation)
+        allowed = stages_of(m.problem, Schedule(self.first_solve_within))
+
+        @m.constraint()
+        def within_first_schedule() -> Relation:
+            return sum(m.S[t, i] for t, i in m.S if i not in allowed[t].kept) <= 0
+
+        return _LIMITED_ROUND
 
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
-        if block.component("within_baseline") is not None:
-            block.del_component("within_baseline")
+        if block.component("within_first_schedule") is not None:
+            self.restart(block)
             return True
         if replay is None or replay.valid:
             return False
-        return staged.cut_off_overflows(block) or groups.cut_off_extras(block)
+        m = StagedModel.of(block)
+        return cuts.cut_off_overflows(m) or cuts.cut_off_extras(m)
 
-    def next_round(self, block: pyo.Block) -> Round:
-        if block.component("within_baseline") is not None:
-            return Round(proves=False, time_share=0.2)
-        return Round(proves=not self.perturbation)
+    def restart(self, block: pyo.Block) -> None:
+        block.del_component("within_first_schedule")

@@ -5,12 +5,11 @@ from typing import ClassVar
 
 import pyomo.environ as pyo
 
+from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError
-from remat_opt.formulations import groups, paging, staged
 from remat_opt.formulations.adaptive import Adaptive
 from remat_opt.formulations.checkmate import Checkmate
-from remat_opt.problem import Problem
-from remat_opt.scheduling.stages import Stage
+from remat_opt.formulations.staged import StagedModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,18 +37,10 @@ class Offload(_Switches, Checkmate):
             raise OptionError(f"'offload' has no stage rule {self.stage_rule!r}. Use 'frontier'.")
         super().check(problem)
 
-    def _link_stages(self, block: pyo.Block) -> None:
+    def build(self, block: pyo.Block, problem: Problem) -> None:
+        super().build(block, problem)
         block.Sram = pyo.Reference(block.S)
-        if not self.paging:
-            super()._link_stages(block)
-            return
-        paging.page_in_stages(block)
-        staged.require_residency(block, lambda b, t, i: staged.left_over(b, t, i) + groups.entry(b.Min, t, i))
-
-    def _write(self, block: pyo.Block, stages: list[Stage]) -> None:
-        super()._write(block, stages)
-        if self.paging:
-            paging.write_transfers(block, stages)
+        StagedModel.of(block).seal()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +48,3 @@ class AdaptiveOffload(_Switches, Adaptive):
     """The merged-stage form of `Offload`, for real graphs."""
 
     name: ClassVar[str] = "adaptive-offload"
-
-    def _add_supply(self, block: pyo.Block) -> groups.Amount:
-        if not self.paging:
-            return super()._add_supply(block)
-        paging.page_between_points(block)
-        return groups.kept_made_or_paged_in

@@ -7,17 +7,19 @@ from typing import Any, ClassVar
 import numpy as np
 import pyomo.environ as pyo
 
+from remat_opt._support.units import require_number
+from remat_opt.core.graph import Bools, Floats
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import Schedule
+from remat_opt.encodings.runs import runs_of, schedule_from_runs
+from remat_opt.encodings.stages import runs_from_kept
 from remat_opt.errors import OptionError, unknown
-from remat_opt.formulations import groups, staged
+from remat_opt.formulations import staged
 from remat_opt.formulations.base import Formulation, Round
-from remat_opt.graph import Bools, Floats
-from remat_opt.problem import Problem
-from remat_opt.schedule import Schedule
-from remat_opt.scheduling.greedy import evict_greedily
-from remat_opt.scheduling.runs import runs_of, schedule_from_runs
-from remat_opt.scheduling.stages import runs_from_kept
+from remat_opt.formulations.context import Variables
+from remat_opt.formulations.staged import StagedModel, layout
+from remat_opt.heuristics.greedy import evict_greedily
 from remat_opt.simulator import Replay, replay
-from remat_opt.units import require_number
 
 _MODES = ("randomized", "threshold", "threshold-sweep", "random-thresholds")
 _TIGHTENINGS = (1.0, 0.97, 0.94, 0.9, 0.8)  # the LP's budget in each round, as a share of the true one
@@ -26,12 +28,21 @@ _REPAIRS = 30  # overflowing samples repaired in each round, cheapest first
 
 @dataclass
 class _Tally:
-    round: int = 0
+    """What is reported of the samples."""
+
     drawn: int = 0
     fitted: int = 0
     first_lp: dict[str, Any] = field(default_factory=dict)
     best_cost: float = float("inf")
     best_origin: dict[str, Any] = field(default_factory=dict)
+
+
+class _Relaxation(StagedModel):
+    """Checkmate's model with no binaries, and the samples drawn from it in this solve."""
+
+    def __init__(self, block: pyo.Block) -> None:
+        super().__init__(block, relaxed=True)
+        self.tally = _Tally()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +65,7 @@ class Rounding(Formulation):
     samples: int = 200
     repair: bool = True
     tighten: bool = True
-    max_operations: int | None = staged.MAX_OPERATIONS
+    max_operations: int | None = layout.MAX_OPERATIONS
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:
@@ -62,36 +73,31 @@ class Rounding(Formulation):
         require_number("samples", self.samples, least=1, whole=True)
 
     def check(self, problem: Problem) -> None:
-        staged.require_size(problem, self.name, self.max_operations, "adaptive")
+        layout.require_size(problem, self.name, self.max_operations, "adaptive")
 
     def build(self, block: pyo.Block, problem: Problem) -> None:
-        staged.add_variables(block, staged.lay_out(problem, frontier=True, recompute=True), relaxed=True)
-        staged.fix_frontier(block)
-        staged.require_residency(block)
-        staged.restrict_frees(block)
-        staged.account_for_ram(block)
-        groups.limit_slowdown(block, counts_first_runs=True)
-        groups.minimise_cost(block, counts_first_runs=True)
-        block.tally = _Tally()
+        m = _Relaxation(block)
+        staged.write_model(m)
+        m.seal()
 
     def restart(self, block: pyo.Block) -> None:
-        block.tally = _Tally()
-        block.U.setub(block.scale.capacity)
+        _Relaxation.of(block).tally = _Tally()
+        block.U.setub(block.context.scale.capacity)
 
     def next_round(self, block: pyo.Block) -> Round:
-        return Round(proves=block.tally.round == 0)
+        return Round(proves=block.context.round == 0)
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
-        tally: _Tally = block.tally
-        count = problem.operation_count
-        kept = _dense(block.S, count + 2, len(problem.graph))
-        if tally.round == 0:
+        m = _Relaxation.of(block)
+        tally, count = m.tally, problem.operation_count
+        kept = _dense(m.S, count + 2, len(problem.graph))
+        if m.context.round == 0:
             tally.first_lp = {
-                "lp_bound": pyo.value(block.cost) * block.scale.cost,
-                "fractional_R": _dense(block.R, len(block.layout.runs), count).round(6).tolist(),
-                "fractional_S": kept[: len(block.layout.runs)].round(6).tolist(),
+                "lp_bound": pyo.value(block.cost) * m.scale.cost,
+                "fractional_R": _dense(m.R, len(m.stages), count).round(6).tolist(),
+                "fractional_S": kept[: len(m.stages)].round(6).tolist(),
             }
-        samples = self._replayed_samples(block, problem, kept)
+        samples = self._replayed_samples(m, kept)
         candidates = [(sample, False) for sample in samples]
         if self.repair:
             overflowing = {sample.cost: sample for sample in samples if not sample.valid}
@@ -103,17 +109,17 @@ class Rounding(Formulation):
         best, was_repaired = min(candidates, key=lambda pair: pair[0]._rank)
         if best.valid and best.cost < tally.best_cost:
             tally.best_cost = best.cost
-            tally.best_origin = {"lp_budget_share": _TIGHTENINGS[tally.round], "repaired": was_repaired}
+            tally.best_origin = {"lp_budget_share": _TIGHTENINGS[m.context.round], "repaired": was_repaired}
         return best.schedule
 
-    def _replayed_samples(self, block: pyo.Block, problem: Problem, kept: Floats) -> list[Replay]:
-        samples = []
-        for rounded in self._roundings(kept, np.random.default_rng([block.seed, block.tally.round])):
+    def _replayed_samples(self, m: _Relaxation, kept: Floats) -> list[Replay]:
+        samples, problem, context = [], m.problem, m.context
+        for rounded in self._roundings(kept, np.random.default_rng([context.seed, context.round])):
             samples.append(replay(problem, schedule_from_runs(problem, runs_from_kept(problem, rounded))))
-            if block.clock.expired:
+            if context.clock.expired:
                 break
-        block.tally.drawn += len(samples)
-        block.tally.fitted += sum(sample.valid for sample in samples)
+        m.tally.drawn += len(samples)
+        m.tally.fitted += sum(sample.valid for sample in samples)
         return samples
 
     def _roundings(self, kept: Floats, random: np.random.Generator) -> Iterator[Bools]:
@@ -129,20 +135,19 @@ class Rounding(Formulation):
         return (kept > threshold for threshold in thresholds[self.mode])
 
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
-        tally: _Tally = block.tally
-        if not self.tighten or replay is None or tally.round + 1 == len(_TIGHTENINGS):
+        following = block.context.round + 1
+        if not self.tighten or replay is None or following == len(_TIGHTENINGS):
             return False
-        tally.round += 1
-        block.U.setub(_TIGHTENINGS[tally.round] * block.scale.capacity)
+        block.U.setub(_TIGHTENINGS[following] * block.context.scale.capacity)
         return True
 
     def report(self, block: pyo.Block) -> Mapping[str, Any]:
-        tally: _Tally = block.tally
+        tally = _Relaxation.of(block).tally
         share = {"samples": tally.drawn, "share_fit": tally.fitted / tally.drawn} if tally.drawn else {}
         return {**share, **tally.best_origin, **tally.first_lp}
 
 
-def _dense(variable: pyo.Var, rows: int, columns: int) -> Floats:
+def _dense(variable: Variables, rows: int, columns: int) -> Floats:
     matrix = np.zeros((rows, columns))
     for index, entry in variable.items():
         matrix[index] = entry.value or 0.0

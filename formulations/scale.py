@@ -6,7 +6,7 @@ Every change made here relaxes the model, so its bounds stay true; the simulator
 import math
 from dataclasses import dataclass
 
-from remat_opt.problem import Problem
+from remat_opt.core.problem import Problem
 
 _NEGLIGIBLE_SIZE = 1e-7  # of the capacity
 _NEGLIGIBLE_COST = 1e-10  # of the base cost

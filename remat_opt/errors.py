@@ -48,6 +48,10 @@ class BudgetWarning(RuntimeWarning):
     """A wrapped step went over its budget, or did something that the budget cannot cover."""
 
 
+class ProofWarning(RuntimeWarning):
+    """A valid plan contradicted a solver's or a formulation's bound, which was therefore withdrawn."""
+
+
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest one."""
     names = {name.lower(): name for name in known}

@@ -8,7 +8,7 @@ import remat_opt as ro
 from remat_opt.baselines import ChenGreedy, Griewank, GroupMerge, Knapsack, candidate_graph, evaluate_split
 from remat_opt.baselines.base import Baseline
 from remat_opt.baselines.knapsack import PACKERS
-from remat_opt.model.methods import METHODS
+from remat_opt.methods.table import METHODS
 from tests.support.checks import assert_consistent, assert_sound, need_module
 from tests.support.graphs import random_case, shared_graph, small
 from tests.support.oracle import optimum

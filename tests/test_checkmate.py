@@ -119,12 +119,11 @@ def test_a_limited_first_solve_is_followed_by_the_full_one():
 
 @pytest.mark.parametrize("method", ["checkmate", "adaptive"])
 def test_an_encoded_schedule_satisfies_every_constraint(method):
-    encoded = 0
     for seed in range(60):
         graph, budget = random_case(seed)
         model = ro.build_model(graph, budget, method)
-        schedule = model.solve().schedule
-        if schedule and model.formulation.encode(model.pyomo, model.pyomo.problem, schedule):
-            encoded += 1
+        if schedule := model.solve().schedule:
+            assert model.formulation.encode(model.pyomo, model.pyomo.problem, schedule), seed
             assert all(row.slack() > -1e-6 for row in model.pyomo.component_data_objects(pyo.Constraint))
-    assert encoded > 30
+        else:
+            assert staged_optimum(graph, budget) == math.inf

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,9 @@ import typer
 
 import remat_opt as ro
 from remat_opt.cli import app
-from remat_opt.model.methods import METHODS
+from remat_opt.core.storage import PRESETS
+from remat_opt.methods.table import METHODS
 from remat_opt.solvers import SOLVERS
-from remat_opt.storage import PRESETS
 from tests.support.checks import need_module
 
 RELEASED = Path(__file__).parent / "released"
@@ -67,3 +68,14 @@ def test_version_1_files_open_whole(tmp_path):
     for name in ("graph-v1.json", "plan-v1.json"):
         old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
         assert old.items() <= (new | {"version": 1}).items()
+
+
+def test_a_version_1_journal_resumes_and_gives_the_version_1_sweep(tmp_path):
+    journal = shutil.copy(RELEASED / "journal-v1.jsonl", tmp_path)
+    forms = ro.formulations
+    methods = ["adaptive", forms.Checkmate(perturbation=0.01), forms.Rounding(samples=5)]
+    methods += [forms.Offload(recompute=False), ro.baselines.Knapsack(algorithm="greedy")]
+    table = ro.sweep("example:chain:4", [4], methods, storage="nvme", seed=1, journal=journal)
+    assert list(table) == list(
+        ro.read_sweep(RELEASED / "sweep-v1.json")
+    )  # the seconds too, so none ran again

@@ -169,7 +169,7 @@ def test_a_file_that_unpacks_past_the_limit_takes_little_memory(read):
 
 @pytest.mark.parametrize("text", [JSON, GRAPHML, CSV], ids=["json", "graphml", "csv"])
 def test_too_many_nodes(read, text, monkeypatch):
-    monkeypatch.setattr("remat_opt.reading.MAX_NODES", 2)
+    monkeypatch.setattr("remat_opt._support.reading.MAX_NODES", 2)
     with pytest.raises(ro.GraphError, match="over 2 nodes"):
         read(text)
 

@@ -27,7 +27,7 @@ def test_chain_values(form):
 
 
 def test_the_full_model_itself_frees_nothing_that_is_absent(monkeypatch):
-    monkeypatch.setattr("remat_opt.model.driver.explain_infeasibility", lambda *_, **__: None)
+    monkeypatch.setattr("remat_opt.engine.session.prove_by_counting", lambda *_, **__: None)
     assert "No staged schedule" in ro.solve(CHAIN, 2, "offload").message
 
 

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pyomo.environ as pyo
 import pytest
@@ -31,14 +33,18 @@ def test_the_seed_decides_the_samples():
     assert first.stats["share_fit"] != other.stats["share_fit"]
 
 
-def test_no_claim_contradicts_exhaustive_search():
+def test_it_finds_a_plan_and_no_claim_contradicts_exhaustive_search():
+    missed = set()
     for seed in range(80):
         graph, budget = random_case(seed)
-        result = ro.solve(graph, budget, Rounding(samples=10))
-        assert result.lower_bound is None or result.lower_bound <= staged_optimum(graph, budget) * (1 + 1e-12)
+        result, staged = ro.solve(graph, budget, Rounding(samples=10)), staged_optimum(graph, budget)
+        assert result.lower_bound is None or result.lower_bound <= staged * (1 + 1e-12)
         if result.schedule is not None:
             assert_sound(graph, result)
             assert result.cost >= optimum(graph, budget) * (1 - 1e-12)
+        elif staged < math.inf:
+            missed.add(seed)
+    assert missed == set()
 
 
 def test_rounding_could_break_a_users_constraint_so_it_takes_none():

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import remat_opt as ro
-from remat_opt.problem import Problem, Rules
-from remat_opt.scheduling.runs import given_runs
-from remat_opt.search.annealing import Annealer
+from remat_opt.core.problem import Problem, Rules
+from remat_opt.encodings.runs import given_runs
+from remat_opt.heuristics.annealing.annealer import Annealer
 from tests.support import twin
 from tests.support.checks import assert_consistent, assert_sound
 from tests.support.graphs import random_case, small
@@ -50,13 +50,14 @@ def test_the_annealers_own_accounts_match_the_twin(reorder):
 
 @pytest.mark.parametrize("reorder", [False, True])
 def test_search_alone_finds_small_optima(reorder):
-    reached = []
+    missed = set()
     for seed in range(60):
         graph, budget = random_case(seed, operations=(5, 7))
         truth = optimum(graph, budget, reorder=reorder)
         result = ro.solve(graph, budget, "search", reorder=reorder, work_limit=0.1)
-        reached += [assert_consistent(graph, result, truth)] * (truth < math.inf)
-    assert sum(reached) >= 0.9 * len(reached) > 30
+        if not assert_consistent(graph, result, truth) and truth < math.inf:
+            missed.add(seed)
+    assert missed == set()
 
 
 def test_reorder_reaches_the_optimum_of_any_order():
@@ -66,7 +67,7 @@ def test_reorder_reaches_the_optimum_of_any_order():
         result = ro.solve(graph, budget, reorder=True)
         assert assert_consistent(graph, result, truth) == (truth < math.inf)
         assert result.bound_class == "any-order"
-        assert result.lower_bound in (None, graph.base_cost)
+        assert result.status in ("optimal", "infeasible")
 
 
 def test_an_infeasible_order_suggests_reordering():

@@ -5,6 +5,7 @@ import pytest
 from pyomo.contrib.solver.common.factory import SolverFactory
 
 import remat_opt as ro
+from remat_opt.formulations.staged import require_inputs
 from remat_opt.solvers import SOLVERS
 from tests.support.checks import assert_consistent, need_solver
 from tests.support.graphs import random_case, shared_graph, small
@@ -70,24 +71,59 @@ def test_open_solvers_agree_on_unet(name, cli, tmp_path):
         assert (status, "optimal" in out, f"{cost:,}" in out) == (0, True, True)
 
 
-@pytest.mark.parametrize("name", OPEN_SOLVERS)
-def test_running_out_of_time_proves_nothing(name):
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [
+        ("highs", {"time_limit": 1e-9}),
+        ("scip", {"limits/time": 0}),
+        ("cbc", {"sec": 1e-9}),
+        ("glpk", {"tmlim": 0}),
+    ],
+)
+def test_a_solver_that_is_stopped_proves_nothing(name, limit):
     need_solver(name)
-    result = ro.solve("example:chain:16", 5, "checkmate", solver=name, time_limit=1)
-    assert result.status in ("feasible", "no_solution")
+    result = ro.solve("example:chain:8", 4, "checkmate", solver=name, options=limit)
     assert "No staged" not in result.message
+    assert result.lower_bound <= 26
+    assert result.status != "optimal" or result.cost == 26
 
 
-@pytest.mark.parametrize("name", ["gurobi", "cplex", "xpress"])
+def test_cbc_is_not_believed_at_its_time_limit():
+    infeasible = pyo.TerminationCondition.infeasible
+    endings = [SOLVERS["cbc"].read_ending(infeasible, "", timed_out) for timed_out in (False, True)]
+    assert endings == [infeasible, pyo.TerminationCondition.unknown]
+
+
+LICENCE_MESSAGES = {
+    "gurobi": "Model too large for size-limited license; visit the website for more information",
+    "cplex": "CPLEX Error  1016: Community Edition. Problem size limits exceeded.",
+    "xpress": "?120 Error: Problem has too many rows and columns. The maximum is 5000",
+}
+
+
+@pytest.fixture
+def small_licences(monkeypatch):
+    """The commercial solvers are installed, and refuse every model in their own words."""
+
+    def refuse(adapter, *_):
+        raise RuntimeError(LICENCE_MESSAGES[adapter.name])
+
+    for name in LICENCE_MESSAGES:
+        monkeypatch.setattr(type(SOLVERS[name]), "installed", True)
+        monkeypatch.setattr(type(SOLVERS[name]), "call", refuse)
+
+
+@pytest.mark.parametrize("name", LICENCE_MESSAGES)
+@pytest.mark.usefixtures("small_licences")
 def test_a_licence_limit_is_a_plain_message(name):
-    need_solver(name)
-    with pytest.raises(ro.SolverError, match="licence of"):
-        ro.solve("example:chain:25", 26, "checkmate", solver=name)
+    with pytest.raises(ro.SolverError, match=f"licence of '{name}'"):
+        ro.solve("example:chain:4", 4, "checkmate", solver=name)
 
 
+@pytest.mark.usefixtures("small_licences")
 def test_auto_passes_over_licences_that_are_too_small():
-    result = ro.solve("example:chain:25", 26, "checkmate", solver="auto")
-    assert (result.status, result.cost) == ("optimal", 52)
+    result = ro.solve("example:chain:4", 4, "checkmate", solver="auto")
+    assert (result.status, result.cost, result.solver) == ("optimal", 11, "highs")
 
 
 def test_a_missing_solver_says_how_to_install_it(monkeypatch):
@@ -135,8 +171,18 @@ def test_a_raw_tolerance_cannot_fake_a_bound(name, option):
     assert ro.solve("example:chain:8", 4, "checkmate", solver=name, options={option: 20}).lower_bound <= 26
 
 
-def test_a_deadline_during_the_build_is_quiet_and_keeps_the_warm_start(capfd, caplog):
-    start = ro.solve("example:resnet50", "70%")
-    result = ro.solve("example:resnet50", "70%", "checkmate", time_limit=2, warm_start=start.schedule)
-    assert (result.cost, result.found_by) == (start.cost, "warm start")
+def test_a_deadline_during_the_build_is_quiet_and_keeps_the_warm_start(capfd, caplog, monkeypatch):
+    def require_inputs_too_late(m):
+        m.context.clock._deadline = 0
+        require_inputs(m)
+
+    start = ro.solve("example:chain:8", 4, "checkmate")
+    monkeypatch.setattr("remat_opt.formulations.staged.rows.require_inputs", require_inputs_too_late)
+    result = ro.solve("example:chain:8", 4, "checkmate", warm_start=start.schedule)
+    assert (result.status, result.cost, result.found_by, result.stats["rounds"]) == (
+        "feasible",
+        26,
+        "warm start",
+        0,
+    )
     assert (capfd.readouterr(), caplog.text) == (("", ""), "")

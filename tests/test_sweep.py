@@ -12,7 +12,7 @@ import pytest
 
 import remat_opt as ro
 from remat_opt.formulations import Checkmate
-from remat_opt.sweeping.run import _carry_upwards
+from remat_opt.studies.sweeps.run import _carry_upwards
 from tests.support.checks import need_module
 
 CHAIN = "example:chain:8"

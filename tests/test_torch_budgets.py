@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import remat_opt.torch as rt
-from remat_opt import frontend
+from remat_opt.frontends import planner as frontend
 from remat_opt.torch import costs, measuring, planning
 from tests.support.architectures import check_against_eager
 from tests.support.torch_checks import (

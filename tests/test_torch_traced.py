@@ -37,7 +37,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
-from remat_opt.frontend import Planner
+from remat_opt.frontends.planner import Planner
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced import TracedExecutor
 from remat_opt.torch.traced.kernels import whole_interpolation

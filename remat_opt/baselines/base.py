@@ -1,14 +1,18 @@
 """What a baseline is, and how one searches its knob."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from remat_opt.graph import Ints
-from remat_opt.problem import Problem
-from remat_opt.simulator import Replay
+from remat_opt._support.clock import check_time
+from remat_opt.core.graph import Ints
+from remat_opt.core.problem import Problem
+from remat_opt.encodings.runs import schedule_from_runs
+from remat_opt.engine.method import Method
+from remat_opt.engine.session import Session
+from remat_opt.simulator import Replay, replay
 
 _SETTINGS_PER_PASS = 40
 
@@ -19,18 +23,31 @@ class Attempt(Protocol):
     def __call__(self, runs: Ints, **facts: Any) -> Replay: ...
 
 
-class Baseline(ABC):
+class Baseline(Method):
     """A frozen dataclass of options that proposes schedules."""
 
-    reorders: ClassVar[bool] = False
     needs_backward_pass: ClassVar[bool] = True
-
-    @property
-    @abstractmethod
-    def name(self) -> str: ...
 
     @abstractmethod
     def propose(self, problem: Problem, attempt: Attempt) -> None: ...
+
+    def run(self, session: Session) -> None:
+        problem, incumbent = session.problem, session.incumbent
+
+        def attempt(runs: Ints, **facts: Any) -> Replay:
+            judged = replay(problem, schedule_from_runs(problem, runs))
+            session.enter(judged, self.name)
+            if judged is (incumbent.best or incumbent.lowest):
+                session.stats.update(facts)
+            check_time()
+            return judged
+
+        self.propose(problem, attempt)
+        has_backward_pass = any(node.backward for node in problem.graph.operations)
+        if incumbent.best is None and self.needs_backward_pass and not has_backward_pass:
+            session.notes.append(
+                f"{self.name!r} recomputes for the backward pass, and no node is marked backward."
+            )
 
 
 def search_knob(settings: Sequence[int], attempt: Callable[[int], Replay]) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Set
 
 import numpy as np
 
-from remat_opt.graph import Ints
-from remat_opt.problem import Problem
+from remat_opt.core.graph import Ints
+from remat_opt.core.problem import Problem
+from remat_opt.encodings.bursts import burst_for
 
 
 def forward_operations(problem: Problem) -> list[int]:
@@ -41,14 +42,9 @@ def droppable(problem: Problem) -> set[int]:
 
 def rerun(problem: Problem, tensors: Iterable[int], missing: set[int]) -> list[int]:
     """The reruns that bring back `tensors`, in order. What they make is taken out of `missing`."""
-    burst, pending = [], list(tensors)
-    while pending:
-        tensor = pending.pop()
-        if tensor in missing:
-            burst.append(problem.producer[tensor])
-            missing.difference_update(problem.results[burst[-1]])
-            pending += problem.inputs[burst[-1]]
-    return sorted(burst)
+    burst = burst_for(problem, tensors, missing.__contains__)
+    missing.difference_update(results_of(problem, burst))
+    return burst
 
 
 def runs_keeping(problem: Problem, kept: Set[int]) -> Ints:

@@ -6,12 +6,12 @@ from math import comb
 
 import numpy as np
 
+from remat_opt._support.clock import check_time
+from remat_opt._support.units import require_number
 from remat_opt.baselines.base import Attempt, Baseline, search_knob
 from remat_opt.baselines.checkpoints import candidates, droppable, forward_operations, rerun, results_of
-from remat_opt.clock import check_time
-from remat_opt.graph import Ints
-from remat_opt.problem import Problem
-from remat_opt.units import require_number
+from remat_opt.core.graph import Ints
+from remat_opt.core.problem import Problem
 
 
 @dataclass(frozen=True, kw_only=True)

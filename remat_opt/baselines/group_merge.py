@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from remat_opt._support.units import require_number
 from remat_opt.baselines.base import Attempt, Baseline, search_knob, size_settings
 from remat_opt.baselines.checkpoints import forward_sizes, results_of, runs_keeping
-from remat_opt.problem import Problem
+from remat_opt.core.problem import Problem
 from remat_opt.simulator import Replay
-from remat_opt.units import require_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyomo.environ as pyo
 
+from remat_opt._support.clock import Clock, check_time
+from remat_opt._support.units import require_number
 from remat_opt.baselines.base import Attempt, Baseline, search_knob
 from remat_opt.baselines.checkpoints import runs_keeping
 from remat_opt.baselines.split import saved_candidates
-from remat_opt.clock import Clock, check_time
+from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError, unknown
-from remat_opt.problem import Problem
 from remat_opt.simulator import Replay
 from remat_opt.solvers import Request, Solver
-from remat_opt.units import require_number
 
 Packer = Callable[[int], list[int]]  # from a capacity to the items taken
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from remat_opt.baselines.base import Attempt, Baseline
 from remat_opt.baselines.checkpoints import candidates, results_of, runs_keeping
+from remat_opt.core.problem import Problem
+from remat_opt.encodings.runs import given_runs, runs_of
+from remat_opt.encodings.stages import runs_from_kept
 from remat_opt.errors import OptionError
-from remat_opt.problem import Problem
-from remat_opt.scheduling.greedy import GREEDY_WAYS, evict_greedily
-from remat_opt.scheduling.orders import list_order
-from remat_opt.scheduling.runs import given_runs, runs_of
-from remat_opt.scheduling.stages import runs_from_kept
+from remat_opt.heuristics.greedy import GREEDY_WAYS, evict_greedily
+from remat_opt.heuristics.orders import list_order
 
 _KEEP_LAST_OPERATIONS = 5000
 
@@ -76,7 +76,7 @@ class ListOrder(Baseline):
     """Recompute nothing, and run the ready operation that frees most."""
 
     name = "list-order"
-    reorders: ClassVar[bool] = True
+    reorders = True
     needs_backward_pass: ClassVar[bool] = False
 
     def propose(self, problem: Problem, attempt: Attempt) -> None:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from remat_opt.baselines.checkpoints import droppable, runs_keeping
+from remat_opt.core.graph import Graph, NodeId
+from remat_opt.core.problem import Problem
+from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.errors import OptionError
-from remat_opt.graph import Graph, NodeId
-from remat_opt.graph.node import MAX_BYTES
-from remat_opt.problem import Problem
-from remat_opt.scheduling.runs import schedule_from_runs
 from remat_opt.simulator import Replay, replay
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def evaluate_split(
     candidates: Iterable[NodeId] | None = None,
 ) -> Split:
     """Replay a split, which must name each candidate once."""
-    problem = Problem(graph, MAX_BYTES)
+    problem = Problem(graph)
     kept, dropped = ([graph.tensor_index(node) for node in nodes] for nodes in (saved, recomputed))
     named, expected = Counter(kept + dropped), _candidates(problem, candidates)
     for fault, tensors in (
@@ -50,7 +49,7 @@ def evaluate_split(
     ):
         if tensors:
             raise OptionError(
-                f"The split {fault} {graph._ids[tensors[0]]!r}. Name each candidate exactly once."
+                f"The split {fault} {problem.indexed.ids[tensors[0]]!r}. Name each candidate exactly once."
             )
     judged = replay(problem, schedule_from_runs(problem, runs_keeping(problem, set(kept))))
     return Split(
@@ -65,9 +64,9 @@ def candidate_graph(
     graph: Graph, candidates: Iterable[NodeId] | None = None, *, through_paths: bool = False
 ) -> "nx.DiGraph":
     """The candidates alone, with their direct edges, or with one for each path through no third candidate."""
-    problem = Problem(graph, MAX_BYTES)
+    problem = Problem(graph)
     chosen = _candidates(problem, candidates)
-    reduced = graph.to_networkx().subgraph(graph._ids[tensor] for tensor in chosen).copy()
+    reduced = graph.to_networkx().subgraph(problem.indexed.ids[tensor] for tensor in chosen).copy()
     nearest: list[set[int]] = []  # by tensor: the candidates that reach it
     for tensor, operation in enumerate(problem.producer):
         nearest.append(chosen.intersection(problem.inputs[operation]))
@@ -76,7 +75,9 @@ def candidate_graph(
                 *(nearest[source] for source in problem.inputs[operation] if source not in chosen)
             )
         if tensor in chosen:
-            reduced.add_edges_from((graph._ids[source], graph._ids[tensor]) for source in sorted(nearest[-1]))
+            reduced.add_edges_from(
+                (problem.indexed.ids[source], problem.indexed.ids[tensor]) for source in sorted(nearest[-1])
+            )
     return reduced
 
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from remat_opt._support.files import require_writable
+from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import print_json, print_table
 from remat_opt.cli.parsing import storage_from
 from remat_opt.errors import OptionError, unknown
-from remat_opt.files import require_writable
-from remat_opt.units import format_bytes, format_cost
 
 if TYPE_CHECKING:
-    from remat_opt.sweeping import Sweep
+    from remat_opt.studies.sweeps import Sweep
 
 _PLOTS = ("tradeoff", "ram", "lifetimes", "matrices", "graph")
 
@@ -49,14 +49,14 @@ def sweep(
     as_json: options.Json = False,
 ) -> None:
     """Solve graphs x budgets x methods x solvers."""
-    from remat_opt import sweeping
-    from remat_opt.sweeping.table import require_table_path
+    from remat_opt.studies import sweeps
+    from remat_opt.studies.sweeps.table import require_table_path
 
     if output is not None:
         require_table_path(output)
         journal = journal or output.with_name(f"{output.name}.journal")
     with _progress_bar() as progress:
-        table = sweeping.sweep(
+        table = sweeps.sweep(
             graphs,
             _split(budgets),
             _split(methods or []),
@@ -98,8 +98,8 @@ def plot(
         raise OptionError(f"The plot {kind!r} shows a plan. Give its file after the graph.")
     require_writable(output)
     from remat_opt import plot as plots
-    from remat_opt.result import read_plan
-    from remat_opt.sweeping import read_sweep
+    from remat_opt.io.plans import read_plan
+    from remat_opt.studies.sweeps import read_sweep
 
     if kind == "tradeoff":
         plots.tradeoff(read_sweep(source), output)

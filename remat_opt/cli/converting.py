@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from remat_opt._support.files import require_writable
+from remat_opt._support.units import format_bytes
 from remat_opt.cli.output import print_fields
 from remat_opt.cli.parsing import size_from
 from remat_opt.errors import OptionError
-from remat_opt.files import require_writable
-from remat_opt.units import format_bytes
 
 if TYPE_CHECKING:
-    from remat_opt.graph import Graph
+    from remat_opt.core.graph import Graph
 
 _FACTORY = "A function that returns (model, args), (model, kwargs) or (model, args, kwargs)."
 

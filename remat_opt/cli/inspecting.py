@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import compile_notice, print_fields, print_json, print_table
-from remat_opt.units import format_bytes, format_cost
 
 
 def check(
@@ -19,8 +19,8 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Replay a plan, and say whether it is valid."""
-    from remat_opt.model.judge import simulate
-    from remat_opt.result import read_plan
+    from remat_opt.analysis.simulate import simulate
+    from remat_opt.io.plans import read_plan
 
     saved = read_plan(plan)
     with compile_notice():
@@ -47,9 +47,8 @@ def check(
 
 def info(graph: options.GraphArgument, as_json: options.Json = False) -> None:
     """Describe a graph: its size, its cost, and the range of useful budgets."""
-    from remat_opt.model.infeasibility import footprints
-    from remat_opt.model.sources import as_graph
-    from remat_opt.problem import Problem
+    from remat_opt.core.graph import numbered
+    from remat_opt.io.sources import as_graph
 
     loaded = as_graph(graph)
     counts = {
@@ -60,7 +59,7 @@ def info(graph: options.GraphArgument, as_json: options.Json = False) -> None:
         "outputs": sum(node.output for node in loaded.nodes),
         "run_once": sum(not node.recomputable for node in loaded.operations),
     }
-    floor = loaded.fixed_ram + int(footprints(Problem(loaded, 0)).max())
+    floor = loaded.fixed_ram + numbered(loaded).least_ram
     if as_json:
         sizes = {"fixed_ram": loaded.fixed_ram, "base_peak": loaded.base_peak, "ram_floor": floor}
         print_json({**counts, "base_cost": loaded.base_cost, **sizes})
@@ -97,13 +96,12 @@ def solvers(as_json: options.Json = False) -> None:
 
 def methods(as_json: options.Json = False) -> None:
     """List the formulations and heuristics, with the options that --set takes."""
-    from remat_opt.formulations import Formulation
-    from remat_opt.model.methods import METHODS
+    from remat_opt.methods.table import METHODS, method_for
 
     rows = [
         (
             name,
-            "formulation" if isinstance(method, Formulation) else "heuristic",
+            "formulation" if method_for(method).uses_solver else "heuristic",
             (type(method).__doc__ or "").partition("\n")[0],
             list(vars(method)),
         )
@@ -123,9 +121,9 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Show what a plan holds at its peak, and what it recomputes or pages."""
-    from remat_opt.model.explain import explain as explain_plan
-    from remat_opt.model.sources import as_graph
-    from remat_opt.result import read_plan
+    from remat_opt.analysis.explain import explain as explain_plan
+    from remat_opt.io.plans import read_plan
+    from remat_opt.io.sources import as_graph
 
     loaded = as_graph(graph)
     with compile_notice():

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from remat_opt.units import format_cost, printable
+from remat_opt._support.units import format_cost, printable
 
 if TYPE_CHECKING:
-    from remat_opt.model.record import Progress
+    from remat_opt.engine.progress import Progress
 
 
 def _shown(text: object) -> str:

@@ -4,9 +4,9 @@ import dataclasses
 import json
 from typing import Any
 
+from remat_opt._support.units import parse_budget
+from remat_opt.core.storage import Storage
 from remat_opt.errors import OptionError, unknown
-from remat_opt.storage import Storage
-from remat_opt.units import parse_budget
 
 
 def size_from(flag: str, text: str | None) -> int | None:
@@ -31,9 +31,9 @@ def method_from(name: str | None, assignments: list[str] | None, storage: Storag
     """A method's name, or its instance with the options that `--set` gives."""
     if not assignments:
         return name
-    from remat_opt.model.methods import method_named
+    from remat_opt.methods.table import configured
 
-    method = method_named(name, storage)
+    method = configured(name, storage)
     fields = {field.name: field.default for field in dataclasses.fields(method)}  # type: ignore[arg-type]
     changes = {}
     for assignment in assignments:

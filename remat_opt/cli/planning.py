@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from remat_opt._support.files import require_writable
+from remat_opt._support.units import format_bytes
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_fields, print_json
 from remat_opt.cli.parsing import method_from, storage_from
-from remat_opt.files import require_writable
-from remat_opt.units import format_bytes
 
 if TYPE_CHECKING:
-    from remat_opt.result import Result
+    from remat_opt.core.result import Result
 
 
 def solve(
@@ -39,7 +39,7 @@ def solve(
 ) -> None:
     """Find the cheapest schedule that fits a budget."""
     _check_output(output)
-    from remat_opt.model import api
+    from remat_opt.api import solve as api
 
     device = storage_from(storage, storage_capacity, seconds_per_cost)
     with live_progress() as progress:
@@ -84,7 +84,7 @@ def min_memory(
 ) -> None:
     """Find the lowest peak at which a graph runs."""
     _check_output(output)
-    from remat_opt.model import least_memory
+    from remat_opt.studies import least_memory
 
     device = storage_from(storage, storage_capacity, seconds_per_cost)
     with live_progress():
@@ -132,7 +132,7 @@ def max_batch(
     _check_output(output)
     _check_output(graph_output)
     from remat_opt.io import write_graph
-    from remat_opt.model import largest_batch
+    from remat_opt.studies import largest_batch
 
     device = storage_from(storage, storage_capacity, seconds_per_cost)
     with live_progress():

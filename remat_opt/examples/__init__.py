@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError, unknown
 from remat_opt.examples.networks import chain, resnet50, transformer, unet, vgg16
-from remat_opt.graph import Graph
 
 __all__ = ["chain", "load", "resnet50", "transformer", "unet", "vgg16"]
 

@@ -1,8 +1,8 @@
 """The example networks. Sizes are float32, and costs are estimated seconds on a GPU."""
 
+from remat_opt._support.units import require_number
+from remat_opt.core.graph import Graph, Node
 from remat_opt.examples.tape import Activation, Tape
-from remat_opt.graph import Graph, Node
-from remat_opt.units import require_number
 
 
 def chain(length: int) -> Graph:

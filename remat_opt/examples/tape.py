@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from remat_opt.graph import Graph
-from remat_opt.layers import Layer, training_graph
-from remat_opt.roofline import estimate_seconds
+from remat_opt.core.graph import Graph
+from remat_opt.core.graph.layers import Layer, training_graph
+from remat_opt.core.graph.roofline import estimate_seconds
 
 _BYTES_PER_VALUE = 4
 

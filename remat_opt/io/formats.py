@@ -4,12 +4,12 @@ import gzip
 from collections.abc import Mapping
 from pathlib import Path
 
+from remat_opt._support.files import PathLike, replacing
+from remat_opt._support.reading import Unreadable, decode, read_bytes
+from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError, OptionError
-from remat_opt.files import PathLike, replacing
-from remat_opt.graph import Graph
 from remat_opt.io import graphml, node_link, table
 from remat_opt.io.names import Names
-from remat_opt.reading import Unreadable, decode, read_bytes
 
 
 def read_graph(

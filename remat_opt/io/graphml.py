@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
+from remat_opt._support.reading import MAX_NESTING, require_node_count
 from remat_opt.errors import GraphError
 from remat_opt.io.names import Parsed, typed_ids
-from remat_opt.reading import MAX_NESTING, require_node_count
 
 _CHUNK = 2**16
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from remat_opt.core.graph import NodeId
+from remat_opt.core.graph.node import ATTRIBUTES
 from remat_opt.errors import GraphError, OptionError, unknown
-from remat_opt.graph import NodeId
-from remat_opt.graph.node import ATTRIBUTES
 
 Parsed = tuple[
     list[dict[str, Any]], list[tuple[NodeId, NodeId]], dict[str, Any]

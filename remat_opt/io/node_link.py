@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from remat_opt._support.reading import parse_json, require_node_count
+from remat_opt.core.graph import Graph, NodeId
+from remat_opt.core.graph.node import node_to_record
 from remat_opt.errors import GraphError
-from remat_opt.graph import Graph, NodeId
-from remat_opt.graph.node import node_to_record
 from remat_opt.io.names import Parsed
-from remat_opt.reading import parse_json, require_node_count
 
 FORMAT = "remat-opt-graph"
 VERSION = 1

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from remat_opt._support.reading import require_node_count
+from remat_opt.core.graph import NodeId
+from remat_opt.core.graph.node import PAGING_COSTS
 from remat_opt.errors import GraphError
-from remat_opt.graph import NodeId
-from remat_opt.graph.node import PAGING_COSTS
 from remat_opt.io.names import Names, Parsed, fold, typed_ids
 from remat_opt.io.numerals import decimal_mark, plain_number
-from remat_opt.reading import require_node_count
 
 _SEPARATORS = "\t;,|"
 _TITLE_ROWS = 100

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from remat_opt._support.extras import require_extra
+from remat_opt._support.files import PathLike, replacing
+from remat_opt._support.units import byte_unit, printable
 from remat_opt.errors import OptionError
-from remat_opt.extras import require_extra
-from remat_opt.files import PathLike, replacing
-from remat_opt.units import byte_unit, printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,11 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from remat_opt.files import PathLike
-from remat_opt.graph import Floats, Graph, Ints
-from remat_opt.graph.arrays import unplanned_ram
-from remat_opt.model.explain import replay_plan
-from remat_opt.model.sources import GraphSource, as_graph
+from remat_opt._support.files import PathLike
+from remat_opt._support.units import format_bytes
+from remat_opt.analysis.explain import replay_plan
+from remat_opt.core.graph import Floats, Graph, Ints
+from remat_opt.core.result import Result
+from remat_opt.core.schedule import COMPUTE, PAGE_IN, PAGE_OUT
+from remat_opt.encodings.runs import first_runs, is_page_in, runs_of
+from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.plot.canvas import (
     BLUE,
     GREEN,
@@ -21,11 +24,7 @@ from remat_opt.plot.canvas import (
     plain,
     ram_axis,
 )
-from remat_opt.result import Result
-from remat_opt.schedule import COMPUTE, PAGE_IN
-from remat_opt.scheduling.runs import first_runs, runs_of
-from remat_opt.simulator import Replay
-from remat_opt.units import format_bytes
+from remat_opt.simulator import Replay, lifetimes_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,7 +39,7 @@ def ram(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figu
     problem = judged._problem
     figure, (axis,) = new_figure(_title(graph, judged))
     label, unit = ram_axis(max(graph.base_peak, judged.peak_ram))
-    actions, _ = judged.schedule._arrays(graph._ids)
+    actions, _ = judged.schedule._arrays(problem.indexed.ids)
     compute, _, page_in = problem.times
     durations = (
         np.nan_to_num(np.append(compute, page_in)) if graph.base_cost else np.ones(len(compute) + len(graph))
@@ -51,7 +50,7 @@ def ram(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figu
         edges = 100 * np.append(0, np.cumsum(spans)) / base.sum()
         axis.plot(edges, np.append(used, used[-1]) / unit, drawstyle="steps-post", lw=1.2, **style)
 
-    draw(base, graph.fixed_ram + unplanned_ram(problem.arrays), color=GREY, label="unplanned")
+    draw(base, graph.fixed_ram + problem.indexed.unplanned_ram, color=GREY, label="unplanned")
     during_runs = judged.timeline[(actions == COMPUTE) | (actions == PAGE_IN)]
     draw(durations[runs_of(problem, judged.schedule)], during_runs, color=BLUE, label="planned")
     if plan.budget is not None:
@@ -67,7 +66,7 @@ def lifetimes(graph: GraphSource, plan: Result, path: PathLike | None = None) ->
     """When each tensor is resident, with reruns and paging marked."""
     graph = as_graph(graph)
     judged = replay_plan(graph, plan)
-    spans, marks = _spans(graph, judged)
+    spans, marks = _spans(judged)
     figure, (axis,) = new_figure(_title(graph, judged), height=6)
     width = float(np.clip(260 / len(graph), 0.25, 9))
     for kind, colour in (("first run", BLUE), ("rerun", RED), ("page-in", GREEN)):
@@ -105,8 +104,9 @@ def matrices(graph: GraphSource, plan: Result, path: PathLike | None = None) -> 
     computed, kept = (
         np.zeros((count // merged + 1, (width - 1) // merged + 1)) for width in (count, len(graph))
     )
-    computed[stage[:-1][runs < count] // merged, runs[runs < count] // merged] = 1
-    for tensor, start, stop in (span for spans in _spans(graph, judged)[0].values() for span in spans):
+    computes = ~is_page_in(problem, runs)
+    computed[stage[:-1][computes] // merged, runs[computes] // merged] = 1
+    for tensor, start, stop in (span for spans in _spans(judged)[0].values() for span in spans):
         last = stage[stop if stop == len(runs) and graph.nodes[tensor].output else stop - 1]
         np.add.at(kept[:, tensor // merged], np.arange(stage[start] + 1, last + 1) // merged, 1 / merged**2)
     figure, axes = new_figure(_title(graph, judged), columns=2, height=4.8)
@@ -126,29 +126,17 @@ def matrices(graph: GraphSource, plan: Result, path: PathLike | None = None) -> 
 
 
 def _spans(
-    graph: Graph, judged: Replay
+    judged: Replay,
 ) -> tuple[dict[str, list[tuple[int, int, int]]], dict[str, list[tuple[float, int]]]]:
     """By kind: (tensor, start, stop) of each stay in RAM, and (run, tensor) of each event."""
+    actions, tensors = judged.schedule._arrays(judged._problem.indexed.ids)
+    runs_before = np.append(0, np.cumsum((actions == COMPUTE) | (actions == PAGE_IN))).tolist()
     spans: dict[str, list[tuple[int, int, int]]] = {"first run": [], "rerun": [], "page-in": []}
-    marks: dict[str, list[tuple[float, int]]] = {"rerun": [], "page-out": [], "page-in": []}
-    since: dict[int, tuple[str, int]] = {}
-    has_run, now = set[int](), 0
-    for action, node in [*judged.schedule, *(("free", node) for node in judged.resident_at(-1))]:
-        tensor = graph.tensor_index(node)
-        if action == "free":
-            kind, start = since.pop(tensor)
-            spans[kind].append((tensor, start, now))
-        elif action == "page_out":
-            marks["page-out"].append((now, tensor))
-        else:
-            kind = "page-in" if action == "page_in" else "rerun" if tensor in has_run else "first run"
-            for made in (
-                [tensor] if kind == "page-in" else judged._problem.results[graph.operation_index(node)]
-            ):
-                since.setdefault(made, (kind, now))
-            marks.get(kind, []).append((now + 0.5, tensor))
-            has_run.add(tensor)
-            now += 1
+    marks: dict[str, list[tuple[float, int]]] = {"first run": [], "rerun": [], "page-in": []}
+    for tensor, start, stop, cause in lifetimes_of(judged):
+        spans[cause].append((tensor, runs_before[start], runs_before[stop]))
+        marks[cause].append((runs_before[start] + 0.5, tensor))
+    marks["page-out"] = [(runs_before[step], tensors[step]) for step in np.flatnonzero(actions == PAGE_OUT)]
     return spans, marks
 
 

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from remat_opt.files import PathLike, write_text
-from remat_opt.graph import Graph
-from remat_opt.model.explain import explain
-from remat_opt.model.sources import GraphSource, as_graph
+from remat_opt._support.files import PathLike, write_text
+from remat_opt._support.units import byte_unit, format_bytes, format_cost, printable
+from remat_opt.analysis.explain import explain
+from remat_opt.core.graph import Graph, numbered
+from remat_opt.core.result import Result
+from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.plot.canvas import BLUE, GREEN, GREY, MOST_LABELS, ORANGE, RED, finish, new_figure, plain
-from remat_opt.result import Result
-from remat_opt.units import byte_unit, format_bytes, format_cost, printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,7 +33,7 @@ def graph(graph: GraphSource, plan: Result | None = None, path: PathLike | None 
     arcs.sharex(bars)
     arcs.tick_params(labelbottom=False)
 
-    sizes, roles = graph._arrays.size, np.array(_roles(graph, plan))
+    sizes, roles = numbered(graph).arrays.size, np.array(_roles(graph, plan))
     unit, factor = byte_unit(sizes.max())
     for role, colour in _COLOURS.items():
         if len(chosen := np.flatnonzero(roles == role)):

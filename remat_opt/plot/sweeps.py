@@ -3,7 +3,7 @@
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-from remat_opt.files import PathLike
+from remat_opt._support.files import PathLike
 from remat_opt.plot.canvas import (
     BLUE,
     GREEN,
@@ -17,7 +17,7 @@ from remat_opt.plot.canvas import (
     plain,
     ram_axis,
 )
-from remat_opt.sweeping import Row, Sweep
+from remat_opt.studies.sweeps import Row, Sweep
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from remat_opt.graph import Bools, GraphArrays, Ints
-from remat_opt.jit import inner, kernel
-from remat_opt.schedule import COMPUTE, FREE, PAGE_OUT
+from remat_opt._support.jit import inner, kernel
+from remat_opt.core.graph import Bools, GraphArrays, Ints
+from remat_opt.core.schedule import COMPUTE, FREE, PAGE_OUT
 
 (
     OK,

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from remat_opt._support.units import format_exact_bytes
+from remat_opt.core.graph import Ints, NodeId
+from remat_opt.core.problem import Prices, Problem, overhead
+from remat_opt.core.schedule import PAGE_OUT, Schedule
 from remat_opt.errors import PlanError
-from remat_opt.graph import Ints, NodeId
-from remat_opt.problem import Prices, Problem, overhead
-from remat_opt.schedule import PAGE_OUT, Schedule
 from remat_opt.simulator import kernel
-from remat_opt.units import format_exact_bytes
 
 _REASONS = {
     kernel.UNKNOWN_NODE: "the graph has no such node",
@@ -63,7 +63,7 @@ class Replay:
         if not -len(self.timeline) <= step < len(self.timeline):
             raise PlanError(f"There is no step {step}. Give one below {len(self.timeline)}.")
         machine, _ = _execute(self._problem, self.schedule[: step % len(self.timeline) + 1])
-        return tuple(self._problem.graph._ids[tensor] for tensor in np.flatnonzero(machine.resident))
+        return tuple(self._problem.indexed.ids[tensor] for tensor in np.flatnonzero(machine.resident))
 
 
 def replay(problem: Problem, schedule: Schedule) -> Replay:
@@ -76,7 +76,7 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
     if fault == kernel.OK:
         broken = _bad_ending(problem, machine)
     else:
-        broken = _REASONS[fault].format(culprit=problem.graph._ids[culprit])
+        broken = _REASONS[fault].format(culprit=problem.indexed.ids[culprit])
     faults = [(done, broken)] if broken else []
     if peak > problem.budget and done:
         step = int((timeline > problem.budget).argmax())
@@ -112,7 +112,7 @@ def _execute(problem: Problem, schedule: Schedule) -> tuple[kernel.Machine, tupl
     arrays = problem.arrays
     machine = kernel.new_machine(arrays, len(schedule))
     before = kernel.predecessors(arrays, problem.rules.reorder)
-    actions, nodes = schedule._arrays(problem.graph._ids)
+    actions, nodes = schedule._arrays(problem.indexed.ids)
     return machine, kernel.execute(arrays, before, problem.graph.fixed_ram, actions, nodes, machine)
 
 
@@ -133,7 +133,7 @@ def _bad_ending(problem: Problem, machine: kernel.Machine) -> str | None:
         return f"operation {problem.graph.order[int(machine.runs.argmin())]!r} has never run"
     missing = problem.arrays.output & ~machine.resident
     if missing.any():
-        return f"the output {problem.graph._ids[int(missing.argmax())]!r} is not resident"
+        return f"the output {problem.indexed.ids[int(missing.argmax())]!r} is not resident"
     return None
 
 
@@ -143,7 +143,7 @@ def _storage_faults(
     room, size = problem.storage_capacity, problem.arrays.size
     if room is None or size[machine.page_outs > 0].sum() <= room:
         return []
-    actions, nodes = schedule._arrays(problem.graph._ids)
+    actions, nodes = schedule._arrays(problem.indexed.ids)
     writes = np.flatnonzero(actions[:done] == PAGE_OUT)
     first_writes = np.sort(writes[np.unique(nodes[writes], return_index=True)[1]])
     step = first_writes[(np.cumsum(size[nodes[first_writes]]) > room).argmax()]

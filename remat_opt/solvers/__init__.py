@@ -3,5 +3,6 @@
 from remat_opt.solvers.request import Outcome, Request
 from remat_opt.solvers.solver import Solver
 from remat_opt.solvers.table import SOLVERS
+from remat_opt.solvers.values import holds
 
-__all__ = ["SOLVERS", "Outcome", "Request", "Solver"]
+__all__ = ["SOLVERS", "Outcome", "Request", "Solver", "holds"]

@@ -8,6 +8,7 @@ one fails when `threads` changes, and hangs after a fork.
 import math
 import threading
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import highspy
@@ -15,49 +16,53 @@ import numpy as np
 import pyomo.environ as pyo
 
 from remat_opt.errors import OptionError
+from remat_opt.solvers.adapter import Adapter, controls
 from remat_opt.solvers.matrix import Matrix
 from remat_opt.solvers.request import Outcome, Request
-from remat_opt.solvers.table import SolverSpec
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.3
 _Status = highspy.HighsModelStatus
 
 
-def configured(options: Mapping[str, Any]) -> highspy.Highs:
+class Highs(Adapter):
+    name = "highs"
+    module = "highspy"
+    install = "pip install highspy"
+    controls = controls("time_limit", "mip_rel_gap", "threads", "random_seed", "mip_max_nodes", "setSolution")
+    defaults = MappingProxyType({"output_flag": False, "threads": 1})
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        _configured({**self.defaults, **options})
+
+    def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
+        matrix = Matrix(model)
+        if not matrix.variables:  # HiGHS judges no row of an empty model
+            holds = max(matrix.row_lower, default=0) <= 1e-9 and min(matrix.row_upper, default=0) >= -1e-9
+            return Outcome(finished=True, has_solution=holds, bound=matrix.offset if holds else math.inf)
+        highs = _configured(self.options_for(request, float(min(request.seconds, request.clock.remaining))))
+        is_mip = _pass_model(highs, matrix)
+        if request.warm_start and is_mip:
+            # A fraction where an integer belongs would make it a partial start.
+            values = [x.value if x.is_continuous() else round(x.value) for x in matrix.variables]
+            highs.setSolution(
+                len(values), np.arange(len(values), dtype=np.int32), np.array(values, np.float64)
+            )
+
+        run = _Run(highs, request)
+        finished, solution, bound = run.results(is_mip) if run.wait() else (False, run.solution, run.bound)
+        if solution is not None:
+            for variable, value in zip(matrix.variables, solution, strict=True):
+                variable.set_value(value, skip_validation=True)
+        return Outcome(finished=finished, has_solution=solution is not None, bound=bound)
+
+
+def _configured(options: Mapping[str, Any]) -> highspy.Highs:
     highs = highspy.Highs()
-    for name, value in {"output_flag": False, **options}.items():
+    for name, value in options.items():
         if highs.setOptionValue(name, value) != highspy.HighsStatus.kOk:
             raise OptionError(f"HiGHS refuses the option {name}={value!r}. Check its name and its type.")
     return highs
-
-
-def solve(model: pyo.ConcreteModel, spec: SolverSpec, request: Request) -> Outcome:
-    matrix = Matrix(model)
-    if not matrix.variables:  # HiGHS judges no row of an empty model
-        holds = max(matrix.row_lower, default=0) <= 1e-9 and min(matrix.row_upper, default=0) >= -1e-9
-        return Outcome(finished=True, has_solution=holds, bound=matrix.offset if holds else math.inf)
-    controls = {
-        "time_limit": float(min(request.seconds, request.clock.remaining)),
-        "gap": float(request.gap),
-        "threads": request.threads or 1,
-        "seed": request.seed,
-        "work_limit": request.nodes,
-    }
-    options = {spec.controls[name]: value for name, value in controls.items() if value is not None}
-    highs = configured({**options, **request.options})
-    is_mip = _pass_model(highs, matrix)
-    if request.warm_start and is_mip:
-        known = [column for column, variable in enumerate(matrix.variables) if variable.value is not None]
-        values = [matrix.variables[column].value for column in known]
-        highs.setSolution(len(known), np.array(known, np.int32), np.array(values, np.float64))
-
-    run = _Run(highs, request)
-    finished, solution, bound = run.results(is_mip) if run.wait() else (False, run.solution, run.bound)
-    if solution is not None:
-        for variable, value in zip(matrix.variables, solution, strict=True):
-            variable.set_value(value, skip_validation=True)
-    return Outcome(finished=finished, has_solution=solution is not None, bound=bound)
 
 
 def _pass_model(highs: highspy.Highs, matrix: Matrix) -> bool:

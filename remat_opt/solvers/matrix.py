@@ -7,10 +7,23 @@ import math
 from typing import Any
 
 import pyomo.environ as pyo
+from pyomo.core.base.var import VarData
+from pyomo.core.expr import (
+    EqualityExpression,
+    InequalityExpression,
+    LinearExpression,
+    MonomialTermExpression,
+    NegationExpression,
+    SumExpression,
+)
 from pyomo.repn import generate_standard_repn
 
-from remat_opt.clock import check_time
+from remat_opt._support.clock import check_time
 from remat_opt.errors import SolverError
+
+_NUMBERS = (int, float)
+_SUMS = (LinearExpression, SumExpression)
+_COMPARISONS = (InequalityExpression, EqualityExpression)
 
 
 class Matrix:
@@ -26,10 +39,17 @@ class Matrix:
             raise SolverError("HiGHS takes no SOS constraints. Rewrite them with binaries, or use 'scip'.")
         for constraint in model.component_data_objects(pyo.Constraint, active=True):
             check_time()
-            lower, body, upper = constraint.to_bounded_expression(evaluate_bounds=True)
-            columns, coefficients, constant = self._linear(body, constraint)
-            self.indices += columns
-            self.values += coefficients
+            relation, terms = constraint.expr, dict[int, float]()
+            if type(relation) in _COMPARISONS:  # left <= right, or left == right
+                left, right = relation.args
+                constant = self._collect(left, 1.0, terms, constraint)
+                constant += self._collect(right, -1.0, terms, constraint)
+                lower, upper = 0 if type(relation) is EqualityExpression else None, 0
+            else:
+                lower, body, upper = constraint.to_bounded_expression(evaluate_bounds=True)
+                constant = self._collect(body, 1.0, terms, constraint)
+            self.indices += terms
+            self.values += terms.values()
             self.starts.append(len(self.indices))
             self.row_lower.append(-math.inf if lower is None else lower - constant)
             self.row_upper.append(math.inf if upper is None else upper - constant)
@@ -37,19 +57,47 @@ class Matrix:
         if len(objectives) != 1:
             raise SolverError(f"The model has {len(objectives)} active objectives. Keep exactly one active.")
         sign = 1 if objectives[0].is_minimizing() else -1
-        columns, coefficients, self.offset = self._linear(sign * objectives[0].expr, objectives[0])
-        self.costs = [0.0] * len(self.variables)
-        for column, coefficient in zip(columns, coefficients, strict=True):
-            self.costs[column] = coefficient
+        costs: dict[int, float] = {}
+        self.offset = self._collect(objectives[0].expr, sign, costs, objectives[0])
+        self.costs = [costs.get(column, 0.0) for column in range(len(self.variables))]
 
-    def _linear(self, expression: Any, owner: Any) -> tuple[list[int], tuple[float, ...], float]:
-        terms = generate_standard_repn(expression, quadratic=False)
-        if terms.nonlinear_expr is not None:
+    def _collect(self, expression: Any, factor: float, terms: dict[int, float], owner: Any) -> float:
+        """Add `factor` times an expression to `terms`, and return its constant.
+
+        Plain sums, which is what the built-in models write, are read here at a third of Pyomo's time.
+        """
+        constant = 0.0
+        for term in expression.args if type(expression) in _SUMS else (expression,):
+            kind, weight = type(term), factor
+            if kind is MonomialTermExpression and type(term.args[0]) in _NUMBERS:
+                weight, term = factor * term.args[0], term.args[1]
+                kind = type(term)
+            if kind is VarData:
+                if term.fixed:
+                    constant += weight * term.value
+                    continue
+                column = self._columns.get(id(term))
+                if column is None:
+                    column = self._columns[id(term)] = len(self.variables)
+                    self.variables.append(term)
+                terms[column] = terms.get(column, 0.0) + weight
+            elif kind in _NUMBERS:
+                constant += factor * term
+            elif kind is NegationExpression:
+                constant += self._collect(term.args[0], -factor, terms, owner)
+            elif kind in _SUMS:
+                constant += self._collect(term, factor, terms, owner)
+            else:
+                constant += self._collect_general(term, weight, terms, owner)
+        return constant
+
+    def _collect_general(self, expression: Any, factor: float, terms: dict[int, float], owner: Any) -> float:
+        general = generate_standard_repn(expression, quadratic=False)
+        if general.nonlinear_expr is not None:
             raise SolverError(f"{owner.name} is not linear, which HiGHS needs. Linearise it, or use 'scip'.")
-        columns = []
-        for variable in terms.linear_vars:
+        for variable, coefficient in zip(general.linear_vars, general.linear_coefs, strict=True):
             column = self._columns.setdefault(id(variable), len(self.variables))
             if column == len(self.variables):
                 self.variables.append(variable)
-            columns.append(column)
-        return columns, terms.linear_coefs, terms.constant
+            terms[column] = terms.get(column, 0.0) + factor * coefficient
+        return factor * general.constant

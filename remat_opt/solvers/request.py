@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from remat_opt.clock import Clock
+from remat_opt._support.clock import Clock
 from remat_opt.errors import SolverError
 
 
@@ -23,7 +23,7 @@ class Request:
     threads: int | None = None
     seed: int | None = None
     nodes: int | None = None
-    warm_start: bool = False  # the variables hold a solution
+    warm_start: bool = False  # every variable holds a value to start from
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -32,3 +32,7 @@ class Outcome:
     finished: bool = False  # it proved the gap, or that the model has no solution
     has_solution: bool = False  # and loaded it into the variables
     bound: float = -math.inf  # on the objective; infinite for a model with no solution
+    note: str = ""  # for the user
+
+
+NO_SOLUTION_EXISTS = Outcome(finished=True, bound=math.inf)

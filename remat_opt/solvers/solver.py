@@ -1,5 +1,6 @@
-"""A solver as the user named it, checked against the options they asked for."""
+"""A solver as the user named it, and how far it is believed."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -7,35 +8,40 @@ from typing import Any
 
 import pyomo.environ as pyo
 
-from remat_opt.errors import OptionError, SolverError, unknown
-from remat_opt.solvers import highs, interfaces
+from remat_opt.errors import OptionError, SolverError
+from remat_opt.solvers import others
+from remat_opt.solvers.adapter import Adapter
 from remat_opt.solvers.request import LicenceError, Outcome, Request
-from remat_opt.solvers.table import SOLVERS, SolverSpec
+from remat_opt.solvers.table import SOLVERS
+
+_COMPLETION_SHARE = 0.2  # of a call's time, to fill in a warm start
+_PRUNED = "With these raw options the solver may discard the optimum, so it proves nothing."
 
 
 class Solver:
     """From a name in the table, `auto`, any other Pyomo solver's name, or a Pyomo solver object."""
 
     def __init__(self, solver: object) -> None:
-        self._instance = None if isinstance(solver, str) else solver
         self._automatic = isinstance(solver, str) and solver.lower() == "auto"
         if self._automatic:
-            self._candidates = [spec for spec in SOLVERS.values() if spec.installed]
+            self._candidates = [adapter for adapter in SOLVERS.values() if adapter.installed]
         elif isinstance(solver, str) and solver.lower() in SOLVERS:
             self._candidates = [_installed(SOLVERS[solver.lower()])]
         else:
-            if isinstance(solver, str):
-                self._instance = interfaces.create(solver)
-                if self._instance is None:
-                    raise OptionError(unknown("solver", solver, [*SOLVERS, "auto"]))
-            self._candidates = [interfaces.describe(self._instance)]
+            self._candidates = [
+                others.adapter_for(others.create(solver) if isinstance(solver, str) else solver)
+            ]
+
+    @property
+    def _adapter(self) -> Adapter:
+        return self._candidates[0]
 
     @property
     def name(self) -> str:
-        return self._candidates[0].name
+        return self._adapter.name
 
     def honours(self, control: str) -> bool:
-        return control in self._candidates[0].controls
+        return control in self._adapter.controls
 
     def require(self, controls: Iterable[str], options: Mapping[str, Any]) -> None:
         """Refuse what the user asked for and the solver cannot do, and warn of defaults it cannot keep."""
@@ -47,30 +53,68 @@ class Solver:
                 )
         if options and self._automatic:
             raise OptionError("Raw options belong to one solver. Name it in place of 'auto'.")
-        if self._candidates[0].interface == "matrix":
-            highs.configured(options)
+        self._adapter.check_options(options)
         if lost := [control for control in ("time_limit", "gap") if not self.honours(control)]:
             warnings.warn(
                 f"The default {' and '.join(lost)} cannot be passed to the solver {self.name!r}, which keeps "
                 "its own. Set them in options=.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
-        request = replace(request, warm_start=request.warm_start and self.honours("warm_start"))
+        """An outcome whose bound can be relied on, whatever the raw options and the warm start."""
+        starts_warm = request.warm_start and self.honours("warm_start") and self._complete(model, request)
+        request = replace(request, warm_start=starts_warm)
+        outcome = self._call(model, request)
+        if self._adapter.prunes(request.options):
+            return replace(outcome, bound=-math.inf, note=_PRUNED)
+        if outcome.bound < math.inf or not (request.options or self._adapter.careful_options):
+            return outcome
+        # A raw limit, or the solver's own numerics, may be why it found nothing.
+        second = self._call(model, replace(request, options=self._adapter.careful_options))
+        if request.options and second.has_solution:
+            return replace(
+                second, note="The solver found a solution only at a second try, without raw options."
+            )
+        return second
+
+    def _call(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
         while True:
-            spec = self._candidates[0]
             try:
-                if spec.interface == "matrix":
-                    return highs.solve(model, spec, request)
-                return interfaces.solve(model, spec, self._instance, request)
+                return self._adapter.solve(model, request)
             except LicenceError:
                 if len(self._candidates) == 1:
                     raise
                 del self._candidates[0]
 
+    def _complete(self, model: pyo.ConcreteModel, request: Request) -> bool:
+        """Find values for the variables that a warm start leaves out, such as the user's own.
 
-def _installed(spec: SolverSpec) -> SolverSpec:
-    if not spec.installed:
-        raise SolverError(f"The solver {spec.name!r} is not installed. Run `{spec.install}`, or use 'highs'.")
-    return spec
+        No solver is given a partial start: SCIP fails on one, and HiGHS reports the bound of its own
+        search for the missing values as that of the model.
+        """
+        variables = list(model.component_data_objects(pyo.Var))
+        missing = [x for x in variables if x.value is None]
+        if not missing:
+            return True
+        given = [x for x in variables if not (x.value is None or x.fixed or x.is_continuous())]
+        seconds = _COMPLETION_SHARE * min(request.seconds, request.clock.remaining)
+        try:
+            for x in given:
+                x.fixed = True
+            found = self._call(model, replace(request, warm_start=False, seconds=seconds)).has_solution
+        finally:
+            for x in given:
+                x.fixed = False
+        for x in missing if found else ():
+            if x.value is None:  # it is in no row
+                x.set_value(x.lb if x.has_lb() else x.ub if x.has_ub() else 0, skip_validation=True)
+        return found
+
+
+def _installed(adapter: Adapter) -> Adapter:
+    if not adapter.installed:
+        raise SolverError(
+            f"The solver {adapter.name!r} is not installed. Run `{adapter.install}`, or use 'highs'."
+        )
+    return adapter

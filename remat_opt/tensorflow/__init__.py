@@ -1,6 +1,6 @@
 """Import a Keras model or a TensorFlow function, and run a function by a plan."""
 
-from remat_opt.extras import require_extra
+from remat_opt._support.extras import require_extra
 
 require_extra("tensorflow", "tensorflow")
 

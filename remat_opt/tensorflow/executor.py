@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from remat_opt._support.files import PathLike
+from remat_opt._support.units import Budget
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import OptionError
-from remat_opt.files import PathLike
-from remat_opt.frontend import Planner
-from remat_opt.graph import Graph
-from remat_opt.result import Result
+from remat_opt.frontends.planner import Planner
 from remat_opt.tensorflow.functions import VIEWS, Traced, trace
-from remat_opt.units import Budget
 
 
 class PlannedFunction:

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from remat_opt.core.graph import Graph, Node
+from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.errors import TraceError
-from remat_opt.graph import Graph, Node
-from remat_opt.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.tensorflow.kernels import flops, workspace
 
 # Their result shares the buffer of their first input.

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from remat_opt._support.units import require_number
+from remat_opt.core.graph import Graph
+from remat_opt.core.graph.layers import Layer, training_graph
+from remat_opt.core.graph.roofline import estimate_seconds
 from remat_opt.errors import OptionError, TraceError, unknown
-from remat_opt.graph import Graph
-from remat_opt.layers import Layer, training_graph
-from remat_opt.roofline import estimate_seconds
-from remat_opt.units import require_number
 
 Times = Mapping[str, float | tuple[float, float]]
 

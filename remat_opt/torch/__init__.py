@@ -6,7 +6,7 @@ model(**batch).loss.backward()
 ```
 """
 
-from remat_opt.extras import require_extra
+from remat_opt._support.extras import require_extra
 
 require_extra("torch", "torch")
 

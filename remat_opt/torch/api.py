@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
+from remat_opt._support.files import PathLike
+from remat_opt._support.units import Budget
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import OptionError
-from remat_opt.files import PathLike
-from remat_opt.frontend import AUTO, LEAST, Planner
-from remat_opt.graph import Graph
-from remat_opt.result import Result
+from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.function import PlannedFunction
 from remat_opt.torch.module import plain_method, unwrapped, wrapper_of
 from remat_opt.torch.runner import Runner
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced import TracedExecutor, trace_step
-from remat_opt.units import Budget
 
 
 def trace(

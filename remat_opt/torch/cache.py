@@ -8,7 +8,7 @@ from typing import Any
 
 import platformdirs
 
-from remat_opt.files import write_text
+from remat_opt._support.files import write_text
 
 
 def cache_folder() -> Path:

@@ -11,8 +11,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import flop_registry
 
+from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.errors import NoPlanError, TraceError
-from remat_opt.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.torch.cache import cache_folder, read_cached, write_cached
 from remat_opt.torch.devices import allocator_settings
 from remat_opt.torch.measuring import Meter, Run

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from remat_opt.graph import Graph
-from remat_opt.result import Result
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.torch.runner import Runner
 
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import torch
 
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import TraceError
-from remat_opt.graph import Graph
-from remat_opt.result import Result
 from remat_opt.torch.runner import Runner
 
 # The methods that run a step. Lightning's may call the model's parts and never its forward.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from remat_opt._support.files import PathLike
 from remat_opt.errors import FileError
-from remat_opt.files import PathLike
 from remat_opt.torch.tensors import bytes_of
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from remat_opt._support.units import format_bytes
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import BudgetWarning
-from remat_opt.frontend import AUTO, Planner
-from remat_opt.graph import Graph
-from remat_opt.result import Result
+from remat_opt.frontends.planner import AUTO, Planner
 from remat_opt.torch.devices import free_bytes
-from remat_opt.units import format_bytes
 
 logger = logging.getLogger("remat_opt.torch")
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from remat_opt._support.units import format_bytes
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, OptionError, RematError, TraceError
-from remat_opt.frontend import Planner
-from remat_opt.graph import Graph
-from remat_opt.result import Result
+from remat_opt.frontends.planner import Planner
 from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape import TapeExecutor, TapeFailure, is_tape_plan
 from remat_opt.torch.traced import TracedExecutor, is_recording
-from remat_opt.units import format_bytes
 
 Forward = Callable[..., Any]
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from remat_opt._support.files import PathLike
+from remat_opt._support.units import parse_budget, require_number
 from remat_opt.errors import OptionError, unknown
-from remat_opt.files import PathLike
-from remat_opt.units import parse_budget, require_number
 
 _COSTS = ("measure", "estimate")
 

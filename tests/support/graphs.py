@@ -82,6 +82,20 @@ def random_graph(seed, operations=(5, 8), paging=False):
     return ro.Graph(nodes, edges, fixed_ram=rng.choice([0, 0, size()]))
 
 
+def wide_case(seed):
+    """Sizes over nine orders of magnitude, and a budget that some set of tensors fills to the byte."""
+    rng = random.Random(seed)
+    graph, _ = random_case(seed, operations=(6, 8))
+    nodes = [
+        dataclasses.replace(node, cost_ram=int(10 ** rng.uniform(0.5, 9.5)), workspace=0)
+        for node in graph.nodes
+    ]
+    graph = ro.Graph(nodes, graph.edges)
+    plain = Plain(graph)
+    floor = max(plain.ram_during(op, plain.reads[op]) for op in plain.order)
+    return graph, floor + plain.size(name for name in plain.nodes if rng.random() < 0.15)
+
+
 def random_case(seed, **options):
     """A graph with room to plan, and a budget within a byte of what some set of its tensors needs."""
     rng = random.Random(seed)

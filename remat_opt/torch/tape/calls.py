@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from remat_opt.core.graph.roofline import LAUNCH_SECONDS
 from remat_opt.errors import TraceError
-from remat_opt.roofline import LAUNCH_SECONDS
 from remat_opt.torch.costs import Cost, CostTable, Kernel, estimate, measure
 from remat_opt.torch.generators import STATE_BYTES
 from remat_opt.torch.measuring import Meter

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from remat_opt.schedule import Step
+from remat_opt.core.schedule import Step
 from remat_opt.torch.tape.cells import label
 from remat_opt.torch.tape.gradients import NodeCall
 from remat_opt.torch.tape.lowering import Lowered

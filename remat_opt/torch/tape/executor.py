@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, RematError, TraceError
-from remat_opt.frontend import Planner
-from remat_opt.graph import Graph
-from remat_opt.result import Result
+from remat_opt.frontends.planner import Planner
 from remat_opt.torch.costs import CostTable, cost_table
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Pager

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from remat_opt.graph import Graph
-from remat_opt.problem import Problem, Rules, relative_gap
-from remat_opt.result import Result
-from remat_opt.schedule import Schedule, Step
-from remat_opt.scheduling.runs import schedule_from_runs
+from remat_opt.core.bound import is_proven
+from remat_opt.core.graph import Graph
+from remat_opt.core.problem import Problem, Rules
+from remat_opt.core.result import PLAN_FIELDS, Result
+from remat_opt.core.schedule import Schedule, Step
+from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.simulator import Replay, replay
 from remat_opt.torch.tape.directions import Reruns
 from remat_opt.torch.tape.lowering import TURN
@@ -32,16 +33,16 @@ def reruns_in(schedule: Schedule, *, postpone: bool = True) -> Reruns:
 
 def follow(graph: Graph, budget: int, rules: Rules, reruns: Reruns) -> Replay:
     """Replay the reruns that this graph has, and allows."""
-    problem, arrays = Problem(graph, budget, rules), graph._arrays
-    count, turn = problem.operation_count, graph.operation_index(TURN)
-    positions, producer, allowed = graph._position, problem.producer, arrays.recomputable.tolist()
+    problem, turn = Problem(graph, budget, rules), graph.operation_index(TURN)
+    positions, producer = problem.indexed.position, problem.producer
+    allowed = problem.arrays.recomputable.tolist()
     runs = list(range(turn + 1))
     for operation, name in enumerate(graph.order[turn + 1 :], turn + 1):
         for action, node in reruns.get(str(name), ()):
             tensor = positions.get(node)
             if tensor is not None and producer[tensor] < turn:  # gradients belong to autograd
                 if action == "page_in":
-                    runs.append(count + tensor)
+                    runs.append(problem.indexed.page_in(tensor))
                 elif allowed[producer[tensor]]:
                     runs.append(producer[tensor])
         runs.append(operation)
@@ -61,7 +62,6 @@ def result_of(judged: Replay, source: Result, *, keeps_bound: bool) -> Result:
     problem = judged._problem
     bound = source.lower_bound if keeps_bound else problem.base_cost
     is_as_good = keeps_bound and source.status == "optimal" and judged.cost <= (source.cost or 0) * (1 + 1e-9)
-    is_free = bound is not None and relative_gap(judged.cost, bound) <= 1e-9
     changes: dict[str, Any] = (
         {}
         if keeps_bound
@@ -69,15 +69,12 @@ def result_of(judged: Replay, source: Result, *, keeps_bound: bool) -> Result:
     )
     return replace(
         source,
-        status="optimal" if is_as_good or is_free else "feasible",
+        status="optimal" if is_as_good or is_proven(judged.cost, bound) else "feasible",
         budget=problem.budget,
         lower_bound=bound,
         base_cost=problem.base_cost,
         graph_name=problem.graph.name,
         fingerprint=problem.graph.fingerprint,
-        **{
-            name: getattr(judged, name)
-            for name in ("schedule", "cost", "compute_cost", "paging_cost", "peak_ram")
-        },
+        **{name: getattr(judged, name) for name in PLAN_FIELDS},
         **changes,
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from remat_opt._support.units import format_bytes
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
@@ -16,7 +17,6 @@ from remat_opt.torch.tape.footprint import Footprint
 from remat_opt.torch.tape.gradients import NodeCall, Observer
 from remat_opt.torch.tape.ledger import IN_USE, Ledger
 from remat_opt.torch.tape.rebuilding import Rebuilder
-from remat_opt.units import format_bytes
 
 _CAUTION = 5  # an unseen node gets room for this many of its largest tensor
 

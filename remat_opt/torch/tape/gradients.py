@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.errors import NoPlanError
-from remat_opt.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.measuring import Meter, Run

@@ -5,12 +5,12 @@ from fractions import Fraction
 
 import torch
 
-from remat_opt.frontend import AUTO, LEAST, Planner
-from remat_opt.graph import Graph
+from remat_opt._support.units import parse_budget
+from remat_opt.core.graph import Graph
+from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.planning import automatic_budget
 from remat_opt.torch.tape.footprint import Footprint
 from remat_opt.torch.tape.memo import KnownStep
-from remat_opt.units import parse_budget
 
 
 class Limits:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from remat_opt.graph import Graph, Node
+from remat_opt.core.graph import Graph, Node
 from remat_opt.torch.tape.backward import Backward
 from remat_opt.torch.tape.cells import Name, label
 from remat_opt.torch.tape.tape import HELD, Entry, Tape

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from remat_opt.result import Result
+from remat_opt.core.result import Result
 from remat_opt.torch.tape.cells import Packed
 from remat_opt.torch.tape.directions import Directions, directions_for
 from remat_opt.torch.tape.fitting import reruns_in

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, PlanError, RematError
-from remat_opt.frontend import LEAST, TIME_LIMIT, Planner
-from remat_opt.graph import Graph
-from remat_opt.result import Result, result_from_dict
+from remat_opt.frontends.planner import LEAST, TIME_LIMIT, Planner
+from remat_opt.io.plans import result_from_dict
 from remat_opt.simulator import Replay
 from remat_opt.torch.cache import cache_folder, read_cached, write_cached
 from remat_opt.torch.planning import log_plan, plan_graph

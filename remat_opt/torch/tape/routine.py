@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from remat_opt.result import Result
-from remat_opt.schedule import Step
+from remat_opt.core.result import Result
+from remat_opt.core.schedule import Step
 from remat_opt.torch.tape.cells import Packed, label
 from remat_opt.torch.tape.directions import Directions, Reruns, directions_for
 from remat_opt.torch.tape.fitting import follow, reruns_in

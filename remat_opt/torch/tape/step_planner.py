@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from remat_opt._support.units import format_bytes
+from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError
-from remat_opt.frontend import Planner
-from remat_opt.result import Result
+from remat_opt.frontends.planner import Planner
 from remat_opt.torch.planning import warn
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
@@ -18,7 +19,6 @@ from remat_opt.torch.tape.memo import KnownStep, Memo
 from remat_opt.torch.tape.plan_library import PlanLibrary
 from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.step import Step
-from remat_opt.units import format_bytes
 
 
 class StepPlanner:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from remat_opt.frontend import AUTO, LEAST, Planner
-from remat_opt.graph import Graph
-from remat_opt.result import Result
+from remat_opt._support.units import parse_budget
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
+from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.planning import logger, plan_graph, showing
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.call import Call
@@ -23,7 +24,6 @@ from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.recording import is_recording
 from remat_opt.torch.traced.step import Observer
 from remat_opt.torch.traced.watch import Change
-from remat_opt.units import parse_budget
 
 _MOST_PROGRAMS = 32
 

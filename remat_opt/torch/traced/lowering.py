@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from remat_opt.graph import Graph, Node
+from remat_opt.core.graph import Graph, Node
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import library_bytes
 from remat_opt.torch.generators import STATE_BYTES

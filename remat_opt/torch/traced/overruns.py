@@ -2,10 +2,10 @@
 
 import torch
 
-from remat_opt.result import Result
+from remat_opt._support.units import format_bytes
+from remat_opt.core.result import Result
 from remat_opt.torch.planning import warn
 from remat_opt.torch.traced.call import Call
-from remat_opt.units import format_bytes
 
 
 def kept_gradients(call: Call) -> int:

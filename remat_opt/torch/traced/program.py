@@ -10,10 +10,10 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from remat_opt._support.files import PathLike
+from remat_opt.core.result import Result
+from remat_opt.core.schedule import Step
 from remat_opt.errors import TraceError
-from remat_opt.files import PathLike
-from remat_opt.result import Result
-from remat_opt.schedule import Step
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Page, Pager
 from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in

@@ -1,0 +1,117 @@
+"""What a formulation knows while it writes its model, and how it writes variables and rows."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import pyomo.environ as pyo
+
+from remat_opt._support.clock import Clock, check_time
+from remat_opt.core.problem import Problem
+from remat_opt.errors import OptionError
+from remat_opt.formulations.scale import Scale
+from remat_opt.formulations.signature import Signature, signature_of
+
+Term = Any  # a number, a variable or a Pyomo expression
+Relation = Any  # a comparison of terms
+Rule = Callable[..., Relation]
+Pair = tuple[int, int]
+
+
+@dataclass
+class Context:
+    """What the solve gives a formulation, as `block.context`."""
+
+    problem: Problem
+    scale: Scale
+    seed: int = 0
+    clock: Clock = field(default_factory=Clock)
+    round: int = 0  # of this solve; a round is one call to the solver, its decoding and its refinement
+    model: "ScheduleModel | None" = None
+    # For a subclass of a built-in formulation: the block as the built-in one left it.
+    tracks_changes: bool = False
+    sealed: Signature | None = None
+
+
+class Variables(dict[Any, Any]):
+    """A family of variables by index. One that could only be zero does not exist, and reads as 0."""
+
+    def __missing__(self, index: Any) -> int:
+        return 0
+
+    def chosen(self) -> list[Any]:
+        """The indices at which a solved binary is 1. Solvers return values such as 0.9999999."""
+        return [index for index, binary in self.items() if (binary.value or 0) > 0.5]
+
+    def assign(self, value: Callable[..., float]) -> None:
+        """Give each variable that is not fixed the `value` of its index."""
+        for index, variable in self.items():
+            if not variable.fixed:
+                number = value(*index) if isinstance(index, tuple) else value(index)
+                variable.set_value(float(number), skip_validation=True)
+
+
+class ScheduleModel:
+    """The data and variables of a model that is a sequence of stages, under their names in the papers.
+
+    `R[t, v]`: operation v runs in stage t. `S[t, i]`: tensor i is resident when stage t starts.
+    `Min[t, i]`, `Mout[t, i]`: tensor i is paged in, or out, in stage t.
+    """
+
+    counts_first_runs: bool  # whether R does, or counts reruns alone
+
+    def __init__(self, block: pyo.Block) -> None:
+        self.block = block
+        self.context: Context = block.context
+        self.context.model = self
+        self.problem, self.scale = self.context.problem, self.context.scale
+        self.maker, self.inputs, self.results = (
+            self.problem.producer,
+            self.problem.inputs,
+            self.problem.results,
+        )
+        self.size, self.workspace, self.budget = self.scale.sizes, self.scale.workspaces, self.scale.capacity
+        self.R, self.S, self.Min, self.Mout = Variables(), Variables(), Variables(), Variables()
+
+    @classmethod
+    def of(cls, block: pyo.Block) -> Self:
+        """The model that has been written on a block."""
+        model = block.context.model
+        if not isinstance(model, cls):
+            raise OptionError(f"The block holds no {cls.__name__}. Make one in the formulation's build.")
+        return model
+
+    def variables(self, name: str, indices: Iterable[Any], **domain: Any) -> Variables:
+        """Add a Pyomo variable, binary unless `within` or `bounds` says otherwise."""
+        indices = list(indices)
+        check_time()
+        dimen = len(indices[0]) if indices and isinstance(indices[0], tuple) else 1 if indices else None
+        variable = pyo.Var(pyo.Set(initialize=indices, dimen=dimen), **(domain or {"within": pyo.Binary}))
+        self.block.add_component(name, variable)
+        return Variables(variable.items())
+
+    def constraint(self, indices: Iterable[Any] | None = None) -> Callable[[Rule], Rule]:
+        """Decorate a function of an index that returns a relation, to write one row for each index.
+
+        The rows take the function's name. One with no variable in it is left out if it holds.
+        """
+
+        def write(rule: Rule) -> Rule:
+            rows = self.block.component(rule.__name__)
+            if rows is None:
+                self.block.add_component(rule.__name__, rows := pyo.Constraint(pyo.Any))
+            for index in [0] if indices is None else indices:
+                check_time()
+                relation = (
+                    rule() if indices is None else rule(*index) if type(index) is tuple else rule(index)
+                )
+                if relation is not True:
+                    rows[index] = pyo.Constraint.Infeasible if relation is False else relation
+            return rule
+
+        return write
+
+    def seal(self) -> None:
+        """Mark the end of a built-in formulation's writing, so that what a subclass adds is noticed."""
+        if self.context.tracks_changes:
+            self.context.sealed = signature_of(self.block)

@@ -1,0 +1,1 @@
+"""The parts of the adaptive models, whose stages run from point to point."""

@@ -1,0 +1,54 @@
+"""What an adaptive model looks at, and so which variables it has."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from remat_opt._support.clock import check_time
+from remat_opt.formulations.context import Context, Pair
+
+
+@dataclass(frozen=True)
+class Focus:
+    """What the relaxation looks at. Refining only ever adds to it."""
+
+    points: tuple[int, ...]
+    depth: int = 16  # how many reruns back from a needed tensor it follows; beyond, inputs are free
+    bursts: frozenset[Pair] = frozenset()  # (p, v): RAM is checked while v is rerun just before point p
+    covers: frozenset[tuple[int, tuple[int, ...]]] = frozenset()  # (p, tensors): not all are resident at p
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The variables of one stage."""
+
+    tensors: list[int]
+    reruns: list[int]
+    pinned: set[int]  # what the point's own operation reads and makes
+    deepest: list[int]  # reruns with an input that is out of scope
+
+
+def scope_at(context: Context, point: int, depth: int, recompute: bool) -> Scope:
+    """The tensors that are read after a point, and their ancestors.
+
+    A tensor too small for the model to see is taken as always resident.
+    """
+    problem, size = context.problem, context.scale.sizes
+    graph = problem.arrays
+    check_time()
+    pinned = {i for i in (*problem.inputs[point], *problem.results[point]) if size[i]}
+    layer = [
+        i for i in np.flatnonzero((graph.producer <= point) & (graph.last_read > point)).tolist() if size[i]
+    ]
+    tensors, reruns, operations = set(layer), set[int](), set[int]()
+    may_rerun = (graph.recomputable & recompute).tolist()
+    for level in range(1, depth + 1):
+        operations = {v for i in layer if may_rerun[v := problem.producer[i]]} - reruns
+        reruns |= operations
+        layer = list({i for v in operations for i in problem.inputs[v] if size[i]} - tensors)
+        if not layer or level == depth:
+            break
+        tensors.update(layer)
+    unseen = set(layer) - pinned
+    deepest = [v for v in operations if unseen.intersection(problem.inputs[v])]
+    return Scope(sorted(tensors | pinned), sorted(reruns), pinned, deepest)

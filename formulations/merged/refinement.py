@@ -1,0 +1,78 @@
+"""Deciding, from where a decoded schedule overflows, what an adaptive model must look at next."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from remat_opt.core.graph import Ints
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import COMPUTE, PAGE_IN
+from remat_opt.encodings.runs import first_runs, runs_of
+from remat_opt.formulations.costs import smallest_cover
+from remat_opt.formulations.merged.focus import Focus
+from remat_opt.formulations.merged.model import MergedModel
+from remat_opt.simulator import Replay
+
+_NEW_POINTS = 4
+
+
+def first_focus(problem: Problem) -> Focus:
+    return Focus(points=(int(problem.indexed.unplanned_ram.argmax()),))
+
+
+def refined_focus(m: MergedModel, replay: Replay) -> Focus:
+    focus, rerun = m.focus, set(m.R.chosen())
+    if any((point, v) in rerun for point, scope in m.scopes.items() for v in scope.deepest):
+        return replace(focus, depth=2 * focus.depth)
+    return _with_covers(m, _with_overflows(m.problem, focus, replay))
+
+
+def _with_overflows(problem: Problem, focus: Focus, replay: Replay) -> Focus:
+    """A point at each of the worst overflows; where one is in a burst, points round it and a cut."""
+    actions, _ = replay.schedule._arrays(problem.indexed.ids)
+    runs = runs_of(problem, replay.schedule)
+    excess = replay.timeline[(actions == COMPUTE) | (actions == PAGE_IN)] - problem.budget
+    is_first = first_runs(problem, runs)
+    upcoming: Ints = np.cumsum(is_first) - is_first  # the operation whose first run is next
+    points, bursts = set(focus.points), set(focus.bursts)
+    allowance = max(1, min(_NEW_POINTS, len(points)), len(points) // 4)
+    for stretch in _overflowing_stretches(excess):
+        for position in stretch.tolist():
+            point, run = int(upcoming[position]), int(runs[position])
+            known = len(points) + len(bursts)
+            if not is_first[position] and point in focus.points:
+                if point - 1 in focus.points and problem.indexed.paged_tensor(run) is None:
+                    bursts.update(
+                        (point, int(v)) for v in runs[(upcoming == point) & ~is_first & (excess > 0)]
+                    )
+                points.add(point - 1)
+            points.add(point)
+            if len(points) + len(bursts) > known:
+                break
+        if len(points) - len(focus.points) >= allowance:
+            break
+    return replace(focus, points=tuple(sorted(points)), bursts=frozenset(bursts))
+
+
+def _overflowing_stretches(excess: Ints) -> list[Ints]:
+    """The positions of each unbroken overflow. The worst comes first, of the stretches and within each."""
+    over = np.flatnonzero(excess > 0)
+    stretches = np.split(over, np.flatnonzero(np.diff(over) > 1) + 1) if len(over) else []
+    ranked = [stretch[np.argsort(-excess[stretch], kind="stable")] for stretch in stretches]
+    return sorted(ranked, key=lambda stretch: -excess[stretch[0]])
+
+
+def _with_covers(m: MergedModel, focus: Focus) -> Focus:
+    """Forbid what is over the budget at a point by less than the solver's tolerance."""
+    problem = m.problem
+    resident: dict[int, dict[int, int]] = {point: {} for point in m.scopes}
+    for point, tensor in m.S.chosen():
+        resident[point][tensor] = problem.size[tensor]
+    covers = set(focus.covers)
+    for point, sizes in resident.items():
+        own = (*problem.inputs[point], *problem.results[point])
+        others = {tensor: size for tensor, size in sizes.items() if tensor not in own}
+        room = problem.capacity - int(problem.indexed.footprints[point])
+        if sum(others.values()) > room:
+            covers.add((point, tuple(sorted(smallest_cover(others, room)))))
+    return replace(focus, covers=frozenset(covers))

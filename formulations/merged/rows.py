@@ -1,0 +1,109 @@
+"""The constraints of the adaptive models. p is a point and q the next, i a tensor, and v an operation.
+
+Every valid schedule in the given order satisfies them all, so the model's bound is a proof. Without
+paging, Min and Mout are zero.
+"""
+
+import pyomo.environ as pyo
+
+from remat_opt.formulations import costs
+from remat_opt.formulations.context import Relation
+from remat_opt.formulations.merged.model import MergedModel
+
+
+def write_model(m: MergedModel) -> None:
+    """Every constraint, and the objective."""
+    pin_operands(m)
+    page_in_from_storage(m)
+    costs.limit_storage(m)
+    fit_at_points(m)
+    supply_first_runs(m)
+    require_inputs(m)
+    carry_over(m)
+    fit_in_bursts(m)
+    costs.limit_slowdown(m)
+    costs.minimise_cost(m)
+
+
+def pin_operands(m: MergedModel) -> None:
+    """S[p, i] = 1 for the inputs and results of operation p."""
+    for p, scope in m.scopes.items():
+        for i in scope.pinned:
+            m.S[p, i].fix(1)
+
+
+def fit_at_points(m: MergedModel) -> None:
+    """sum of size[i] S[p, i] + workspace[p] <= the budget, and of a cover not all are resident."""
+    S, size, covers = m.S, m.size, sorted(m.focus.covers)
+
+    @m.constraint(m.points)
+    def fits(p: int) -> Relation:
+        return pyo.quicksum(size[i] * S[p, i] for i in m.scopes[p].tensors) <= m.budget - m.workspace[p]
+
+    @m.constraint(range(len(covers)))
+    def fits_to_the_byte(number: int) -> Relation:
+        p, cover = covers[number]
+        return sum(S[p, i] for i in cover) <= len(cover) - 1
+
+
+def supply_first_runs(m: MergedModel) -> None:
+    """S[p, i] + R[p, maker(i)] + Min[p, i] >= 1 if a first run between p and q reads i."""
+    R, S, Min, maker = m.R, m.S, m.Min, m.maker
+
+    def read_in(p: int) -> list[int]:
+        q = m.following.get(p, m.problem.operation_count + 1)
+        return sorted({i for v in range(p + 1, q) for i in m.inputs[v]})
+
+    @m.constraint((p, i) for p in m.points for i in read_in(p) if m.is_open(p, i))
+    def first_run_supplied(p: int, i: int) -> Relation:
+        return S[p, i] + R[p, maker[i]] + Min[p, i] >= 1
+
+
+def require_inputs(m: MergedModel) -> None:
+    """R[p, v] <= S[p, i] + R[p, maker(i)] + Min[p, i] for each input i of v."""
+    R, S, Min, maker = m.R, m.S, m.Min, m.maker
+
+    @m.constraint((p, i, v) for p, v in R for i in m.inputs[v] if m.is_open(p, i))
+    def input_available(p: int, i: int, v: int) -> Relation:
+        return R[p, v] <= S[p, i] + R[p, maker[i]] + Min[p, i]
+
+
+def carry_over(m: MergedModel) -> None:
+    """S[q, i] <= S[p, i] + R[p, maker(i)] + Min[p, i]."""
+    R, S, Min, maker = m.R, m.S, m.Min, m.maker
+
+    @m.constraint((p, q, i) for p, q in m.following.items() for i in m.scopes[q].tensors if m.is_open(p, i))
+    def carried_over(p: int, q: int, i: int) -> Relation:
+        return S[q, i] <= S[p, i] + R[p, maker[i]] + Min[p, i]
+
+
+def page_in_from_storage(m: MergedModel) -> None:
+    """Min[p, i] <= Mout[maker(i), i]."""
+
+    @m.constraint(m.Min)
+    def paged_in_from_storage(p: int, i: int) -> Relation:
+        return m.Min[p, i] <= m.Mout[m.maker[i], i]
+
+
+def fit_in_bursts(m: MergedModel) -> None:
+    """While v is rerun, it fits beside the tensors that are held through its stage.
+
+    H[p, i] >= S[q, i] - R[p, maker(i)] - Min[p, i]
+    held[p] = sum of size[i] H[p, i]
+    held[p] - v's own tensors among them + footprint[v] R[p, v] <= the budget
+    """
+    R, S, Min, H, held, maker, size = m.R, m.S, m.Min, m.H, m.held, m.maker, m.size
+
+    @m.constraint(H)
+    def held_through(p: int, i: int) -> Relation:
+        return H[p, i] >= S[m.following[p], i] - R[p, maker[i]] - Min[p, i]
+
+    @m.constraint(held)
+    def held_in_all(p: int) -> Relation:
+        return held[p] == pyo.quicksum(size[i] * H[p, i] for i in m.through[p])
+
+    @m.constraint(m.bursts)
+    def rerun_fits(p: int, v: int) -> Relation:
+        own = (*m.inputs[v], *m.results[v])
+        footprint = sum(size[i] for i in own) + m.workspace[v]
+        return held[p] - sum(size[i] * H[p, i] for i in own) + footprint * R[p, v] <= m.budget

@@ -1,0 +1,65 @@
+"""The variables of the full models."""
+
+import math
+
+import pyomo.environ as pyo
+
+from remat_opt.formulations.context import ScheduleModel, Term, Variables
+from remat_opt.formulations.staged.layout import lay_out
+
+
+class StagedModel(ScheduleModel):
+    """Adds the variables of Checkmate (Jain et al., MLSys 2020) to a block, and POET's if it pages.
+
+    R[t, k]          operation k runs in stage t
+    S[t, i]          tensor i is resident when stage t starts; POET calls it Sram
+    Free_E[t, i, k]  tensor i is freed right after operation k runs in stage t
+    U[t, k]          the RAM in use while k runs in stage t, less its workspace
+    Ssd[t, i]        tensor i is on storage when stage t starts
+    Min[t, i]        tensor i is paged in at the end of stage t
+    Mout[t, i]       tensor i is paged out in stage t, as soon as it is resident
+
+    relaxed: the binaries take any value from 0 to 1.
+    frontier: stage t ends with operation t, so later ones have no variables in it.
+    """
+
+    counts_first_runs = True
+
+    def __init__(
+        self,
+        block: pyo.Block,
+        *,
+        relaxed: bool = False,
+        paging: bool = False,
+        recompute: bool = True,
+        frontier: bool = True,
+    ) -> None:
+        super().__init__(block)
+        self.paging, self.frontier = paging, frontier
+        self.layout = layout = lay_out(self.problem, frontier=frontier, recompute=recompute)
+        self.stages = range(len(layout.runs))
+        binary = pyo.UnitInterval if relaxed else pyo.Binary
+
+        self.R = self.variables("R", ((t, k) for t in self.stages for k in layout.runs[t]), within=binary)
+        self.S = self.Sram = self.variables(
+            "S", ((t, i) for t, kept in enumerate(layout.kept) for i in kept), within=binary
+        )
+        # Binary R and S leave no gain in a fractional free, so the solver need not branch on it.
+        frees = ((t, i, k) for (t, i), after in layout.freed_after.items() for k in after)
+        self.Free_E = self.variables("Free_E", frees, within=pyo.UnitInterval)
+        self.U = self.variables("U", self.R, within=pyo.NonNegativeReals)
+        for output in layout.kept[-1]:
+            self.S[len(self.stages), output].fix(1)
+
+        self.Ssd = Variables()
+        if paging:
+            stored = [(t, i) for t, i in self.S if t in self.stages]
+            self.Ssd = self.variables("Ssd", stored, within=binary)
+            self.Min = self.variables(
+                "Min", ((t, i) for t, i in stored if (t + 1, i) in self.S), within=binary
+            )
+            self.Mout = self.variables("Mout", ((t - 1, i) for t, i in stored), within=binary)
+
+    def freed(self, t: int, i: int, before: float = math.inf) -> Term:
+        """The sum of Free_E[t, i, k] over the operations k before `before`, or over the whole stage."""
+        return sum(self.Free_E[t, i, k] for k in self.layout.freed_after.get((t, i), ()) if k < before)

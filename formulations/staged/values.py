@@ -1,0 +1,53 @@
+"""Between the values of a full model's variables and the stages of a schedule."""
+
+from remat_opt.encodings.stages import Stage, empty_stages, last_uses
+from remat_opt.formulations.staged.model import StagedModel
+
+
+def read_stages(m: StagedModel) -> list[Stage]:
+    stages = empty_stages(len(m.layout.kept))
+    for t, i in m.S.chosen():
+        stages[t].kept.add(i)
+    for t, k in m.R.chosen():
+        stages[t].runs.add(k)
+    for t, i in m.Mout.chosen():
+        stages[t].paged_out.add(i)
+    for t, i in m.Min.chosen():
+        stages[t].paged_in.add(i)
+    return stages
+
+
+def write_stages(m: StagedModel, stages: list[Stage]) -> None:
+    """Set every variable to the value that these stages give it."""
+    last_use = [last_uses(m.problem, stage.runs) for stage in stages]
+    written = {i: t for t, stage in enumerate(stages) for i in stage.paged_out}
+
+    def is_kept(t: int, i: int) -> bool:
+        return i in stages[t].kept and m.maker[i] not in stages[t].runs
+
+    def is_freed(t: int, i: int, k: int) -> bool:
+        return last_use[t].get(i) == k and (not is_kept(t + 1, i) or i in stages[t].paged_in)
+
+    m.S.assign(is_kept)
+    m.R.assign(lambda t, k: k in stages[t].runs)
+    m.Free_E.assign(is_freed)
+    m.Mout.assign(lambda t, i: i in stages[t].paged_out)
+    m.Min.assign(lambda t, i: i in stages[t].paged_in)
+    m.Ssd.assign(lambda t, i: written.get(i, t) < t)
+    ram = _ram_in_use(m)
+    m.U.assign(lambda t, k: ram[t, k])
+
+
+def _ram_in_use(m: StagedModel) -> dict[tuple[int, int], float]:
+    change = dict.fromkeys(m.R, 0.0)  # after each operation
+    for t, i, k in m.Free_E.chosen():
+        change[t, k] -= m.size[i]
+    ram, level = {}, [0.0] * len(m.layout.kept)
+    for t, i in m.S.chosen():
+        level[t] += m.size[i]
+    for (t, k), runs in m.R.items():
+        if runs.value:
+            level[t] += sum(m.size[i] for i in m.results[k])
+        ram[t, k] = level[t]
+        level[t] += change[t, k]
+    return ram

@@ -1,0 +1,1 @@
+"""The entry points `build_model` and `solve`."""

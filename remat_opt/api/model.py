@@ -1,0 +1,164 @@
+"""`build_model`, and the `Model` that it gives."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyomo.environ as pyo
+
+from remat_opt._support.clock import Clock
+from remat_opt._support.files import PathLike, replacing
+from remat_opt._support.units import Budget
+from remat_opt.api.solve import pose
+from remat_opt.core.graph import Graph
+from remat_opt.core.problem import Problem
+from remat_opt.core.result import Result
+from remat_opt.core.storage import Storage
+from remat_opt.engine.progress import Progress, in_callback
+from remat_opt.engine.session import Session, require_use_for_storage
+from remat_opt.engine.settings import Settings
+from remat_opt.errors import OptionError
+from remat_opt.formulations import Formulation
+from remat_opt.io.sources import GraphSource
+from remat_opt.methods.milp import Milp
+from remat_opt.methods.pyomo_model import PyomoModel
+from remat_opt.methods.table import configured
+
+_MODEL_SUFFIXES = (".lp", ".mps", ".nl")
+
+
+class Model:
+    """A formulation of one graph and budget. `build_model` makes it."""
+
+    def __init__(self, problem: Problem, formulation: Formulation) -> None:
+        require_use_for_storage(problem, Milp(formulation))
+        formulation.check(problem)
+        self._model = PyomoModel(problem, formulation)
+        self._in_use: set[PyomoModel] = set()
+        self._changed = threading.Condition()
+
+    @property
+    def graph(self) -> Graph:
+        return self._model.problem.graph
+
+    @property
+    def budget(self) -> int:
+        """In bytes."""
+        return self._model.problem.budget
+
+    @property
+    def formulation(self) -> Formulation:
+        return self._model.formulation
+
+    @property
+    def pyomo(self) -> pyo.ConcreteModel:
+        """The Pyomo model. A full one takes your constraints; an adaptive one is there to be read."""
+        if self._model.is_lent:
+            return self._model.block
+        with self._using() as model:
+            return model.lend()
+
+    def write(self, path: PathLike) -> None:
+        """Export the model as .lp, .mps or .nl. Its objective is the cost over `pyomo.scale.cost`."""
+        if Path(path).suffix not in _MODEL_SUFFIXES:
+            raise OptionError(
+                f"Cannot tell the format of {path}. End it in one of {', '.join(_MODEL_SUFFIXES)}."
+            )
+        labels = {} if Path(path).suffix == ".nl" else {"symbolic_solver_labels": True}
+        with self._using() as model, replacing(path) as scratch:
+            model.block.write(str(scratch), io_options=labels)
+
+    def solve(
+        self,
+        solver: object = "highs",
+        *,
+        time_limit: float | None = None,
+        gap: float | None = None,
+        threads: int | None = None,
+        seed: int | None = None,
+        work_limit: float | None = None,
+        warm_start: Iterable[Sequence[Any]] | None = None,
+        options: Mapping[str, Any] | None = None,
+        progress: Callable[[Progress], object] | None = None,
+    ) -> Result:
+        """Find the cheapest schedule that fits. Ctrl-C returns the best one so far.
+
+        solver: a name (`highs`, `scip`, `cbc`, `glpk`, `gurobi`, `cplex`, `xpress`, `auto`, or any that
+            Pyomo knows), or a Pyomo solver object.
+        time_limit: seconds for the whole call, building included; 60 by default, `math.inf` for none.
+        gap: stop once the cost is proven within this fraction of the optimum; 1e-4 by default.
+        work_limit: a repeatable limit in place of time, in units of very roughly a second.
+        warm_start: a valid schedule to start from.
+        options: the solver's own options, passed as they are.
+        progress: called with a `Progress` whenever the cost or the bound improves, from any thread.
+        """
+        settings = Settings(
+            solver=solver,
+            time_limit=time_limit,
+            gap=gap,
+            threads=threads,
+            seed=seed,
+            work_limit=work_limit,
+            warm_start=warm_start,
+            options=options,
+            progress=progress,
+        )
+        clock = Clock(settings.seconds)
+        with self._using() as model:
+            return Session(model.problem, Milp(model.formulation, model), settings, clock).run()
+
+    @contextmanager
+    def _using(self) -> Iterator[PyomoModel]:
+        """The Pyomo model, for one caller at a time. Unless the user may have changed it, none need wait."""
+        with self._changed:
+            if self._model in self._in_use and not self._model.is_lent:
+                self._model = PyomoModel(self._model.problem, self._model.formulation)
+            if self._model in self._in_use and in_callback.get():
+                raise OptionError(
+                    "The Pyomo model is being solved, so a progress callback cannot solve or write it. "
+                    "Build another model for that."
+                )
+            self._changed.wait_for(lambda: self._model not in self._in_use)
+            self._in_use.add(model := self._model)
+        try:
+            yield model
+        finally:
+            with self._changed:
+                self._in_use.remove(model)
+                self._changed.notify_all()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.formulation.name!r} of {self.graph!r} in {self.budget:,} B>"
+
+
+def build_model(
+    graph: GraphSource,
+    budget: Budget,
+    formulation: str | Formulation | None = None,
+    *,
+    reorder: bool = False,
+    objective: str = "time",
+    max_slowdown: float | None = None,
+    storage: Storage | str | None = None,
+    overlap: bool | None = None,
+) -> Model:
+    """Model the cheapest way to run `graph` within `budget`.
+
+    graph: a `Graph`, a `networkx.DiGraph`, a path or `example:NAME`.
+    budget: bytes (`8_000_000`, `"8GiB"`) including `fixed_ram`, or a share of the activation peak (`"70%"`).
+    formulation: a name or a configured instance; `adaptive` by default, `adaptive-offload` with a `storage`.
+    reorder: let first runs leave the given order.
+    objective: `time` or `energy`.
+    max_slowdown: the most time allowed, as a multiple of the base cost.
+    storage: a `Storage` or a preset's name, to price paging in place of the graph's own attributes.
+    overlap: whether transfers run beside compute and so take no time; by default only under `energy`.
+    """
+    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap)
+    method = configured(formulation, storage)
+    if not isinstance(method, Formulation):
+        raise OptionError(
+            f"{method.name!r} is a heuristic, and has no model. Pass it to solve() as the method."
+        )
+    return Model(problem, method)

@@ -1,0 +1,78 @@
+"""`solve`: any method in one call."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from remat_opt._support.clock import Clock
+from remat_opt._support.units import Budget
+from remat_opt.core.problem import Problem, make_rules
+from remat_opt.core.result import Result
+from remat_opt.core.storage import Storage
+from remat_opt.engine.method import Method
+from remat_opt.engine.progress import Progress
+from remat_opt.engine.session import Session
+from remat_opt.engine.settings import Settings
+from remat_opt.errors import OptionError, unknown
+from remat_opt.io.sources import GraphSource, as_graph
+from remat_opt.methods.list_order import InListOrder
+from remat_opt.methods.table import Choice, method_for
+from remat_opt.solvers import Solver
+
+
+def solve(
+    graph: GraphSource,
+    budget: Budget,
+    method: Choice = None,
+    *,
+    solver: object = None,
+    order: str = "given",
+    reorder: bool = False,
+    objective: str = "time",
+    max_slowdown: float | None = None,
+    storage: Storage | str | None = None,
+    overlap: bool | None = None,
+    time_limit: float | None = None,
+    gap: float | None = None,
+    threads: int | None = None,
+    seed: int | None = None,
+    work_limit: float | None = None,
+    warm_start: Iterable[Sequence[Any]] | None = None,
+    options: Mapping[str, Any] | None = None,
+    progress: Callable[[Progress], object] | None = None,
+) -> Result:
+    """Plan with any formulation or heuristic. The arguments are those of `build_model` and `Model.solve`.
+
+    order: "list" first puts the operations in list order, which makes the plan one under `reorder`.
+    """
+    settings = Settings(
+        solver=solver,
+        time_limit=time_limit,
+        gap=gap,
+        threads=threads,
+        seed=seed,
+        work_limit=work_limit,
+        warm_start=warm_start,
+        options=options,
+        progress=progress,
+    )
+    clock = Clock(settings.seconds)
+    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap)
+    if order not in ("given", "list"):
+        raise OptionError(unknown("order", order, ("given", "list")))
+    chosen = method_for(method, storage)
+    if order == "list":
+        chosen = InListOrder(chosen, reorder=problem.rules.reorder)
+    return new_session(problem, chosen, settings, clock).run()
+
+
+def new_session(problem: Problem, method: Method, settings: Settings, clock: Clock) -> Session:
+    if settings.solver is not None and not method.uses_solver:
+        Solver(settings.solver)  # a heuristic calls none, but a misspelt one is still a mistake
+    return Session(problem, method, settings, clock)
+
+
+def pose(graph: GraphSource, budget: Budget, *rules: Any) -> Problem:
+    graph = as_graph(graph)
+    problem = Problem(graph, graph.budget_bytes(budget), make_rules(*rules))
+    _ = problem.prices  # missing cost data is refused here, not in the middle of a solve
+    return problem

@@ -1,0 +1,1 @@
+"""The data: graphs, problems, schedules, bounds and results."""

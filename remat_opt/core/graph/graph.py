@@ -1,0 +1,188 @@
+"""The immutable graph that everything else takes."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from remat_opt._support.units import Budget, parse_budget
+from remat_opt.core.graph import structure
+from remat_opt.core.graph.indexed import IndexedGraph
+from remat_opt.core.graph.node import (
+    MAX_BYTES,
+    Node,
+    NodeId,
+    node_from_record,
+    node_to_record,
+    read_bytes,
+)
+from remat_opt.errors import GraphError
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class Graph:
+    """A DAG of operations and the tensors they produce. An edge `(u, v)` means that `v` reads `u`.
+
+    `nodes` holds every tensor in the given order, each operation followed by its further results.
+    `fixed_ram` is always resident. `extra` keeps attributes that remat_opt does not use.
+    """
+
+    name: str
+    fixed_ram: int
+    nodes: tuple[Node, ...]
+    operations: tuple[Node, ...]
+    extra: Mapping[str, Any]
+    _indexed: IndexedGraph
+
+    def __init__(
+        self,
+        nodes: Iterable[Node],
+        edges: Iterable[tuple[NodeId, NodeId]] = (),
+        *,
+        name: str = "",
+        fixed_ram: int = 0,
+        order: Sequence[NodeId] | None = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        by_id = structure.index_nodes(nodes)
+        reads = structure.collect_inputs(by_id, edges)
+        results = {operation: [by_id[operation]] for operation in structure.given_order(by_id, reads, order)}
+        for node in by_id.values():
+            if node.produced_by is not None:
+                results[node.produced_by].append(node)
+        tensors = tuple(node for group in results.values() for node in group)
+        fixed_ram = read_bytes("fixed_ram", fixed_ram)
+        if fixed_ram + sum(node.cost_ram + node.workspace for node in tensors) > MAX_BYTES:
+            raise GraphError(f"The sizes add up to over {MAX_BYTES:.3g} bytes. Check their unit.")
+        position = {node.id: index for index, node in enumerate(tensors)}
+        inputs = tuple(tuple(sorted(position[read] for read in reads[operation])) for operation in results)
+        vars(self).update(
+            name=str(name),
+            fixed_ram=fixed_ram,
+            nodes=tensors,
+            operations=tuple(group[0] for group in results.values()),
+            extra=dict(extra or {}),
+            _indexed=IndexedGraph(tensors, inputs),
+        )
+
+    @classmethod
+    def from_networkx(cls, graph: "nx.DiGraph") -> "Graph":
+        """Read a directed networkx graph whose nodes carry `cost_cpu` and `cost_ram`."""
+        if not graph.is_directed():
+            raise GraphError(
+                "The networkx graph is undirected. Use a DiGraph, with edges from input to reader."
+            )
+        records = ({**attributes, "id": node} for node, attributes in graph.nodes(data=True))
+        return cls._from_records(records, graph.edges(), graph.graph)
+
+    @classmethod
+    def _from_records(
+        cls,
+        records: Iterable[Mapping[str, Any]],
+        edges: Iterable[tuple[NodeId, NodeId]],
+        attributes: Mapping[str, Any],
+    ) -> "Graph":
+        extra = {key: value for key, value in attributes.items() if value is not None}
+        known = {key: extra.pop(key) for key in ("name", "fixed_ram", "order") if key in extra}
+        return cls(map(node_from_record, records), edges, **known, extra=extra)
+
+    def to_networkx(self) -> "nx.DiGraph":
+        """A new networkx graph with every attribute, its nodes in the given order."""
+        import networkx as nx
+
+        graph = nx.DiGraph()
+        graph.graph.update(self._attributes())
+        graph.add_nodes_from((record.pop("id"), record) for record in map(node_to_record, self.nodes))
+        graph.add_edges_from(self.edges)
+        return graph
+
+    def _attributes(self) -> dict[str, Any]:
+        return {**self.extra, "name": self.name, "fixed_ram": self.fixed_ram}
+
+    def with_order(self, order: Sequence[NodeId]) -> "Graph":
+        """The same graph with another given order."""
+        return Graph(
+            self.nodes, self.edges, name=self.name, fixed_ram=self.fixed_ram, order=order, extra=self.extra
+        )
+
+    @property
+    def _reads(self) -> tuple[tuple[int, ...], ...]:
+        return self._indexed.inputs[:-1]
+
+    @cached_property
+    def edges(self) -> tuple[tuple[NodeId, NodeId], ...]:
+        pairs = zip(self.operations, self._reads, strict=True)
+        return tuple(
+            (self._indexed.ids[tensor], operation.id) for operation, read in pairs for tensor in read
+        )
+
+    @cached_property
+    def order(self) -> tuple[NodeId, ...]:
+        """The ids of the operations in the given order."""
+        return tuple(operation.id for operation in self.operations)
+
+    @cached_property
+    def base_cost(self) -> float:
+        """The `cost_cpu` of running every operation once."""
+        costs = [operation.cost_cpu for operation in self.operations]
+        return sum(costs) if all(isinstance(cost, int) for cost in costs) else math.fsum(costs)
+
+    @cached_property
+    def base_peak(self) -> int:
+        """The peak RAM of the given order with nothing recomputed, `fixed_ram` included."""
+        return self.fixed_ram + int(self._indexed.unplanned_ram.max())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of what decides whether a schedule is valid: all but costs and labels."""
+        nodes = [
+            (node.id, node.cost_ram, node.workspace, node.output, node.recomputable, node.produced_by)
+            for node in self.nodes
+        ]
+        return hashlib.sha256(json.dumps([self.fixed_ram, nodes, self._reads]).encode()).hexdigest()[:32]
+
+    def budget_bytes(self, budget: Budget) -> int:
+        """A budget in bytes, `fixed_ram` included. A share is of the activation part of `base_peak`."""
+        amount = parse_budget(budget)
+        if isinstance(amount, int):
+            return amount
+        return self.fixed_ram + math.floor(amount * (self.base_peak - self.fixed_ram))
+
+    def node(self, node: NodeId) -> Node:
+        return self.nodes[self.tensor_index(node)]
+
+    def tensor_index(self, node: NodeId) -> int:
+        """The position of a node in `nodes`, which indexes `S` in the models."""
+        if node not in self._indexed.position:
+            raise GraphError(f"The graph has no node {node!r}. Its ids look like {self._indexed.ids[0]!r}.")
+        return self._indexed.position[node]
+
+    def operation_index(self, node: NodeId) -> int:
+        """The position in `operations` of the node's producer, which indexes `R` in the models."""
+        return int(self._indexed.arrays.producer[self.tensor_index(node)])
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Graph):
+            return NotImplemented
+        return (self.fixed_ram, self.nodes, self._reads) == (other.fixed_ram, other.nodes, other._reads)
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A Graph is immutable. Edit to_networkx() and build a new one from it.")
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {len(self.operations):,} operations, {len(self.nodes):,} tensors>"
+
+
+def numbered(graph: Graph) -> IndexedGraph:
+    """The graph as algorithms see it. It is a function so that it stays off the public class."""
+    return graph._indexed

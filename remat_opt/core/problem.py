@@ -1,0 +1,193 @@
+"""What is being asked: a graph, a budget, the rules, and the price of each step under them."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from remat_opt._support.units import require_number
+from remat_opt.core.graph import Floats, Graph, GraphArrays, IndexedGraph, numbered
+from remat_opt.core.graph.node import MAX_BYTES
+from remat_opt.core.storage import Storage
+from remat_opt.errors import GraphError, OptionError, unknown
+
+OBJECTIVES = ("time", "energy")
+NO_BUDGET = 2 * MAX_BYTES  # more than any schedule can use
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What, beside the budget, decides whether a schedule is valid and what it costs."""
+
+    reorder: bool = False
+    objective: str = "time"
+    max_slowdown: float | None = None
+    storage: Storage | None = None
+    overlap: bool = False  # transfers run beside compute, and so take no time
+
+
+def make_rules(
+    reorder: bool = False,
+    objective: str = "time",
+    max_slowdown: float | None = None,
+    storage: Storage | str | None = None,
+    overlap: bool | None = None,
+) -> Rules:
+    """Check a user's options and fill in the defaults."""
+    if objective not in OBJECTIVES:
+        raise OptionError(unknown("objective", objective, OBJECTIVES))
+    require_number("max_slowdown", max_slowdown, least=1)
+    if not (storage is None or isinstance(storage, Storage)):
+        storage = Storage.preset(str(storage))
+    return Rules(
+        reorder=bool(reorder),
+        objective=objective,
+        max_slowdown=None if max_slowdown is None or max_slowdown == math.inf else float(max_slowdown),
+        storage=storage,
+        overlap=objective == "energy" if overlap is None else bool(overlap),
+    )
+
+
+class Prices(NamedTuple):
+    """The price of one step, by operation and by tensor. NaN where the data is missing."""
+
+    compute: Floats
+    page_out: Floats
+    page_in: Floats
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A graph and a budget in bytes. Operations and tensors are numbered as in `indexed`."""
+
+    graph: Graph
+    budget: int = NO_BUDGET
+    rules: Rules = Rules()
+
+    @property
+    def capacity(self) -> int:
+        """The bytes left for tensors and workspace."""
+        return min(self.budget - self.graph.fixed_ram, MAX_BYTES)
+
+    @cached_property
+    def indexed(self) -> IndexedGraph:
+        return numbered(self.graph)
+
+    # The members of `indexed` that nearly every algorithm uses.
+
+    @cached_property
+    def arrays(self) -> GraphArrays:
+        return self.indexed.arrays
+
+    @cached_property
+    def operation_count(self) -> int:
+        return self.indexed.operation_count
+
+    @cached_property
+    def inputs(self) -> tuple[tuple[int, ...], ...]:
+        return self.indexed.inputs
+
+    @cached_property
+    def results(self) -> list[range]:
+        return self.indexed.results
+
+    @cached_property
+    def producer(self) -> list[int]:
+        return self.indexed.producer
+
+    @cached_property
+    def size(self) -> list[int]:
+        return self.indexed.size
+
+    @cached_property
+    def workspace(self) -> list[int]:
+        return self.indexed.workspace
+
+    def reordered(self) -> "Problem":
+        """The same, with first runs free to move."""
+        return replace(self, rules=replace(self.rules, reorder=True))
+
+    @cached_property
+    def times(self) -> Prices:
+        compute = self._attribute("cost_cpu")[self.arrays.result_start[: self.operation_count]]
+        storage = self.rules.storage
+        if self.rules.overlap:
+            return Prices(compute, np.zeros(len(self.graph)), np.zeros(len(self.graph)))
+        if storage is None:
+            return Prices(compute, self._attribute("page_out_time"), self._attribute("page_in_time"))
+        return Prices(compute, *self._transfers(storage, 1 / storage.seconds_per_cost))
+
+    @cached_property
+    def prices(self) -> Prices:
+        """Prices in the objective's unit."""
+        if self.rules.objective == "time":
+            return self.times
+        compute = self._attribute("cost_energy")[self.arrays.result_start[: self.operation_count]]
+        if np.isnan(compute).any():
+            node = self.graph.order[int(np.isnan(compute).argmax())]
+            raise GraphError(f"Node {node!r} has no cost_energy. Add it, or use the objective 'time'.")
+        storage = self.rules.storage
+        if storage is None:
+            return Prices(compute, self._attribute("page_out_energy"), self._attribute("page_in_energy"))
+        if storage.power is None:
+            raise OptionError(
+                "The storage has no power, which the objective 'energy' needs. Give it in watts."
+            )
+        return Prices(compute, *self._transfers(storage, storage.power))
+
+    @cached_property
+    def base_cost(self) -> float:
+        """The objective with nothing recomputed or paged."""
+        return self.as_cost(math.fsum(self.prices.compute))
+
+    @property
+    def time_cap(self) -> float:
+        slowdown = self.rules.max_slowdown
+        # The margin keeps 1.1 * 10 from refusing a time of 11.
+        return math.inf if slowdown is None else slowdown * self.graph.base_cost * (1 + 1e-12)
+
+    @property
+    def storage_capacity(self) -> int | None:
+        return None if self.rules.storage is None else self.rules.storage.capacity
+
+    @cached_property
+    def whole_costs(self) -> bool:
+        """Whether every schedule costs a whole number."""
+        return not (np.nan_to_num(np.concatenate(self.prices)) % 1).any()
+
+    def as_cost(self, total: float) -> float:
+        """A total as users see it: an integer where the graph's costs are."""
+        return int(total) if self.whole_costs and total < 2**53 and total == int(total) else total
+
+    def require_transfer_costs(self) -> None:
+        """Refuse to plan paging at a price that nobody gave."""
+        needed = [(self.rules.objective, self.prices)]
+        if self.rules.max_slowdown is not None:
+            needed.append(("time", self.times))
+        for unit, prices in needed:
+            for step, costs in (("page_in", prices.page_in), ("page_out", prices.page_out)):
+                if np.isnan(costs).any():
+                    node = self.graph.nodes[int(np.isnan(costs).argmax())]
+                    raise GraphError(
+                        f"Node {node.id!r} has no {step}_{unit}, which paging needs. Add page_in_{unit} and "
+                        f"page_out_{unit} to every node, or name a storage (storage='nvme', --storage nvme)."
+                    )
+
+    def _attribute(self, name: str) -> Floats:
+        return np.array([getattr(node, name) for node in self.graph.nodes], np.float64)  # None becomes NaN
+
+    def _transfers(self, storage: Storage, per_second: float) -> tuple[Floats, Floats]:
+        size = self.arrays.size
+        return (
+            (storage.write_latency + size / storage.write_bandwidth) * per_second,
+            (storage.read_latency + size / storage.read_bandwidth) * per_second,
+        )
+
+
+def overhead(cost: float, base_cost: float) -> float:
+    """The cost above the base, as a fraction of it."""
+    if base_cost == 0:
+        return math.inf if cost else 0.0
+    return (cost - base_cost) / base_cost

@@ -1,0 +1,90 @@
+"""Between sequences of runs and what is resident at chosen first runs, the points."""
+
+from collections.abc import Collection, Mapping, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from remat_opt.core.graph import Ints
+from remat_opt.core.problem import Problem
+from remat_opt.encodings.bursts import burst_for
+from remat_opt.encodings.runs import first_runs
+
+
+class AtPoint(NamedTuple):
+    resident: set[int]
+    reruns: set[int]  # from here to the next point
+    paged_in: set[int]
+
+
+def runs_through_points(
+    problem: Problem,
+    resident_at: Mapping[int, Set[int]],
+    paged_in: Set[tuple[int, int]],
+    droppable: Sequence[bool],
+    recompute: bool,
+) -> Ints:
+    """The given order, dropping at each point all that is not to be resident there.
+
+    A dropped tensor comes back as late as it can: by a page-in if `paged_in` holds (the point before,
+    the tensor), and otherwise by a rerun. One that can do neither stays.
+    """
+    count = problem.operation_count
+    may_rerun = (problem.arrays.recomputable & recompute).tolist()
+    runs: list[int] = []
+    resident: set[int] = set()
+    stage = -1
+
+    def bring_back(tensors: Collection[int]) -> None:
+        for operation in burst_for(problem, tensors, needs_rerun):
+            page_in(problem.inputs[operation])
+            runs.append(operation)
+            resident.update(problem.results[operation])
+        page_in(tensors)
+
+    def is_missing(tensor: int) -> bool:
+        return droppable[tensor] and tensor not in resident
+
+    def needs_rerun(tensor: int) -> bool:
+        return is_missing(tensor) and (stage, tensor) not in paged_in and may_rerun[problem.producer[tensor]]
+
+    def page_in(tensors: Collection[int]) -> None:
+        for tensor in sorted(tensors):
+            if is_missing(tensor) and (stage, tensor) in paged_in:
+                runs.append(problem.indexed.page_in(tensor))
+                resident.add(tensor)
+
+    for operation in range(count + 1):
+        needs: Collection[int] = problem.inputs[operation]
+        if operation in resident_at:
+            needs = {i for i in resident_at[operation] if problem.producer[i] < operation}.union(needs)
+        if any(map(is_missing, needs)):
+            bring_back(needs)
+        if operation in resident_at:
+            resident, stage = set(needs), operation
+        resident.update(problem.results[operation])
+        runs.append(operation)
+    return np.array(runs[:-1], np.int64)
+
+
+def read_points(problem: Problem, runs: Ints, points: Collection[int]) -> dict[int, AtPoint] | None:
+    """What a sequence of runs does at each point, or None if it leaves the given order."""
+    count = problem.operation_count
+    is_first = first_runs(problem, runs)
+    if (np.diff(runs[is_first]) < 0).any():
+        return None
+    seen, wanted = {}, set(points)
+    live, reruns, paged_in = set[int](), set[int](), set[int]()
+    for run, first in zip([count, *runs[::-1].tolist()], [True, *is_first[::-1].tolist()], strict=True):
+        if not first and (tensor := problem.indexed.paged_tensor(run)) is not None:
+            live.discard(tensor)
+            paged_in.add(tensor)
+            continue
+        live.update(problem.inputs[run])
+        if not first:
+            reruns.add(run)
+        elif run in wanted:
+            seen[run] = AtPoint(live.union(problem.results[run]), reruns, paged_in)
+            reruns, paged_in = set(), set()
+        live.difference_update(problem.results[run])
+    return seen

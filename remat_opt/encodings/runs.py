@@ -1,0 +1,98 @@
+"""Schedules as sequences of runs.
+
+The runs decide the rest: each read is served by the latest run that made its tensor, and a tensor
+is freed after the last read it serves. No schedule with the same runs costs less or peaks lower.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from remat_opt._support.jit import inner, kernel
+from remat_opt.core.graph import Bools, GraphArrays, Ints
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT, Schedule
+
+
+def given_runs(problem: Problem) -> Ints:
+    """Every operation once, in the given order."""
+    return np.arange(problem.operation_count, dtype=np.int64)
+
+
+def schedule_from_runs(problem: Problem, runs: Ints) -> Schedule:
+    """Drop the reruns that serve nothing, and add the frees and page-outs."""
+    graph = problem.arrays
+    steps = 1 + 2 * (graph.result_stop - graph.result_start) + np.diff(graph.input_start)
+    room = int(steps[runs].sum())
+    actions, nodes = np.empty(room, np.int8), np.empty(room, np.int64)
+    live, paged = graph.output.copy(), np.zeros(len(graph.size), np.bool_)
+    start = _write_steps(graph, runs, first_runs(problem, runs), live, paged, actions, nodes)
+    return Schedule._from_arrays(actions[start:].copy(), nodes[start:].copy(), problem.indexed.ids)
+
+
+def runs_of(problem: Problem, schedule: Schedule) -> Ints:
+    actions, nodes = schedule._arrays(problem.indexed.ids)
+    runs = np.where(actions == COMPUTE, problem.arrays.producer[nodes], problem.operation_count + nodes)
+    return runs[(actions == COMPUTE) | (actions == PAGE_IN)]
+
+
+def tidy(problem: Problem, schedule: Schedule) -> Schedule:
+    """The same runs, less the useless ones, with each tensor freed as early as it can be."""
+    return schedule_from_runs(problem, runs_of(problem, schedule))
+
+
+def is_page_in(problem: Problem, runs: Ints) -> Bools:
+    return runs >= problem.operation_count
+
+
+def first_runs(problem: Problem, runs: Ints) -> Bools:
+    """Which runs compute their operation for the first time."""
+    first = np.zeros(len(runs), np.bool_)
+    first[np.unique(runs, return_index=True)[1]] = True
+    return first & ~is_page_in(problem, runs)
+
+
+@kernel
+def _write_steps(
+    graph: GraphArrays,
+    runs: Ints,
+    first: Bools,
+    live: Bools,
+    paged: Bools,
+    actions: NDArray[np.int8],
+    nodes: Ints,
+) -> int:
+    """Fill the steps from the back, where it is known what is still read. Returns where they start."""
+    at = len(actions)
+    for position in range(len(runs) - 1, -1, -1):
+        run = runs[position]
+        start, stop = graph.result_start[run], graph.result_stop[run]
+        if not first[position] and not _any(live, start, stop):
+            continue
+        for tensor in range(start, stop):
+            if not live[tensor]:
+                at = _prepend(actions, nodes, at, FREE, tensor)
+            if first[position] and paged[tensor]:
+                at = _prepend(actions, nodes, at, PAGE_OUT, tensor)
+            live[tensor] = False
+        for edge in range(graph.input_start[run], graph.input_start[run + 1]):
+            if not live[graph.inputs[edge]]:
+                at = _prepend(actions, nodes, at, FREE, graph.inputs[edge])
+                live[graph.inputs[edge]] = True
+        pages_in = run >= len(graph.recomputable)
+        paged[start] |= pages_in
+        at = _prepend(actions, nodes, at, PAGE_IN if pages_in else COMPUTE, start)
+    return at
+
+
+@inner
+def _any(flags: Bools, start: int, stop: int) -> bool:
+    found = False
+    for index in range(start, stop):
+        found |= flags[index]
+    return found
+
+
+@inner
+def _prepend(actions: NDArray[np.int8], nodes: Ints, at: int, action: int, tensor: int) -> int:
+    actions[at - 1], nodes[at - 1] = action, tensor
+    return at - 1

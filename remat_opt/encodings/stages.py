@@ -1,0 +1,114 @@
+"""Staged schedules, in which each stage reruns some operations, in order, before its first run."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from remat_opt._support.jit import kernel
+from remat_opt.core.graph import Bools, GraphArrays, Ints
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import Schedule
+from remat_opt.encodings.runs import first_runs, runs_of
+
+
+class Stage(NamedTuple):
+    kept: set[int]  # the tensors resident when it starts
+    runs: set[int]
+    paged_out: set[int]  # as soon as they are resident
+    paged_in: set[int]  # at its end
+
+
+def empty_stages(count: int) -> list[Stage]:
+    return [Stage(set(), set(), set(), set()) for _ in range(count)]
+
+
+def stages_of(problem: Problem, schedule: Schedule) -> list[Stage]:
+    """Cut a schedule after each first run. A closing stage follows, and one that only keeps the outputs."""
+    count = problem.operation_count
+    stages = empty_stages(count + 2)
+    live, stage = set(problem.inputs[count]), count
+    stages[-1].kept.update(live)
+    runs = runs_of(problem, schedule)
+    for run, is_first in zip(runs[::-1].tolist(), first_runs(problem, runs)[::-1].tolist(), strict=True):
+        if is_first:
+            stages[stage].kept.update(live)
+            stage -= 1
+        if (tensor := problem.indexed.paged_tensor(run)) is None:
+            stages[stage].runs.add(run)
+            live.difference_update(problem.results[run])
+            live.update(problem.inputs[run])
+        else:
+            stages[stage].paged_in.add(tensor)
+            stages[problem.producer[tensor]].paged_out.add(tensor)
+            live.discard(tensor)
+    return stages
+
+
+def schedule_from_stages(problem: Problem, stages: list[Stage]) -> Schedule:
+    """Follow the stages to the letter: a tensor that the next stage keeps stays, read or not."""
+    ids = problem.indexed.ids
+    steps: list[tuple[str, int | str]] = []
+    resident: set[int] = set()
+
+    def write(action: str, tensors: Iterable[int]) -> None:
+        steps.extend((action, ids[tensor]) for tensor in sorted(tensors))
+
+    def free(tensors: Iterable[int]) -> None:
+        present = resident.intersection(tensors)
+        write("free", present)
+        resident.difference_update(present)
+
+    for stage, following in pairwise(stages):
+        made = {tensor for operation in stage.runs for tensor in problem.results[operation]}
+        staying = following.kept - stage.paged_in
+        last_use = last_uses(problem, stage.runs)
+        write("page_out", stage.paged_out - made)
+        free((resident - staying - last_use.keys()) | made)
+        for operation in sorted(stage.runs):
+            results = problem.results[operation]
+            write("compute", results[:1])
+            resident.update(results)
+            write("page_out", stage.paged_out.intersection(results))
+            touched = (*problem.inputs[operation], *results)
+            free(tensor for tensor in touched if last_use[tensor] == operation and tensor not in staying)
+        write("page_in", stage.paged_in)
+        resident.update(stage.paged_in)
+    return Schedule(steps)
+
+
+def last_uses(problem: Problem, operations: Iterable[int]) -> dict[int, int]:
+    """For each tensor that these operations read or make, the last one that does."""
+    return {
+        tensor: operation
+        for operation in sorted(operations)
+        for tensor in (*problem.inputs[operation], *problem.results[operation])
+    }
+
+
+def runs_from_kept(problem: Problem, kept: Bools) -> Ints:
+    """The cheapest runs by which each stage t starts with the tensors `kept[t]` resident.
+
+    A tensor that cannot be made again stays from its first run, kept or not.
+    """
+    count = problem.operation_count
+    reruns = np.zeros((count + 1, count), np.bool_)
+    _close(problem.arrays, kept, reruns, np.zeros(len(problem.graph), np.bool_))
+    np.fill_diagonal(reruns, True)
+    return np.ascontiguousarray(np.nonzero(reruns)[1])
+
+
+@kernel
+def _close(graph: GraphArrays, kept: Bools, reruns: Bools, wanted: Bools) -> None:
+    count = len(graph.recomputable)
+    for stage in range(count + 1):
+        for tensor in range(len(wanted)):
+            wanted[tensor] = kept[stage + 1, tensor] if stage < count else graph.output[tensor]
+        for operation in range(min(stage, count - 1), -1, -1):
+            for tensor in range(graph.result_start[operation], graph.result_stop[operation]):
+                if wanted[tensor] and not kept[stage, tensor] and graph.recomputable[operation]:
+                    reruns[stage, operation] = True
+            if reruns[stage, operation] or operation == stage:
+                for edge in range(graph.input_start[operation], graph.input_start[operation + 1]):
+                    wanted[graph.inputs[edge]] = True

@@ -1,0 +1,1 @@
+"""What the PyTorch and TensorFlow front ends share."""

@@ -1,0 +1,105 @@
+"""What the PyTorch and TensorFlow front ends share: getting a plan that can be run."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from remat_opt._support.files import PathLike
+from remat_opt._support.units import Budget, parse_budget
+from remat_opt.analysis.simulate import simulate
+from remat_opt.api.solve import solve
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
+from remat_opt.core.schedule import PAGE_OUT
+from remat_opt.errors import BudgetError, NoPlanError, OptionError, PlanError, unknown
+from remat_opt.io.plans import read_plan
+from remat_opt.methods.table import method_for
+from remat_opt.studies.least_memory import min_memory
+
+# Measured costs are not exact enough to be worth the solver's default gap and minute.
+TIME_LIMIT, _GAP = 10.0, 1e-3
+_LEAST_GAP = 0.01  # of the activation peak
+
+AUTO, LEAST = "auto", "min"  # what the device has free, which the front end looks up; the least possible
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Solves for a graph with the options of `solve`, or vouches for a saved plan."""
+
+    budget: Budget | None
+    saved: Result | None
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        budget: Budget | None,
+        plan: Result | PathLike | None,
+        options: Mapping[str, Any],
+        *,
+        words: Sequence[str] = (),
+        other_options: Iterable[str] = (),
+    ) -> "Planner":
+        """`words` are the budgets that the front end takes by name, and `other_options` its own."""
+        known = list(inspect.signature(solve).parameters)[2:]
+        for name in options.keys() - known:
+            raise OptionError(unknown("option", name, [*other_options, *known]))
+        if budget is None and plan is None:
+            raise OptionError("Give a budget, such as '8GiB' or '50%', or a saved plan.")
+        if isinstance(budget, str) and budget.strip().isalpha() and words:
+            if budget.strip().lower() not in words:
+                raise BudgetError(f"{unknown('budget', budget, words)} Or give a size, such as '8GiB'.")
+            budget = budget.strip().lower()
+        elif budget is not None:
+            parse_budget(budget)
+        return cls(budget, plan if plan is None or isinstance(plan, Result) else read_plan(plan), options)
+
+    @property
+    def pages(self) -> bool:
+        if self.saved is not None:
+            return self.saved.storage is not None or _pages(self.saved)
+        return method_for(self.options.get("method"), self.options.get("storage")).pages
+
+    @property
+    def reorders(self) -> bool:
+        if self.saved is not None:
+            return self.saved.reorder
+        method = method_for(self.options.get("method"))
+        moved = self.options.get("reorder") or self.options.get("order", "given") != "given"
+        return bool(moved or method.reorders)
+
+    def plan(self, graph: Graph, **limits: Any) -> Result:
+        """`limits` replace the default gap and time limit, but not the user's."""
+        if self.saved is not None:
+            judged = simulate(graph, self.saved, None if self.budget == LEAST else self.budget)
+            if not judged.valid:
+                raise PlanError(
+                    f"The saved plan is not valid here. {judged.message} Plan again with a budget."
+                )
+            return replace(self.saved, peak_ram=judged.peak_ram)
+        assert self.budget is not None
+        limits = {"gap": _GAP, "time_limit": TIME_LIMIT, **limits}
+        if "work_limit" in self.options:
+            del limits["time_limit"]
+        options = {**limits, **self.options}
+        result = _least(graph, options) if self.budget == LEAST else solve(graph, self.budget, **options)
+        if result.interrupted:
+            raise KeyboardInterrupt  # the user means to stop training, not just planning
+        if result.schedule is None:
+            raise NoPlanError(f"{result.message} A smaller batch needs less.")
+        return result
+
+
+def _least(graph: Graph, options: Mapping[str, Any]) -> Result:
+    shared = {
+        name: options[name] for name in options.keys() & inspect.signature(min_memory).parameters.keys()
+    }
+    slowdown = options.get("max_slowdown")
+    least = min_memory(graph, slowdown and slowdown - 1, **{**shared, "gap": _LEAST_GAP})
+    return least.plan
+
+
+def _pages(plan: Result) -> bool:
+    return plan.schedule is not None and bool((plan.schedule._actions == PAGE_OUT).any())

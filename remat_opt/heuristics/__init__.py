@@ -1,0 +1,1 @@
+"""Algorithms that find schedules with no solver."""

@@ -1,0 +1,358 @@
+"""Greedy eviction: follow a sequence of runs, and drop tensors whenever RAM would overflow.
+
+The victim has the lowest cost to bring back / (size x distance to its next use). It comes back when
+it is next read, by a page-in or by a burst of reruns. Until then the tensors that the burst starts
+from are held, so that whatever is needed can always be made again.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from remat_opt._support.jit import inlined, inner, kernel
+from remat_opt.core.graph import Bools, Floats, GraphArrays, Ints
+from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import Schedule
+from remat_opt.encodings.runs import given_runs, schedule_from_runs
+from remat_opt.heuristics.heap import Heap, least_key, new_heap, pop, put
+
+# Options worth trying in turn: none wins on every graph.
+GREEDY_WAYS: tuple[dict[str, bool], ...] = ({}, {"look_back": False}, {"forward_only": True})
+
+_NEVER = -1
+_RAM, _WRITTEN, _WALK, _STORED = range(4)  # the counters
+
+
+class _Policy(NamedTuple):
+    capacity: int
+    storage_capacity: int
+    rerun_cost: Floats  # by operation; infinite where it may not be rerun
+    page_out_cost: Floats  # by tensor; infinite where it may not be paged
+    page_in_cost: Floats
+    look_back: bool  # count evicted ancestors into a cost, which keeps bursts short
+
+
+class _State(NamedTuple):
+    resident: Bools
+    stored: Bools
+    paged: Bools  # comes back by a page-in
+    next_read: Ints  # the position in the program
+    held_for: Ints  # the earliest and the latest burst that may start from it
+    held_until: Ints
+    pins: Ints  # reads by the runs now under way
+    seen: Ints  # by operation: the last walk that met it
+    walk: Ints
+    burst: Ints
+    victims: Heap  # keys are lower bounds on the scores, and are refreshed when popped
+    releases: Heap
+    counters: Ints
+    written: Ints
+
+
+def evict_greedily(
+    problem: Problem,
+    program: Ints | None = None,
+    *,
+    recompute: bool = True,
+    paging: bool = False,
+    look_back: bool = True,
+    forward_only: bool = False,
+) -> Schedule | None:
+    """Make `program` (the given order by default) fit. Where no victim is left the schedule overflows.
+
+    `forward_only` reruns no backward operation, which saves a tight budget from bursts that overflow.
+    Returns None when the evictions thrash.
+    """
+    graph, prices = problem.arrays, problem.prices
+    program = given_runs(problem) if program is None else program
+    tensors, operations = len(graph.size), problem.operation_count
+    # Free operations still cost a little, so that short bursts win ties.
+    least = 1e-9 * (problem.base_cost or 1) / operations
+    room = problem.storage_capacity
+    if forward_only:
+        may_rerun = np.array([node.recomputable and not node.backward for node in problem.graph.operations])
+    else:
+        may_rerun = graph.recomputable
+    policy = _Policy(
+        capacity=problem.capacity,
+        storage_capacity=int(graph.size.sum()) if room is None else min(room, int(graph.size.sum())),
+        rerun_cost=np.where(may_rerun & recompute, prices.compute + least, np.inf),
+        page_out_cost=prices.page_out if paging else np.full(tensors, np.inf),
+        page_in_cost=prices.page_in + least if paging else np.full(tensors, np.inf),
+        look_back=look_back,
+    )
+    state = _State(
+        resident=np.zeros(tensors, np.bool_),
+        stored=np.zeros(tensors, np.bool_),
+        paged=np.zeros(tensors, np.bool_),
+        next_read=np.where(graph.output, len(program), _NEVER),
+        held_for=np.full(tensors, _NEVER, np.int64),
+        held_until=np.full(tensors, _NEVER, np.int64),
+        pins=np.zeros(tensors, np.int64),
+        seen=np.zeros(operations, np.int64),
+        walk=np.zeros(operations, np.int64),
+        burst=np.zeros(operations, np.int64),
+        victims=new_heap(tensors),
+        releases=new_heap(tensors),
+        counters=np.zeros(4, np.int64),
+        written=np.empty(8 * len(program) + 100_000, np.int64),
+    )
+    state.stored[program[program >= operations] - operations] = True
+    state.counters[_STORED] = graph.size[state.stored].sum()
+    touched = graph.result_stop - graph.result_start + np.diff(graph.input_start)
+    later_reads = np.empty(touched[program].sum(), np.int64)
+    if not _follow(
+        graph, policy, state, program, np.flatnonzero(graph.output), later_reads, new_heap(operations)
+    ):
+        return None
+    return schedule_from_runs(problem, state.written[: state.counters[_WRITTEN]])
+
+
+@kernel
+def _follow(
+    graph: GraphArrays,
+    policy: _Policy,
+    state: _State,
+    program: Ints,
+    outputs: Ints,
+    later_reads: Ints,
+    queue: Heap,
+) -> bool:
+    _find_later_reads(graph, program, state.next_read, later_reads)
+    cursor = 0
+    for now in range(len(program) + 1):
+        is_end = now == len(program)
+        needs = outputs if is_end else _inputs(graph, program[now])
+        _queue_burst(graph, state, needs, queue)
+        while least_key(state.releases) <= now:
+            _release(graph, state, pop(state.releases), now)
+        while queue.items[0]:
+            run = pop(queue)
+            if not _run(graph, policy, state, run, _inputs(graph, run), now):
+                return False
+            _finish(graph, state, run, now)
+        if not _run(graph, policy, state, _NEVER if is_end else program[now], needs, now):
+            return False
+        if not is_end:
+            for tensor in range(graph.result_start[program[now]], graph.result_stop[program[now]]):
+                state.next_read[tensor] = later_reads[cursor]
+                cursor += 1
+            for tensor in needs:
+                state.next_read[tensor] = later_reads[cursor]
+                cursor += 1
+            _finish(graph, state, program[now], now)
+    return True
+
+
+@inlined
+def _inputs(graph: GraphArrays, run: int) -> Ints:
+    return graph.inputs[graph.input_start[run] : graph.input_start[run + 1]]
+
+
+@inner
+def _find_later_reads(graph: GraphArrays, program: Ints, next_read: Ints, later_reads: Ints) -> None:
+    """For the results and then the inputs of each run, the next read that the same copy serves."""
+    cursor = len(later_reads)
+    for position in range(len(program) - 1, -1, -1):
+        run = program[position]
+        for edge in range(graph.input_start[run + 1] - 1, graph.input_start[run] - 1, -1):
+            cursor -= 1
+            later_reads[cursor] = next_read[graph.inputs[edge]]
+            next_read[graph.inputs[edge]] = position
+        for tensor in range(graph.result_stop[run] - 1, graph.result_start[run] - 1, -1):
+            cursor -= 1
+            later_reads[cursor] = next_read[tensor]
+            next_read[tensor] = _NEVER
+
+
+@inner
+def _queue_burst(graph: GraphArrays, state: _State, needs: Ints, queue: Heap) -> None:
+    """Queue the reruns that `needs` takes, and pin all that is read."""
+    count = visited = 0
+    while True:
+        for tensor in needs:
+            state.pins[tensor] += 1
+            operation = graph.producer[tensor]
+            if not state.resident[tensor] and not state.paged[tensor] and queue.place[operation] == 0:
+                put(queue, operation, float(operation))
+                state.burst[count] = operation
+                count += 1
+        if visited == count:
+            return
+        needs = _inputs(graph, state.burst[visited])
+        visited += 1
+
+
+@inner
+def _run(graph: GraphArrays, policy: _Policy, state: _State, run: int, needs: Ints, now: int) -> bool:
+    """Make room for a run, and write it down after the page-ins it needs. False when thrashing."""
+    counters, extra = state.counters, 0
+    if counters[_WRITTEN] + len(needs) >= len(state.written):
+        return False
+    for tensor in needs:
+        if not state.resident[tensor]:
+            _admit(graph, state, tensor)
+            state.written[counters[_WRITTEN]] = len(graph.recomputable) + tensor
+            counters[_WRITTEN] += 1
+    start = stop = 0
+    if run != _NEVER:
+        start, stop, extra = graph.result_start[run], graph.result_stop[run], graph.workspace[run]
+        state.written[counters[_WRITTEN]] = run
+        counters[_WRITTEN] += 1
+    for tensor in range(start, stop):
+        state.pins[tensor] += 1
+        if not state.resident[tensor]:
+            _admit(graph, state, tensor)
+    while counters[_RAM] + extra > policy.capacity:
+        if not _evict_best(graph, policy, state, now) and not _page_pinned(
+            graph, policy, state, needs, start, stop
+        ):
+            break
+    return True
+
+
+@inner
+def _admit(graph: GraphArrays, state: _State, tensor: int) -> None:
+    state.resident[tensor] = True
+    state.counters[_RAM] += graph.size[tensor]
+
+
+@inner
+def _drop(graph: GraphArrays, state: _State, tensor: int) -> None:
+    state.resident[tensor] = False
+    state.counters[_RAM] -= graph.size[tensor]
+
+
+@inner
+def _finish(graph: GraphArrays, state: _State, run: int, now: int) -> None:
+    for tensor in _inputs(graph, run):
+        state.pins[tensor] -= 1
+        _release(graph, state, tensor, now)
+    for tensor in range(graph.result_start[run], graph.result_stop[run]):
+        state.pins[tensor] -= 1
+        _release(graph, state, tensor, now)
+
+
+@inner
+def _release(graph: GraphArrays, state: _State, tensor: int, now: int) -> None:
+    """Free a tensor that nothing waits for, or else make it a candidate victim."""
+    if state.resident[tensor] and state.pins[tensor] == 0 and graph.size[tensor] > 0:
+        if state.next_read[tensor] == _NEVER and state.held_until[tensor] <= now:
+            _drop(graph, state, tensor)
+        else:
+            put(state.victims, tensor, 0.0)
+
+
+@inner
+def _evict_best(graph: GraphArrays, policy: _Policy, state: _State, now: int) -> bool:
+    while state.victims.items[0]:
+        tensor = pop(state.victims)
+        if not state.resident[tensor] or state.pins[tensor]:
+            continue
+        returns = state.held_until[tensor] if state.next_read[tensor] == _NEVER else state.next_read[tensor]
+        next_use = min(returns, state.held_for[tensor]) if state.held_for[tensor] > now else returns
+        relief = float(graph.size[tensor]) * max(next_use - now, 1)
+        rival = least_key(state.victims) * relief
+        paging = _paging_cost(graph, policy, state, tensor)
+        # Looking a few times past the rival keeps a costly tensor from being scored again and again.
+        rerunning = _burst_cost(graph, policy, state, tensor, min(paging, 4 * rival))
+        cost = min(paging, rerunning)
+        if cost == np.inf:
+            continue
+        if cost > rival * 1.001:
+            put(state.victims, tensor, cost / relief)
+            continue
+        if paging <= rerunning:
+            _page_out(graph, state, tensor)
+        else:
+            state.paged[tensor] = False
+            _hold_ancestors(graph, state, tensor, now, returns)
+            _drop(graph, state, tensor)
+        return True
+    return False
+
+
+@inner
+def _paging_cost(graph: GraphArrays, policy: _Policy, state: _State, tensor: int) -> float:
+    if state.stored[tensor]:
+        return policy.page_in_cost[tensor]
+    if state.counters[_STORED] + graph.size[tensor] > policy.storage_capacity:
+        return np.inf
+    return policy.page_out_cost[tensor] + policy.page_in_cost[tensor]
+
+
+@inner
+def _page_out(graph: GraphArrays, state: _State, tensor: int) -> None:
+    if not state.stored[tensor]:
+        state.counters[_STORED] += graph.size[tensor]
+    state.stored[tensor] = state.paged[tensor] = True
+    _drop(graph, state, tensor)
+
+
+@inner
+def _page_pinned(
+    graph: GraphArrays, policy: _Policy, state: _State, needs: Ints, start: int, stop: int
+) -> bool:
+    """As a last resort, page out a tensor that only a later run of this burst reads."""
+    if policy.page_in_cost[0] == np.inf:
+        return False
+    for tensor in range(len(graph.size)):
+        if state.resident[tensor] and graph.size[tensor] and not start <= tensor < stop:
+            in_use = False
+            for need in needs:
+                in_use |= need == tensor
+            if not in_use and _paging_cost(graph, policy, state, tensor) < np.inf:
+                _page_out(graph, state, tensor)
+                return True
+    return False
+
+
+@inner
+def _start_walk(graph: GraphArrays, state: _State, tensor: int) -> int:
+    state.counters[_WALK] += 1
+    state.walk[0] = graph.producer[tensor]
+    return 1
+
+
+@inner
+def _walk_to(graph: GraphArrays, state: _State, tensor: int, pending: int) -> int:
+    operation = graph.producer[tensor]
+    if state.seen[operation] == state.counters[_WALK]:
+        return pending
+    state.seen[operation] = state.counters[_WALK]
+    state.walk[pending] = operation
+    return pending + 1
+
+
+@inner
+def _burst_cost(graph: GraphArrays, policy: _Policy, state: _State, tensor: int, limit: float) -> float:
+    """The cost of making a tensor again; the walk stops once that passes `limit`."""
+    cost, pending = 0.0, _start_walk(graph, state, tensor)
+    while pending and cost <= limit and cost < np.inf:
+        pending -= 1
+        operation = state.walk[pending]
+        cost += policy.rerun_cost[operation]
+        for source in _inputs(graph, operation):
+            if state.resident[source] or (state.next_read[source] != _NEVER and not policy.look_back):
+                continue
+            if state.paged[source]:
+                cost += policy.page_in_cost[source]
+            else:
+                pending = _walk_to(graph, state, source, pending)
+    return cost
+
+
+@inner
+def _hold_ancestors(graph: GraphArrays, state: _State, tensor: int, now: int, until: int) -> None:
+    pending = _start_walk(graph, state, tensor)
+    while pending:
+        pending -= 1
+        for source in _inputs(graph, state.walk[pending]):
+            if state.resident[source] or state.paged[source] or state.next_read[source] != _NEVER:
+                if not now < state.held_for[source] < until:
+                    state.held_for[source] = until
+                if until > state.held_until[source]:
+                    state.held_until[source] = until
+                    put(state.releases, source, float(until))
+            else:
+                pending = _walk_to(graph, state, source, pending)

@@ -1,0 +1,1 @@
+"""The table of methods, and those that combine solvers and heuristics."""

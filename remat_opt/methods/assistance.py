@@ -1,0 +1,49 @@
+"""The help that a relaxation gets from heuristics."""
+
+from dataclasses import dataclass, replace
+
+from remat_opt.core.bound import ANY_ORDER, GIVEN_ORDER, Bound
+from remat_opt.core.graph import Ints
+from remat_opt.encodings.runs import schedule_from_runs
+from remat_opt.engine.session import Session
+from remat_opt.heuristics.exhaustive import search_exhaustively
+from remat_opt.heuristics.greedy import GREEDY_WAYS, evict_greedily
+
+_EXHAUSTIVE_STATES = 150_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assistance:
+    greedy: bool = True  # a first plan, by eviction
+    repair: bool = True  # evict until a solution that overflows fits
+    annealing: bool = True
+    exhaustive_tensors: int = 40  # a graph this small is searched through if the relaxation cannot settle it
+
+
+def offer_greedy(session: Session, program: Ints | None, found_by: str) -> None:
+    """Make `program`, or the given order, fit by each kind of eviction that the session allows."""
+    recompute, paging = session.target.reruns, session.target.paging
+    ways = list(GREEDY_WAYS if recompute else GREEDY_WAYS[:1])
+    if recompute and paging:  # either alone may keep a limit that the mix breaks
+        ways += [{"recompute": False}, {"paging": False}]
+    for way in ways:
+        options = {"recompute": recompute, "paging": paging, **way}
+        session.offer(evict_greedily(session.problem, program, **options), found_by)
+        if session.clock.expired and session.incumbent.best is not None:
+            return
+
+
+def settle_exhaustively(session: Session) -> None:
+    """Search a small graph through, as far as a limit on states allows."""
+    problem, target = session.problem, session.target
+    bound, runs = search_exhaustively(
+        problem,
+        recompute=target.reruns,
+        paging=target.paging,
+        cutoff=session.incumbent.cost,
+        max_states=_EXHAUSTIVE_STATES,
+    )
+    if runs is not None:
+        session.offer(schedule_from_runs(problem, runs), "exhaustive")
+    searched = replace(target, order=ANY_ORDER if problem.rules.reorder else GIVEN_ORDER, constrained=False)
+    session.prove(Bound(bound, searched, "Exhaustive search"))

@@ -1,0 +1,81 @@
+"""Annealing in cycles, which starts from a session's best plan and offers it better ones."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+
+from remat_opt.core.graph import Ints
+from remat_opt.encodings.runs import given_runs, runs_of, schedule_from_runs
+from remat_opt.engine.session import Session
+from remat_opt.heuristics.annealing.annealer import Annealer
+
+MOVES_PER_WORK = 1_000_000
+_BATCH = 20_000  # moves between looks at the clock
+_COLD = 0.02  # temperatures are in units of a typical rerun's cost
+_REHEATS = (0.05, 0.1, 0.2)
+_SQUEEZING = 0.7  # the share of a cycle
+_FIRST_CYCLE = 500  # moves for each operation
+_PATIENCE = 20_000  # moves without a gain, for each pair of operations
+
+
+class Search:
+    """Each cycle cools from a start: a decoded solution, the best schedule, or the given order."""
+
+    def __init__(self, session: Session, stream: int = 0, starts: deque[Ints] | None = None) -> None:
+        """Searches of different `stream` draw different moves. Another thread may add to `starts`."""
+        self.session, self.problem = session, session.problem
+        self.moves = 0
+        self.done = False
+        self._starts = deque() if starts is None else starts
+        self._random = np.random.default_rng([session.settings.seed or 0, stream])
+        self._stream = stream
+        self._batches = self._cycles()
+        self._last_gain = 0
+
+    def run(self, moves: float = math.inf) -> None:
+        """Carry on for some moves, or until the solve ends or the search has long found nothing."""
+        goal = self.moves + moves
+        while self.moves < goal and not self.done and not self.session.clock.expired:
+            next(self._batches)
+            self.done = self.moves - self._last_gain > _PATIENCE * self.problem.operation_count**2
+
+    def _cycles(self) -> Iterator[None]:
+        length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * _BATCH)
+        for cycle in count(self._stream):
+            if self._starts:
+                yield from self._cool(self._starts.pop(), _REHEATS[0], length // 2)
+            best = self.session.incumbent.best
+            if best is None or (cycle % 2 == 0 and (self.problem.rules.reorder or cycle % 4 == 2)):
+                yield from self._cool(given_runs(self.problem), _REHEATS[-1], 3 * length, squeeze=True)
+            else:
+                yield from self._cool(
+                    runs_of(self.problem, best.schedule), self._random.choice(_REHEATS), length
+                )
+            length += length // 3
+
+    def _cool(self, start: Ints, hot: float, length: int, squeeze: bool = False) -> Iterator[None]:
+        """To `squeeze` is to raise the penalty on overflow slowly, alike everywhere. It suits reordering."""
+        session, incumbent, clock = self.session, self.session.incumbent, self.session.clock
+        guide = start if incumbent.best is None else runs_of(self.problem, incumbent.best.schedule)
+        annealer = Annealer(self.problem, start, guide, int(self._random.integers(2**63)))
+        first_move, time_left = self.moves, clock.remaining
+        offered, gentle = math.inf, self._random.uniform(0.3, 1)
+        while True:
+            # A cycle that the deadline would cut short cools faster instead.
+            hurry = 1 - clock.remaining / time_left if 0 < time_left < math.inf else 0.0
+            progress = max((self.moves - first_move) / length, hurry)
+            if progress >= 1:
+                break
+            pressure = gentle * 80 ** (progress / _SQUEEZING) if squeeze and progress < _SQUEEZING else None
+            annealer.walk(_BATCH, hot * (_COLD / hot) ** progress, pressure)
+            self.moves += _BATCH
+            if annealer.best is not None and annealer.best_cost < min(offered, incumbent.cost) * (1 - 1e-9):
+                offered, self._last_gain = annealer.best_cost, self.moves
+                session.offer(schedule_from_runs(self.problem, annealer.best), "search")
+            yield
+        if incumbent.best is None:  # its peak may be the lowest reached
+            session.offer(schedule_from_runs(self.problem, annealer.runs), "search")
+        yield

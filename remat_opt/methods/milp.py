@@ -1,0 +1,79 @@
+"""The method that solves a formulation."""
+
+from remat_opt.core.schedule import Schedule, as_schedule
+from remat_opt.encodings.runs import given_runs, schedule_from_runs
+from remat_opt.engine.method import Method
+from remat_opt.engine.session import Session
+from remat_opt.formulations import Formulation
+from remat_opt.methods.assistance import Assistance
+from remat_opt.methods.portfolio import run_portfolio
+from remat_opt.methods.pyomo_model import PyomoModel
+from remat_opt.methods.rounds import Rounds
+from remat_opt.solvers import Solver, holds
+
+_ALL_ASSISTANCE = Assistance()
+
+
+class Milp(Method):
+    """One solve of a formulation, on the `model` that the user has seen or else on a new one."""
+
+    uses_solver = True
+
+    def __init__(
+        self,
+        formulation: Formulation,
+        model: PyomoModel | None = None,
+        assistance: Assistance = _ALL_ASSISTANCE,
+    ) -> None:
+        self.formulation, self.model, self.assistance = formulation, model, assistance
+        self.bound_class = formulation.bound_class
+        self.pages, self.recomputes = formulation.pages, formulation.recomputes
+        self.takes_storage = formulation.pages or hasattr(formulation, "paging")  # even if switched off
+
+    @property
+    def name(self) -> str:
+        return self.formulation.name
+
+    def prepare(self, session: Session) -> None:
+        settings = session.settings
+        self.formulation.check(session.problem)
+        self._solver = Solver("highs" if settings.solver is None else settings.solver)
+        self._solver.require(settings.explicit_controls, settings.options or {})
+        session.solver = self._solver.name
+        session.stats.update(build_seconds=0.0, solve_seconds=0.0, rounds=0)
+
+    def run(self, session: Session) -> None:
+        model = self.model or PyomoModel(session.problem, self.formulation)
+        model.start(session.settings.seed or 0, session.clock)
+        try:
+            rounds = Rounds(model, self._solver, session, self.assistance)
+            try:
+                self._work(rounds)
+            finally:
+                rounds.report()
+        finally:
+            model.finish()
+
+    def _work(self, rounds: Rounds) -> None:
+        session, formulation, model = rounds.session, self.formulation, rounds.model
+        if session.customised or (model.is_from_scratch and not formulation.is_relaxation):
+            session.screen = lambda schedule: _as_solution(model, schedule)
+        if not rounds.changes.objective:  # under the user's own, only the solver knows what is best
+            if formulation.bound_class is not None:
+                session.offer(schedule_from_runs(session.problem, given_runs(session.problem)), "given order")
+            session.offer(session.warm_start, "warm start")
+        if session.is_settled:
+            return
+        if formulation.is_relaxation:
+            run_portfolio(rounds)
+        else:
+            while not rounds.done and not session.clock.expired:
+                rounds.advance()
+
+
+def _as_solution(model: PyomoModel, schedule: Schedule) -> Schedule | None:
+    """A schedule from outside a user's model counts only if it is a solution of that model, row by row."""
+    block, formulation = model.block, model.formulation
+    if formulation.encode(block, model.problem, schedule) and holds(block, tolerance=1e-9):
+        return as_schedule(formulation.decode(block, model.problem))
+    return None

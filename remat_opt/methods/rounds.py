@@ -1,0 +1,184 @@
+"""The loop that serves every formulation: solve, decode, replay, refine."""
+
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from remat_opt._support.clock import OutOfTime, enforcing
+from remat_opt.core.bound import Bound, relative_gap
+from remat_opt.core.graph import Ints
+from remat_opt.core.schedule import as_schedule
+from remat_opt.encodings.runs import runs_of, tidy
+from remat_opt.engine.session import Session
+from remat_opt.errors import OptionError
+from remat_opt.methods.assistance import Assistance, offer_greedy
+from remat_opt.methods.pyomo_model import Changes, PyomoModel
+from remat_opt.simulator import Replay, replay
+from remat_opt.solvers import Outcome, Request, Solver
+
+_FIRST_SLICE = 1.0  # a relaxation's time for one round, in seconds or in units of work
+_LAST_SLICE = 1e6
+_NODES_PER_WORK = 30
+_ROWS_PER_WORK = 10_000
+_WORK_PER_ROUND = 0.01
+_HURRIED_GAP = 0.002  # the most that a hurried round may leave open
+
+
+class Rounds:
+    """`advance` runs one round. `done` is set once another could add nothing."""
+
+    def __init__(self, model: PyomoModel, solver: Solver, session: Session, assistance: Assistance) -> None:
+        self.model, self.solver, self.session, self.assistance = model, solver, session, assistance
+        self.formulation, self.problem = model.formulation, model.problem
+        self.done = False
+        self.count = 0
+        self.work = 0.0  # a repeatable measure of the effort so far
+        self.overflowing: deque[Ints] = deque(
+            maxlen=1
+        )  # the latest such solution, for a search to start from
+        # A solver that takes no warm start loses all its work when a slice ends.
+        self._slice = _FIRST_SLICE if solver.honours("warm_start") else 10 * _FIRST_SLICE
+        self._hurried = False  # a round ran out of its slice, so the next ones settle for a wider gap
+        with self._timing("build_seconds"):
+            self.changes = self._allowed_changes()
+        if any(self.changes):
+            session.customise()
+        session.states_bound &= not self.changes.objective
+        # The schedules that the model's bounds cover.
+        self._covers = replace(session.target, order=self.formulation.bound_class or session.target.order)
+
+    def advance(self) -> None:
+        try:
+            self.done = self._has_nothing_better() or not self._run_round()
+        except OutOfTime:
+            self.done = True
+
+    def report(self) -> None:
+        """Add to the result what is known of the rounds."""
+        own = self.formulation.report(self.model.block) if self.count and self.model.is_built else {}
+        self.session.stats.update(own, rounds=self.count)
+        self.session.solver = self.solver.name  # `auto` may have moved on
+
+    def _run_round(self) -> bool:
+        """Returns whether another is worth it."""
+        session, model = self.session, self.model
+        with self._timing("build_seconds"):
+            block = model.block
+            with model.rewriting():
+                plan = self.formulation.next_round(block)
+            request = self._request(plan.time_share, self._write_warm_start())
+            session.stats.update(variables=block.nvariables(), constraints=block.nconstraints())
+        with self._timing("solve_seconds"):
+            outcome = self.solver.solve(block, request)
+            self.count += 1
+            self.work += _WORK_PER_ROUND + session.stats["constraints"] / _ROWS_PER_WORK
+            self.work += 0 if outcome.finished else self._slice
+            decoded = self._take_solution() if outcome.has_solution else None
+        if outcome.note and outcome.note not in session.notes:
+            session.notes.append(outcome.note)
+        if plan.proves and session.states_bound:
+            source = f"{self.formulation.name!r} on {self.solver.name}"
+            session.prove(Bound(outcome.bound * model.context.scale.cost, self._covers, source))
+        if session.clock.expired or (plan.proves and self._has_nothing_better()):
+            return False
+        with self._timing("build_seconds"):
+            with model.rewriting():
+                refined = self.formulation.refine(block, self.problem, decoded)
+            if self.formulation.is_relaxation:
+                self._allowed_changes()
+        model.context.round += 1
+        return self._plan_next(refined, outcome, request)
+
+    def _allowed_changes(self) -> Changes:
+        changes, formulation = self.model.changes(), self.formulation
+        if any(changes) and (formulation.is_relaxation or not formulation.takes_constraints):
+            raise OptionError(
+                f"The Pyomo model of {formulation.name!r} is a relaxation that heuristics complete, so a "
+                "change to it, in a subclass or through model.pyomo, would not bind the plan. Change a full "
+                "model: build_model(..., formulation='checkmate')."
+            )
+        return changes
+
+    def _has_nothing_better(self) -> bool:
+        return self.count > 0 and self.session.has_nothing_better(self._covers)
+
+    def _plan_next(self, refined: bool, outcome: Outcome, request: Request) -> bool:
+        """Whether another round is worth it: on a refined model, or on the same one with more care."""
+        if not self.formulation.is_relaxation:
+            return refined
+        if not outcome.finished:
+            self._slice *= 1.4 if refined else 3
+        self._hurried = refined and (self._hurried or not outcome.finished)
+        return refined or (request.gap > self._final_gap if outcome.finished else self._slice < _LAST_SLICE)
+
+    @property
+    def _final_gap(self) -> float:
+        return self.session.settings.wanted_gap / 2  # leaves the other half for repairs and rounding
+
+    def _gap(self) -> float:
+        """While the model is still too coarse, proving its optimum to the last digit is wasted."""
+        incumbent = self.session.incumbent
+        if self._slice == _FIRST_SLICE:
+            return self._final_gap / 10  # it is quick so far, and the last digits come cheap
+        if not self._hurried or incumbent.best is None:
+            return self._final_gap
+        still_open = relative_gap(incumbent.cost, incumbent.bound_on(self._covers).value)
+        return max(self._final_gap, min(still_open / 6, _HURRIED_GAP))
+
+    def _write_warm_start(self) -> bool:
+        best = self.session.incumbent.best
+        schedule = best.schedule if best is not None else self.session.warm_start
+        if schedule is None or not self.solver.honours("warm_start"):
+            return False
+        encoded = self.formulation.encode(self.model.block, self.problem, schedule)
+        if not encoded and best is None:
+            warnings.warn("The model cannot express the warm start, so it is not used.", stacklevel=1)
+        return encoded
+
+    def _request(self, time_share: float, warm_start: bool) -> Request:
+        settings, clock = self.session.settings, self.session.clock
+        seconds, nodes = time_share * clock.remaining, None
+        if settings.work_limit is not None:
+            work = self._slice if self.formulation.is_relaxation else settings.work_limit
+            nodes = max(1, min(int(work * time_share * _NODES_PER_WORK), 2**30))
+        elif self.formulation.is_relaxation:
+            seconds = min(seconds, self._slice)
+        threads = settings.threads
+        if threads and self.formulation.is_relaxation:
+            threads = max(1, threads - 1)  # one is the search's
+        return Request(
+            clock=clock,
+            seconds=seconds,
+            gap=self._gap(),
+            threads=threads if self.solver.honours("threads") else None,
+            seed=settings.seed,
+            nodes=nodes,
+            warm_start=warm_start,
+            options=settings.options or {},
+        )
+
+    def _take_solution(self) -> Replay:
+        with enforcing(None):  # a solution found at the deadline is still wanted
+            schedule = as_schedule(self.formulation.decode(self.model.block, self.problem))
+        session, name = self.session, self.formulation.name
+        judged = replay(self.problem, schedule)
+        if session.customised or not judged._complete:  # a user's row may be about residency, so no tidying
+            session.enter(judged, name)
+            return judged
+        session.enter(replay(self.problem, tidy(self.problem, schedule)), name)
+        if not judged.valid and self.formulation.is_relaxation and self.assistance.repair:
+            program = runs_of(self.problem, schedule)
+            self.overflowing.append(program)
+            offer_greedy(session, program, f"{name}+greedy")
+        return judged
+
+    @contextmanager
+    def _timing(self, account: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.session.stats[account] += time.monotonic() - started

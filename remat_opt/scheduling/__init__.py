@@ -1,1 +1,0 @@
-"""Turning decisions into schedules, with no solver."""

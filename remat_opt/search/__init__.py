@@ -1,1 +1,0 @@
-"""Searching over schedules directly, with no solver."""

@@ -1,0 +1,33 @@
+"""Checking the values that a model's variables hold."""
+
+from typing import Any
+
+import pyomo.environ as pyo
+
+from remat_opt._support.clock import check_time
+
+
+def holds(model: pyo.Block, tolerance: float = 1e-4) -> bool:
+    """Whether the values are a solution. If one that is needed is missing, they are not."""
+    if any(True for _ in model.component_data_objects(pyo.SOSConstraint, active=True)):
+        return False  # not checked, and so not vouched for
+    if not all(
+        _is_in_domain(x, tolerance) for x in model.component_data_objects(pyo.Var) if x.value is not None
+    ):
+        return False
+    for row in model.component_data_objects(pyo.Constraint, active=True):
+        check_time()
+        lower, body, upper = row.to_bounded_expression(evaluate_bounds=True)
+        value = pyo.value(body, exception=False)
+        if value is None or not _is_within(value, lower, upper, tolerance):
+            return False
+    return True
+
+
+def _is_in_domain(variable: Any, tolerance: float) -> bool:
+    is_whole = variable.is_continuous() or abs(variable.value - round(variable.value)) <= tolerance
+    return is_whole and _is_within(variable.value, variable.lb, variable.ub, tolerance)
+
+
+def _is_within(value: float, lower: float | None, upper: float | None, tolerance: float) -> bool:
+    return (lower is None or value >= lower - tolerance) and (upper is None or value <= upper + tolerance)

@@ -1,0 +1,125 @@
+"""Running cells in worker processes. Each executor yields (position, outcome) as cells finish."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import contextmanager
+from typing import Any
+
+import loky
+
+from remat_opt._support.extras import require_extra
+from remat_opt.errors import OptionError
+from remat_opt.studies.sweeps.cell import Cell, Outcome, failure, run_cell
+
+Finished = Generator[tuple[int, Outcome], None, None]
+
+_DIED: Outcome = {"error": "The worker process died twice on this cell, perhaps for lack of memory."}
+
+
+def run_locally(cells: Sequence[Cell], workers: int) -> Finished:
+    """Each worker is a pool of its own, so that its death touches no other cell.
+
+    loky spawns them without importing the user's script, which therefore needs no `__main__` guard.
+    """
+    waiting = deque((position, False) for position in range(len(cells)))
+    idle = [_new_worker() for _ in range(min(workers, len(cells)))]
+    running: dict[Future[Outcome], tuple[Any, int, bool]] = {}
+    try:
+        while waiting or running:
+            while waiting and idle:
+                worker, (position, is_retry) = idle.pop(), waiting.popleft()
+                running[_submit(worker, cells[position])] = (worker, position, is_retry)
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                worker, position, is_retry = running.pop(future)
+                error = future.exception()
+                idle.append(_new_worker() if isinstance(error, BrokenExecutor) else worker)
+                if error is None:
+                    yield position, future.result()
+                elif not isinstance(error, BrokenExecutor):
+                    yield position, failure(error)
+                elif is_retry:
+                    yield position, _DIED
+                else:
+                    waiting.appendleft((position, True))
+    finally:
+        for worker in [*idle, *(worker for worker, _, _ in running.values())]:
+            worker.shutdown(kill_workers=bool(running))
+
+
+def _new_worker() -> Any:
+    return loky.ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),))
+
+
+def _submit(worker: Any, cell: Cell) -> "Future[Outcome]":
+    try:
+        return worker.submit(run_cell, cell)
+    except BrokenExecutor as error:  # it died while idle
+        failed: Future[Outcome] = Future()
+        failed.set_exception(error)
+        return failed
+
+
+def _end_with(parent: int) -> None:
+    """A killed sweep must leave no workers behind."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def _without_usage_reports() -> Iterator[None]:
+    """Ray takes this setting from the environment alone, and its processes inherit it as they start."""
+    name = "RAY_USAGE_STATS_ENABLED"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "0")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(name, None)
+
+
+def run_on_ray(cells: Sequence[Cell], workers: int, address: str | None) -> Finished:
+    """On the Ray that this process has joined, else the cluster at `address`, else a new local one."""
+    ray = require_extra("ray", "ray")
+    is_ours = not ray.is_initialized()
+    if is_ours:
+        local = {"num_cpus": workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        try:
+            with _without_usage_reports():
+                ray.init(
+                    address or "local",
+                    logging_level="error",
+                    log_to_driver=False,
+                    **({} if address else local),
+                )
+        except (OSError, ValueError) as error:
+            raise OptionError(
+                f"Cannot reach Ray at {address or 'this machine'} ({error}). Check it."
+            ) from error
+    running: dict[Any, int] = {}
+    try:
+        task = ray.remote(max_retries=1)(run_cell)
+        running = {task.remote(cell): position for position, cell in enumerate(cells)}
+        while running:
+            (reference,), _ = ray.wait(list(running))
+            try:
+                outcome = ray.get(reference)
+            except ray.exceptions.WorkerCrashedError:
+                outcome = _DIED
+            except ray.exceptions.RayError as error:
+                outcome = failure(error)
+            yield running.pop(reference), outcome
+    finally:
+        for reference in running:
+            ray.cancel(reference)
+        if is_ours:
+            ray.shutdown()
