@@ -7,12 +7,14 @@ from remat_opt.formulations.checkmate import Checkmate
 from remat_opt.formulations.context import Context
 from remat_opt.formulations.offload import AdaptiveOffload, Offload
 from remat_opt.formulations.rounding import Rounding
+from remat_opt.formulations.side_constraints import Counts
 
 __all__ = [
     "Adaptive",
     "AdaptiveOffload",
     "Checkmate",
     "Context",
+    "Counts",
     "Formulation",
     "Offload",
     "Rounding",

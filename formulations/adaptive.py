@@ -8,13 +8,14 @@ import pyomo.environ as pyo
 
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
-from remat_opt.formulations.base import Formulation
+from remat_opt.formulations.base import Formulation, built_in
 from remat_opt.formulations.merged import refinement, rows, values
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(Formulation):
     """The default. It bounds every schedule in the given order, and scales to large graphs."""
@@ -27,12 +28,12 @@ class Adaptive(Formulation):
         self._write(block, refinement.first_focus(problem))
 
     def _write(self, block: pyo.Block, focus: Focus) -> None:
-        m = MergedModel(block, focus, paging=self.pages, recompute=self.recomputes)
+        m = MergedModel(block, focus)
         rows.write_model(m)
-        m.seal()
+        m._seal()
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
-        return values.read_schedule(MergedModel.of(block), recompute=self.recomputes)
+        return values.read_schedule(MergedModel.of(block))
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
         return values.write_schedule(MergedModel.of(block), schedule)

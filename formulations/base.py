@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import pyomo.environ as pyo
 
@@ -10,12 +10,23 @@ from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
 from remat_opt.simulator import Replay
 
+_Class = TypeVar("_Class")
+
 
 class Round(NamedTuple):
     """How the next call to the solver is to be run and read."""
 
     proves: bool = True  # its bound, or its infeasibility, holds for the formulation's `bound_class`
     time_share: float = 1.0  # of the time that remains
+
+
+BUILT_IN: set[type] = set()
+
+
+def built_in(cls: type[_Class]) -> type[_Class]:
+    """Mark a formulation whose model is known to be what its `bound_class` says. Subclasses are not."""
+    BUILT_IN.add(cls)
+    return cls
 
 
 class Formulation(ABC):

@@ -12,15 +12,17 @@ from remat_opt.core.schedule import Schedule
 from remat_opt.encodings.stages import schedule_from_stages, stages_of
 from remat_opt.errors import OptionError, unknown
 from remat_opt.formulations import staged
-from remat_opt.formulations.base import Formulation, Round
+from remat_opt.formulations.base import Formulation, Round, built_in
 from remat_opt.formulations.context import Relation
 from remat_opt.formulations.staged import StagedModel, cuts, layout, values
 from remat_opt.simulator import Replay, replay
 
 _STAGE_RULES = ("frontier", "every-operation", "sinks")
+_LIMIT = "within_first_schedule"  # the row of `first_solve_within`
 _LIMITED_ROUND = Round(proves=False, time_share=0.2)
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
 class Checkmate(Formulation):
     """The full staged model, which takes a user's own constraints.
@@ -64,13 +66,12 @@ class Checkmate(Formulation):
                 raise OptionError(f"first_solve_within is not a schedule of this graph. {baseline.message}")
 
     def build(self, block: pyo.Block, problem: Problem) -> None:
-        m = StagedModel(
-            block, paging=self.pages, recompute=self.recomputes, frontier=self.stage_rule == "frontier"
-        )
+        m = StagedModel(block, frontier=self.stage_rule == "frontier")
         staged.write_model(m, sinks_only=self.stage_rule == "sinks", compute_costs=self._perturbed_costs(m))
-        m.seal()
 
-    def _perturbed_costs(self, m: StagedModel) -> list[float]:
+    def _perturbed_costs(self, m: StagedModel) -> list[float] | None:
+        if not self.perturbation:
+            return None
         costs = np.array(m.scale.compute_costs)
         noise = np.random.default_rng(self.perturbation_seed).uniform(-1, 1, len(costs))
         return (costs * (1 + self.perturbation * noise)).tolist()
@@ -88,6 +89,7 @@ class Checkmate(Formulation):
     def next_round(self, block: pyo.Block) -> Round:
         m = StagedModel.of(block)
         if self.first_solve_within is None or m.context.round > 0:
+            block.del_component(_LIMIT)
             return Round(proves=not self.perturbation)
         allowed = stages_of(m.problem, Schedule(self.first_solve_within))
 
@@ -98,8 +100,7 @@ class Checkmate(Formulation):
         return _LIMITED_ROUND
 
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
-        if block.component("within_first_schedule") is not None:
-            self.restart(block)
+        if block.component(_LIMIT) is not None:
             return True
         if replay is None or replay.valid:
             return False
@@ -107,4 +108,4 @@ class Checkmate(Formulation):
         return cuts.cut_off_overflows(m) or cuts.cut_off_extras(m)
 
     def restart(self, block: pyo.Block) -> None:
-        block.del_component("within_first_schedule")
+        block.del_component(_LIMIT)

@@ -1,12 +1,14 @@
 """What a formulation knows while it writes its model, and how it writes variables and rows."""
 
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyomo.environ as pyo
 
 from remat_opt._support.clock import Clock, check_time
+from remat_opt.core.limits import Phase
 from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError
 from remat_opt.formulations.scale import Scale
@@ -24,13 +26,15 @@ class Context:
 
     problem: Problem
     scale: Scale
+    pages: bool = False  # as the formulation declares, which is what the result will say
+    recomputes: bool = True
     seed: int = 0
     clock: Clock = field(default_factory=Clock)
     round: int = 0  # of this solve; a round is one call to the solver, its decoding and its refinement
     model: "ScheduleModel | None" = None
-    # For a subclass of a built-in formulation: the block as the built-in one left it.
-    tracks_changes: bool = False
-    sealed: Signature | None = None
+    # For a subclass of a built-in relaxation: the block as the built-in one left it.
+    _tracks_changes: bool = False
+    _sealed: Signature | None = None
 
 
 class Variables(dict[Any, Any]):
@@ -51,7 +55,7 @@ class Variables(dict[Any, Any]):
                 variable.set_value(float(number), skip_validation=True)
 
 
-class ScheduleModel:
+class ScheduleModel(ABC):
     """The data and variables of a model that is a sequence of stages, under their names in the papers.
 
     `R[t, v]`: operation v runs in stage t. `S[t, i]`: tensor i is resident when stage t starts.
@@ -72,6 +76,8 @@ class ScheduleModel:
         )
         self.size, self.workspace, self.budget = self.scale.sizes, self.scale.workspaces, self.scale.capacity
         self.R, self.S, self.Min, self.Mout = Variables(), Variables(), Variables(), Variables()
+        self.counters: list[tuple[Any, Term]] = []  # the constraints' counts, each with what the model sees
+        self.cost: Term = None  # the objective's expression, if that is a schedule's true cost
 
     @classmethod
     def of(cls, block: pyo.Block) -> Self:
@@ -93,15 +99,21 @@ class ScheduleModel:
     def constraint(self, indices: Iterable[Any] | None = None) -> Callable[[Rule], Rule]:
         """Decorate a function of an index that returns a relation, to write one row for each index.
 
-        The rows take the function's name. One with no variable in it is left out if it holds.
+        The rows take the function's name. One with no variable in it is left out if it holds. With no
+        indices it writes one row, however often the name is used.
         """
 
         def write(rule: Rule) -> Rule:
             rows = self.block.component(rule.__name__)
             if rows is None:
                 self.block.add_component(rule.__name__, rows := pyo.Constraint(pyo.Any))
-            for index in [0] if indices is None else indices:
+            is_new = not len(rows)
+            for index in [len(rows)] if indices is None else indices:
                 check_time()
+                if not is_new and index in rows:
+                    raise OptionError(
+                        f"The row {rule.__name__}[{index}] exists. Give the function another name."
+                    )
                 relation = (
                     rule() if indices is None else rule(*index) if type(index) is tuple else rule(index)
                 )
@@ -111,7 +123,20 @@ class ScheduleModel:
 
         return write
 
-    def seal(self) -> None:
-        """Mark the end of a built-in formulation's writing, so that what a subclass adds is noticed."""
-        if self.context.tracks_changes:
-            self.context.sealed = signature_of(self.block)
+    @abstractmethod
+    def keeping(self, tensors: Sequence[int]) -> Iterator[Relation]:
+        """Rows that hold these tensors in RAM from their first run to their last read."""
+
+    @abstractmethod
+    def fitting_in(self, phase: Phase) -> Iterator[Relation]:
+        """Rows that hold RAM to a phase's budget."""
+
+    def assign_counters(self) -> None:
+        """Call this once the other variables have been given a schedule's values."""
+        for count, seen in self.counters:
+            count.set_value(max(0.0, pyo.value(seen)))
+
+    def _seal(self) -> None:
+        """Mark the end of a built-in relaxation's writing, so that what a subclass adds is noticed."""
+        if self.context._tracks_changes:
+            self.context._sealed = signature_of(self.block)

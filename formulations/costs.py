@@ -15,6 +15,7 @@ def minimise_cost(m: ScheduleModel, compute_costs: Sequence[float] | None = None
     scale = m.scale
     extra = _extra(m, compute_costs or scale.compute_costs, scale.page_out_costs, scale.page_in_costs)
     m.block.cost = pyo.Objective(expr=m.problem.base_cost / scale.cost + extra)
+    m.cost = m.block.cost.expr if compute_costs is None else None
 
 
 def limit_slowdown(m: ScheduleModel) -> None:

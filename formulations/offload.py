@@ -8,8 +8,8 @@ import pyomo.environ as pyo
 from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError
 from remat_opt.formulations.adaptive import Adaptive
+from remat_opt.formulations.base import built_in
 from remat_opt.formulations.checkmate import Checkmate
-from remat_opt.formulations.staged import StagedModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class _Switches:
         return self.recompute
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
 class Offload(_Switches, Checkmate):
     """The full model with Sram, Ssd, Min and Mout. `paging` and `recompute` can each be switched off."""
@@ -40,9 +41,9 @@ class Offload(_Switches, Checkmate):
     def build(self, block: pyo.Block, problem: Problem) -> None:
         super().build(block, problem)
         block.Sram = pyo.Reference(block.S)
-        StagedModel.of(block).seal()
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
 class AdaptiveOffload(_Switches, Adaptive):
     """The merged-stage form of `Offload`, for real graphs."""

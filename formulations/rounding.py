@@ -15,7 +15,7 @@ from remat_opt.encodings.runs import runs_of, schedule_from_runs
 from remat_opt.encodings.stages import runs_from_kept
 from remat_opt.errors import OptionError, unknown
 from remat_opt.formulations import staged
-from remat_opt.formulations.base import Formulation, Round
+from remat_opt.formulations.base import Formulation, Round, built_in
 from remat_opt.formulations.context import Variables
 from remat_opt.formulations.staged import StagedModel, layout
 from remat_opt.heuristics.greedy import evict_greedily
@@ -45,6 +45,7 @@ class _Relaxation(StagedModel):
         self.tally = _Tally()
 
 
+@built_in
 @dataclass(frozen=True, kw_only=True)
 class Rounding(Formulation):
     """Solve the LP, round it many times, and keep the cheapest sample that fits.
@@ -78,7 +79,7 @@ class Rounding(Formulation):
     def build(self, block: pyo.Block, problem: Problem) -> None:
         m = _Relaxation(block)
         staged.write_model(m)
-        m.seal()
+        m._seal()
 
     def restart(self, block: pyo.Block) -> None:
         _Relaxation.of(block).tally = _Tally()

@@ -24,6 +24,11 @@ class Scale:
     compute_costs: list[float]
     page_out_costs: list[float]
     page_in_costs: list[float]
+    margin: float = 0.0  # what `capacity` has to spare
+
+    def room(self, capacity: int) -> float:
+        """A smaller capacity in the model's units."""
+        return min(capacity / self.size + self.margin, self.capacity)
 
 
 def scale_of(problem: Problem) -> Scale:
@@ -42,6 +47,7 @@ def scale_of(problem: Problem) -> Scale:
     def costs(values: list[float]) -> list[float]:
         return [min(value / cost, 1e12) if value >= _NEGLIGIBLE_COST * typical else 0.0 for value in values]
 
+    compute_costs, page_out_costs, page_in_costs = (costs(prices.tolist()) for prices in problem.prices)
     return Scale(
         size,
         cost,
@@ -49,7 +55,10 @@ def scale_of(problem: Problem) -> Scale:
         capacity if exact else capacity / size * (1 + _NEGLIGIBLE_SIZE),
         sizes(problem.size),
         sizes(problem.workspace),
-        *(costs(prices.tolist()) for prices in problem.prices),
+        compute_costs,
+        page_out_costs,
+        page_in_costs,
+        margin=0.0 if exact else capacity / size * _NEGLIGIBLE_SIZE,
     )
 
 

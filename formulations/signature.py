@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import pyomo.environ as pyo
 
+_HARMLESS = (pyo.Expression, pyo.Param, pyo.Set, pyo.RangeSet, pyo.Suffix)
+
 
 class Signature(NamedTuple):
     """Hashes of what restricts a model's solutions, and of its objective."""
@@ -29,7 +31,7 @@ def signature_of(block: pyo.Block) -> Signature:
     restrictions = (
         tuple(map(id, relations)),
         tuple((id(x), x.bounds, x.is_continuous(), x.fixed and (x.value,)) for x in columns),
-        tuple(map(id, block.component_objects(active=True))),
+        tuple(id(part) for part in block.component_objects(active=True) if part.ctype not in _HARMLESS),
     )
     goals = tuple((id(expression), sense) for expression, sense in objectives)
     return Signature(hash(restrictions), hash(goals), (relations, objectives))

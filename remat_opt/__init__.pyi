@@ -1,4 +1,5 @@
 from . import baselines as baselines
+from . import constraints as constraints
 from . import examples as examples
 from . import formulations as formulations
 from . import plot as plot

@@ -54,7 +54,12 @@ class ProofWarning(RuntimeWarning):
 
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest one."""
+    names = list(known)
+    return f"Unknown {kind} {given!r}.{nearest_to(given, names)} Choose from: {', '.join(names)}."
+
+
+def nearest_to(given: object, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that suggests the nearest name; or nothing."""
     names = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
-    hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
-    return f"Unknown {kind} {given!r}.{hint} Choose from: {', '.join(names.values())}."
+    return f" Did you mean {names[nearest[0]]!r}?" if nearest else ""

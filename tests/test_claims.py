@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import highspy
 import pyomo.environ as pyo
 import pytest
+from pyomo.gdp import Disjunction
 
 import remat_opt as ro
 from remat_opt.core.problem import Problem
@@ -141,7 +142,49 @@ def test_a_subclasses_row_binds_where_the_graph_fits_as_it_is():
     assert result.covers.constrained
 
 
-@pytest.mark.parametrize("form", [FirstRunsOnce, FromParts])
+def run_once(block):
+    if block.component("once") is not None:
+        return False
+    block.once = pyo.Constraint(expr=sum(block.R[t, k] for t, k in block.R if k == 0) == 1)
+    return True
+
+
+class InOurFolder(FirstRunsOnce):
+    __module__ = "remat_opt.formulations.mine"
+
+    def build(self, block, problem):
+        super().build(block, problem)
+
+
+class BehindOffload(Offload, FirstRunsOnce):
+    pages = False
+
+
+class InRefine(Checkmate):
+    def refine(self, block, problem, replay):
+        return run_once(block)
+
+
+class InNextRound(Checkmate):
+    def next_round(self, block):
+        run_once(block)
+        return super().next_round(block)
+
+
+class InALoop(Checkmate):
+    def build(self, block, problem):
+        super().build(block, problem)
+        m = staged.StagedModel.of(block)
+        for k in (0, 3):
+
+            @m.constraint()
+            def once(k=k):
+                return sum(m.R[t, k] for t in m.stages) == 1
+
+
+@pytest.mark.parametrize(
+    "form", [FirstRunsOnce, FromParts, InOurFolder, BehindOffload, InRefine, InNextRound, InALoop]
+)
 @pytest.mark.parametrize("order", ["given", "list"])
 def test_a_subclasses_row_binds_against_a_cheaper_warm_start(form, order):
     start = ro.solve("example:chain:4", 4)
@@ -157,13 +200,20 @@ def test_a_warm_start_that_keeps_a_users_rows_is_the_fallback(monkeypatch):
     assert (result.status, result.cost, result.found_by) == ("feasible", 12, "warm start")
 
 
-def test_a_subclasses_objective_gives_no_bound():
-    class KeepLittle(Checkmate):
-        def build(self, block, problem):
-            super().build(block, problem)
-            block.cost.expr = sum(block.S.values())
+class KeepLittle(Checkmate):
+    def build(self, block, problem):
+        super().build(block, problem)
+        block.cost.expr = sum(block.S.values())
 
-    result = ro.solve("example:chain:4", 6, KeepLittle())
+
+class OtherCosts(Checkmate):
+    def build(self, block, problem):
+        staged.write_model(staged.StagedModel(block), compute_costs=[9, 5, 1, 1, 1, 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize("form", [KeepLittle, OtherCosts])
+def test_a_subclasses_objective_gives_no_bound(form):
+    result = ro.solve("example:chain:4", 5, form())
     assert (result.status, result.lower_bound, result.found_by) == ("feasible", None, "checkmate")
 
 
@@ -180,13 +230,14 @@ def test_a_subclasses_row_on_a_relaxation_is_refused(base, budget):
 
 
 @pytest.mark.parametrize("base", [Adaptive, Checkmate, Offload, Rounding])
-def test_a_subclass_that_changes_nothing_claims_as_much_as_its_base(base):
+def test_a_subclass_that_only_reports_solves_like_its_base(base):
     class Watching(base):
         def build(self, block, problem):
             super().build(block, problem)
+            block.runs = pyo.Expression(expr=sum(block.R.values()))
 
     ours, theirs = (ro.solve(CHAIN, 3, form()) for form in (Watching, base))
-    assert (ours.status, ours.cost, ours.covers) == (theirs.status, theirs.cost, theirs.covers)
+    assert (ours.status, ours.cost, ours.lower_bound) == (theirs.status, theirs.cost, theirs.lower_bound)
 
 
 def test_a_model_written_from_scratch_takes_no_plan_that_it_cannot_vouch_for():
@@ -217,6 +268,33 @@ def test_the_limited_first_solve_is_not_exported_and_comes_back_each_time(tmp_pa
         result = model.solve(progress=seen.append)
         assert (result.cost, result.stats["rounds"], result.covers.constrained) == (22, 2, False)
         assert seen[0].cost > 22
+
+
+def test_the_limit_of_a_first_solve_is_lifted_whatever_refine_does():
+    class Again(Checkmate):
+        def refine(self, block, problem, replay):
+            return block.context.round == 0
+
+    graph = ro.examples.chain(8)
+    assert ro.solve(graph, 5, Again(first_solve_within=ro.solve(graph, 3).schedule)).lower_bound == 22
+
+
+def test_a_disjunction_is_refused_until_it_is_rows(solver):
+    model = ro.build_model("example:chain:4", 4, "checkmate")
+    runs = sum(model.pyomo.R[t, k] for t, k in model.pyomo.R if k == 0)
+    model.pyomo.either = Disjunction(expr=[[runs <= 1], [runs >= 9]])
+    with pytest.raises(ro.SolverError, match="Disjunction"):
+        model.solve(solver)
+    pyo.TransformationFactory("gdp.bigm").apply_to(model.pyomo)
+    assert model.solve(solver).cost == 12
+
+
+def test_a_refused_change_stays_refused():
+    model = ro.build_model("example:chain:4", 4, "rounding")
+    model.pyomo.U.setub(3)
+    for _ in range(2):
+        with pytest.raises(ro.OptionError, match="would not bind"):
+            model.solve()
 
 
 def test_a_solve_that_fails_leaves_the_true_model():
@@ -264,7 +342,12 @@ def test_infeasible_under_an_unknown_raw_option_is_checked_without_it(monkeypatc
     assert ro.solve("example:chain:4", 4, "checkmate", options={"presolve": "off"}).cost == 11
 
 
-def test_a_budget_that_is_met_to_the_byte_among_sizes_of_nine_magnitudes(solver):
+@pytest.mark.parametrize("own_tolerance", [False, True])
+def test_a_budget_that_is_met_to_the_byte_among_sizes_of_nine_magnitudes(solver, own_tolerance, monkeypatch):
+    if (
+        own_tolerance and solver == "scip"
+    ):  # so that only the second solve stands between it and a false claim
+        monkeypatch.setattr(SOLVERS[solver], "defaults", {})
     facts = [(7e-5, 13342), (0.085, 109011511), (8840, 2416014553), (5354, 79259), (379, 46552), (159, 25)]
     facts += [(0.03, 7175774), (0.008, 8)]
     nodes = [ro.Node(k, *fact, output=k in (1, 2, 7), recomputable=k != 6) for k, fact in enumerate(facts)]

@@ -121,6 +121,27 @@ def test_a_callback_cannot_solve_the_block_that_the_user_holds():
         model.solve(progress=lambda _: model.solve())
 
 
+def test_the_block_that_one_thread_is_building_is_the_one_that_is_solved():
+    building, other_call = threading.Event(), threading.Event()
+
+    class Slow(ro.formulations.Checkmate):
+        def build(self, block, problem):
+            building.set()
+            other_call.wait(0.5)
+            super().build(block, problem)
+
+    model = ro.build_model(CHAIN, 4, Slow())
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(lambda: model.pyomo)
+        building.wait()
+        assert model.pyomo is first.result()
+
+
+def test_a_schedule_that_cannot_run_is_blamed_and_not_the_budget():
+    result = ro.solve(CHAIN, 100, Scripted(lambda session: session.offer([("compute", 1)], "script")))
+    assert "its input 0 is not resident" in result.message
+
+
 @pytest.mark.parametrize("solver", ["highs", "cbc"])
 def test_nothing_in_the_process_is_altered(solver):
     need_solver(solver)

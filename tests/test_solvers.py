@@ -165,7 +165,10 @@ def test_an_invalid_warm_start_is_refused():
         ro.solve("example:chain:4", 4, warm_start=ro.solve("example:chain:4", 6).schedule)
 
 
-@pytest.mark.parametrize(("name", "option"), [("cbc", "allowableGap"), ("cplex", "mip_tolerances_absmipgap")])
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("cbc", "allowableGap"), ("cbc", "dualTolerance"), ("cplex", "mip_tolerances_absmipgap")],
+)
 def test_a_raw_tolerance_cannot_fake_a_bound(name, option):
     need_solver(name)
     assert ro.solve("example:chain:8", 4, "checkmate", solver=name, options={option: 20}).lower_bound <= 26

@@ -28,7 +28,7 @@ class Scope:
     deepest: list[int]  # reruns with an input that is out of scope
 
 
-def scope_at(context: Context, point: int, depth: int, recompute: bool) -> Scope:
+def scope_at(context: Context, point: int, depth: int) -> Scope:
     """The tensors that are read after a point, and their ancestors.
 
     A tensor too small for the model to see is taken as always resident.
@@ -41,7 +41,7 @@ def scope_at(context: Context, point: int, depth: int, recompute: bool) -> Scope
         i for i in np.flatnonzero((graph.producer <= point) & (graph.last_read > point)).tolist() if size[i]
     ]
     tensors, reruns, operations = set(layer), set[int](), set[int]()
-    may_rerun = (graph.recomputable & recompute).tolist()
+    may_rerun = (problem.limits.may_rerun & context.recomputes).tolist()
     for level in range(1, depth + 1):
         operations = {v for i in layer if may_rerun[v := problem.producer[i]]} - reruns
         reruns |= operations

@@ -1,10 +1,12 @@
 """The variables of the adaptive models."""
 
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import pyomo.environ as pyo
 
-from remat_opt.formulations.context import ScheduleModel
+from remat_opt.core.limits import Phase
+from remat_opt.formulations.context import Relation, ScheduleModel, Term
 from remat_opt.formulations.merged.focus import Focus, scope_at
 
 
@@ -21,15 +23,15 @@ class MergedModel(ScheduleModel):
 
     counts_first_runs = False
 
-    def __init__(self, block: pyo.Block, focus: Focus, *, paging: bool, recompute: bool) -> None:
+    def __init__(self, block: pyo.Block, focus: Focus) -> None:
         super().__init__(block)
         self.focus, self.points = focus, focus.points
         self.following = dict(pairwise(focus.points))
-        self.scopes = scopes = {p: scope_at(self.context, p, focus.depth, recompute) for p in focus.points}
+        self.scopes = scopes = {p: scope_at(self.context, p, focus.depth) for p in focus.points}
 
         self.S = self.variables("S", ((p, i) for p, scope in scopes.items() for i in scope.tensors))
         self.R = self.variables("R", ((p, v) for p, scope in scopes.items() for v in scope.reruns))
-        if paging:
+        if self.context.pages:
             self.Min = self.variables("Min", self.S)
             self.Mout = self.variables("Mout", sorted({(self.maker[i], i) for _, i in self.S}))
 
@@ -47,3 +49,25 @@ class MergedModel(ScheduleModel):
     def is_open(self, p: int, i: int) -> bool:
         """Whether the model decides if tensor i is resident at p. If not, it takes i as always at hand."""
         return (p, i) in self.S and i not in self.scopes[p].pinned
+
+    def ram_at(self, p: int) -> Term:
+        """sum of size[i] S[p, i] + workspace[p]"""
+        return pyo.quicksum(self.size[i] * self.S[p, i] for i in self.scopes[p].tensors) + self.workspace[p]
+
+    def ram_in_burst(self, p: int, v: int) -> Term:
+        """held[p] - v's own tensors among them + footprint[v] R[p, v]"""
+        own, size = (*self.inputs[v], *self.results[v]), self.size
+        footprint = sum(size[i] for i in own) + self.workspace[v]
+        return self.held[p] - sum(size[i] * self.H[p, i] for i in own) + footprint * self.R[p, v]
+
+    def keeping(self, tensors: Sequence[int]) -> Iterator[Relation]:
+        last_read = self.problem.arrays.last_read
+        for p in self.points:
+            yield from (self.S[p, i] >= 1 for i in tensors if p < last_read[i] and self.is_open(p, i))
+
+    def fitting_in(self, phase: Phase) -> Iterator[Relation]:
+        room = self.scale.room(phase.capacity)
+        yield from (self.ram_at(p) <= room for p in self.points if phase.first <= p <= phase.last)
+        for p, v in self.bursts:
+            if phase.first <= p and self.following[p] <= phase.last:
+                yield self.ram_in_burst(p, v) <= room

@@ -17,7 +17,7 @@ _NEW_POINTS = 4
 
 
 def first_focus(problem: Problem) -> Focus:
-    return Focus(points=(int(problem.indexed.unplanned_ram.argmax()),))
+    return Focus(points=(int((problem.indexed.unplanned_ram - problem.capacities[0][:-1]).argmax()),))
 
 
 def refined_focus(m: MergedModel, replay: Replay) -> Focus:
@@ -31,9 +31,11 @@ def _with_overflows(problem: Problem, focus: Focus, replay: Replay) -> Focus:
     """A point at each of the worst overflows; where one is in a burst, points round it and a cut."""
     actions, _ = replay.schedule._arrays(problem.indexed.ids)
     runs = runs_of(problem, replay.schedule)
-    excess = replay.timeline[(actions == COMPUTE) | (actions == PAGE_IN)] - problem.budget
     is_first = first_runs(problem, runs)
     upcoming: Ints = np.cumsum(is_first) - is_first  # the operation whose first run is next
+    during, before = problem.capacities
+    room = problem.graph.fixed_ram + np.where(is_first, during[upcoming], before[upcoming])
+    excess = replay.timeline[(actions == COMPUTE) | (actions == PAGE_IN)] - room
     points, bursts = set(focus.points), set(focus.bursts)
     allowance = max(1, min(_NEW_POINTS, len(points)), len(points) // 4)
     for stretch in _overflowing_stretches(excess):
@@ -72,7 +74,7 @@ def _with_covers(m: MergedModel, focus: Focus) -> Focus:
     for point, sizes in resident.items():
         own = (*problem.inputs[point], *problem.results[point])
         others = {tensor: size for tensor, size in sizes.items() if tensor not in own}
-        room = problem.capacity - int(problem.indexed.footprints[point])
+        room = int(problem.capacities[0][point] - problem.indexed.footprints[point])
         if sum(others.values()) > room:
             covers.add((point, tuple(sorted(smallest_cover(others, room)))))
     return replace(focus, covers=frozenset(covers))

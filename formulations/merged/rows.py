@@ -34,11 +34,11 @@ def pin_operands(m: MergedModel) -> None:
 
 def fit_at_points(m: MergedModel) -> None:
     """sum of size[i] S[p, i] + workspace[p] <= the budget, and of a cover not all are resident."""
-    S, size, covers = m.S, m.size, sorted(m.focus.covers)
+    S, covers = m.S, sorted(m.focus.covers)
 
     @m.constraint(m.points)
     def fits(p: int) -> Relation:
-        return pyo.quicksum(size[i] * S[p, i] for i in m.scopes[p].tensors) <= m.budget - m.workspace[p]
+        return m.ram_at(p) <= m.budget
 
     @m.constraint(range(len(covers)))
     def fits_to_the_byte(number: int) -> Relation:
@@ -104,6 +104,4 @@ def fit_in_bursts(m: MergedModel) -> None:
 
     @m.constraint(m.bursts)
     def rerun_fits(p: int, v: int) -> Relation:
-        own = (*m.inputs[v], *m.results[v])
-        footprint = sum(size[i] for i in own) + m.workspace[v]
-        return held[p] - sum(size[i] * H[p, i] for i in own) + footprint * R[p, v] <= m.budget
+        return m.ram_in_burst(p, v) <= m.budget

@@ -6,13 +6,13 @@ from remat_opt.encodings.runs import runs_of, schedule_from_runs
 from remat_opt.formulations.merged.model import MergedModel
 
 
-def read_schedule(m: MergedModel, *, recompute: bool) -> Schedule:
+def read_schedule(m: MergedModel) -> Schedule:
     """What is not resident at a point is dropped there, and comes back as late as it can."""
     resident: dict[int, set[int]] = {p: set() for p in m.points}
     for p, i in m.S.chosen():
         resident[p].add(i)
     droppable = [size > 0 for size in m.size]
-    runs = runs_through_points(m.problem, resident, set(m.Min.chosen()), droppable, recompute)
+    runs = runs_through_points(m.problem, resident, set(m.Min.chosen()), droppable, m.context.recomputes)
     return schedule_from_runs(m.problem, runs)
 
 
@@ -33,4 +33,5 @@ def write_schedule(m: MergedModel, schedule: Schedule) -> bool:
     m.Mout.assign(lambda _, i: i in stored)
     m.H.assign(is_held)
     m.held.assign(lambda p: sum(m.size[i] for i in m.through[p] if is_held(p, i)))
+    m.assign_counters()
     return True

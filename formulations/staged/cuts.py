@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+import numpy as np
+
 from remat_opt.encodings.stages import last_uses
 from remat_opt.formulations.context import Relation, Term
 from remat_opt.formulations.costs import smallest_cover
@@ -21,7 +23,9 @@ def cut_off_overflows(m: StagedModel) -> bool:
                 if (m.maker[i] <= k if m.maker[i] in stage.runs else i in stage.kept)
                 and (i in staying or last_use[i] >= k)
             }
-            room = problem.capacity - problem.workspace[k]
+            room = (
+                int(problem.capacities[k != t][t] if m.frontier else problem.capacity) - problem.workspace[k]
+            )
             if sum(resident.values()) > room:
                 cover = smallest_cover(resident, room)
                 cuts.append(sum(_resident(m, t, i, k) for i in cover) + m.R[t, k] <= len(cover))
@@ -29,14 +33,19 @@ def cut_off_overflows(m: StagedModel) -> bool:
 
 
 def cut_off_extras(m: StagedModel) -> bool:
-    """Forbid the solved runs and transfers together, if they break the limit on time or storage."""
+    """Forbid the solved runs and transfers together, if they break a cap or the limit on time or storage."""
     problem, families = m.problem, (m.R, m.Mout, m.Min)
     taken = [family.chosen() for family in families]
     time = sum(
         times[item] for indices, times in zip(taken, problem.times, strict=True) for _, item in indices
     )
     stored, room = sum(problem.size[i] for i in {i for _, i in m.Mout.chosen()}), problem.storage_capacity
-    if time <= problem.time_cap and (room is None or stored <= room):
+    reruns, page_outs = (
+        np.bincount([item for _, item in indices], minlength=len(prices))
+        for indices, prices in zip(taken[:2], problem.times, strict=False)
+    )
+    keeps_caps = (problem.limits.use_of_caps(reruns - 1, page_outs) <= problem.limits.matrix.at_most).all()
+    if keeps_caps and time <= problem.time_cap and (room is None or stored <= room):
         return False
     together = [family[index] for family, indices in zip(families, taken, strict=True) for index in indices]
     return _add(m, [sum(together) <= len(together) - 1])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from remat_opt._support.clock import check_time
 from remat_opt._support.units import require_number
 from remat_opt.core.problem import Problem
+from remat_opt.encodings.stages import must_keep
 from remat_opt.errors import OptionError
 from remat_opt.formulations.context import Pair
 
@@ -53,7 +54,9 @@ def lay_out(problem: Problem, *, frontier: bool, recompute: bool) -> StageLayout
             # The only result of a rerun is read or kept, or else the rerun was useless.
             unread = results if len(results) > 1 or not frontier else ()
             for tensor in (*problem.inputs[operation], *unread):
-                if tensor not in staying and problem.size[tensor]:
+                # A rerun makes a second copy of a result that a constraint keeps.
+                is_second_copy = tensor in results and must_keep(problem, stage, tensor)
+                if (tensor not in staying or is_second_copy) and problem.size[tensor]:
                     freed_after.setdefault((stage, tensor), []).append(operation)
     return StageLayout(runs, [*kept, outputs], freed_after)
 
@@ -63,7 +66,7 @@ def _horizons(problem: Problem, recompute: bool) -> tuple[list[int], list[int]]:
     needed_until = problem.arrays.last_read.tolist()
     rerun_until = [-1] * problem.operation_count
     for operation in reversed(range(problem.operation_count)):
-        if recompute and problem.arrays.recomputable[operation]:
+        if recompute and problem.limits.may_rerun[operation]:
             rerun_until[operation] = max(needed_until[tensor] for tensor in problem.results[operation])
             for tensor in problem.inputs[operation]:
                 needed_until[tensor] = max(needed_until[tensor], rerun_until[operation])

@@ -1,15 +1,19 @@
 """The variables of the full models."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import pyomo.environ as pyo
 
-from remat_opt.formulations.context import ScheduleModel, Term, Variables
+from remat_opt.core.limits import Phase
+from remat_opt.encodings.stages import must_keep
+from remat_opt.errors import OptionError
+from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
 from remat_opt.formulations.staged.layout import lay_out
 
 
 class StagedModel(ScheduleModel):
-    """Adds the variables of Checkmate (Jain et al., MLSys 2020) to a block, and POET's if it pages.
+    """Adds the variables of Checkmate (Jain et al., MLSys 2020), and POET's if the formulation pages.
 
     R[t, k]          operation k runs in stage t
     S[t, i]          tensor i is resident when stage t starts; POET calls it Sram
@@ -25,18 +29,10 @@ class StagedModel(ScheduleModel):
 
     counts_first_runs = True
 
-    def __init__(
-        self,
-        block: pyo.Block,
-        *,
-        relaxed: bool = False,
-        paging: bool = False,
-        recompute: bool = True,
-        frontier: bool = True,
-    ) -> None:
+    def __init__(self, block: pyo.Block, *, relaxed: bool = False, frontier: bool = True) -> None:
         super().__init__(block)
-        self.paging, self.frontier = paging, frontier
-        self.layout = layout = lay_out(self.problem, frontier=frontier, recompute=recompute)
+        self.paging, self.frontier = self.context.pages, frontier
+        self.layout = layout = lay_out(self.problem, frontier=frontier, recompute=self.context.recomputes)
         self.stages = range(len(layout.runs))
         binary = pyo.UnitInterval if relaxed else pyo.Binary
 
@@ -52,7 +48,7 @@ class StagedModel(ScheduleModel):
             self.S[len(self.stages), output].fix(1)
 
         self.Ssd = Variables()
-        if paging:
+        if self.paging:
             stored = [(t, i) for t, i in self.S if t in self.stages]
             self.Ssd = self.variables("Ssd", stored, within=binary)
             self.Min = self.variables(
@@ -63,3 +59,28 @@ class StagedModel(ScheduleModel):
     def freed(self, t: int, i: int, before: float = math.inf) -> Term:
         """The sum of Free_E[t, i, k] over the operations k before `before`, or over the whole stage."""
         return sum(self.Free_E[t, i, k] for k in self.layout.freed_after.get((t, i), ()) if k < before)
+
+    def keeping(self, tensors: Sequence[int]) -> Iterator[Relation]:
+        """S[t, i] = 1 until the last read. It is not brought back meanwhile, but for a sibling's rerun."""
+        for i in tensors:
+            self._require_frontier("Keep")
+            k, last_read = self.maker[i], int(self.problem.arrays.last_read[i])
+            for t in range(k + 1, last_read + 1):
+                yield self.S[t, i] >= 1
+                if t < last_read or self.problem.arrays.output[i]:
+                    yield self.Min[t, i] <= 0
+                if all(must_keep(self.problem, t, sibling) for sibling in self.results[k]):
+                    yield self.R[t, k] <= 0
+
+    def fitting_in(self, phase: Phase) -> Iterator[Relation]:
+        self._require_frontier("PhaseBudget")
+        room = self.scale.room(phase.capacity)
+        for t in range(phase.first, phase.last + 1):
+            for k in self.layout.runs[t] if t > phase.first else [t]:
+                yield self.U[t, k] + self.workspace[k] * self.R[t, k] <= room
+
+    def _require_frontier(self, constraint: str) -> None:
+        if not self.frontier:
+            raise OptionError(
+                f"A model whose first runs move cannot honour {constraint}. Use the stage rule 'frontier'."
+            )

@@ -1,6 +1,6 @@
 """Between the values of a full model's variables and the stages of a schedule."""
 
-from remat_opt.encodings.stages import Stage, empty_stages, last_uses
+from remat_opt.encodings.stages import Stage, empty_stages, last_uses, must_keep
 from remat_opt.formulations.staged.model import StagedModel
 
 
@@ -23,9 +23,11 @@ def write_stages(m: StagedModel, stages: list[Stage]) -> None:
     written = {i: t for t, stage in enumerate(stages) for i in stage.paged_out}
 
     def is_kept(t: int, i: int) -> bool:
-        return i in stages[t].kept and m.maker[i] not in stages[t].runs
+        return (i in stages[t].kept and m.maker[i] not in stages[t].runs) or must_keep(m.problem, t, i)
 
     def is_freed(t: int, i: int, k: int) -> bool:
+        if k == m.maker[i] and k in stages[t].runs and must_keep(m.problem, t, i):
+            return True  # the second copy
         return last_use[t].get(i) == k and (not is_kept(t + 1, i) or i in stages[t].paged_in)
 
     m.S.assign(is_kept)
@@ -36,6 +38,7 @@ def write_stages(m: StagedModel, stages: list[Stage]) -> None:
     m.Ssd.assign(lambda t, i: written.get(i, t) < t)
     ram = _ram_in_use(m)
     m.U.assign(lambda t, k: ram[t, k])
+    m.assign_counters()
 
 
 def _ram_in_use(m: StagedModel) -> dict[tuple[int, int], float]:

@@ -46,7 +46,7 @@ def replay_plan(graph: Graph, plan: Result) -> Replay:
         raise PlanError(
             f"There is no schedule to show: the status is {plan.status}. Solve with a larger budget."
         )
-    judged = simulate(graph, plan)
+    judged = simulate(graph, plan, constraints=())
     if not judged._complete:
         raise PlanError(f"The plan does not run on this graph. {judged.message} Solve again.")
     return judged

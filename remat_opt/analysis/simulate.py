@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from remat_opt._support.units import Budget
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import NO_BUDGET, Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import as_schedule
@@ -23,10 +24,11 @@ def simulate(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    constraints: Iterable[Constraint] | None = None,
 ) -> Replay:
     """Replay a schedule: its validity, cost, peak and RAM timeline. With no budget, any peak is valid.
 
-    Given a `Result`, it takes that plan's own budget and rules, except for those passed here.
+    Given a `Result`, it takes that plan's own budget, rules and constraints, except for those passed here.
     """
     graph = as_graph(graph)
     given = {
@@ -35,6 +37,7 @@ def simulate(
         "max_slowdown": max_slowdown,
         "storage": storage,
         "overlap": overlap,
+        "constraints": constraints,
     }
     rules: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if isinstance(schedule, Result):
@@ -49,4 +52,6 @@ def simulate(
         schedule = plan.schedule or ()
     limit = NO_BUDGET if budget is None else graph.budget_bytes(budget)
     steps = as_schedule(schedule)
-    return replay(Problem(graph, limit, make_rules(**rules)), steps)
+    problem = Problem(graph, limit, make_rules(**rules))
+    _ = problem.limits  # a constraint that does not suit the graph is refused, whatever the schedule
+    return replay(problem, steps)

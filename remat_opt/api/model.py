@@ -12,6 +12,7 @@ from remat_opt._support.clock import Clock
 from remat_opt._support.files import PathLike, replacing
 from remat_opt._support.units import Budget
 from remat_opt.api.solve import pose
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import Graph
 from remat_opt.core.problem import Problem
 from remat_opt.core.result import Result
@@ -22,7 +23,7 @@ from remat_opt.engine.settings import Settings
 from remat_opt.errors import OptionError
 from remat_opt.formulations import Formulation
 from remat_opt.io.sources import GraphSource
-from remat_opt.methods.milp import Milp
+from remat_opt.methods.milp import Milp, check_formulation
 from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.methods.table import configured
 
@@ -34,9 +35,10 @@ class Model:
 
     def __init__(self, problem: Problem, formulation: Formulation) -> None:
         require_use_for_storage(problem, Milp(formulation))
-        formulation.check(problem)
+        check_formulation(formulation, problem)
         self._model = PyomoModel(problem, formulation)
         self._in_use: set[PyomoModel] = set()
+        self._is_promised = False  # to the user, though it may not be built yet
         self._changed = threading.Condition()
 
     @property
@@ -57,7 +59,7 @@ class Model:
         """The Pyomo model. A full one takes your constraints; an adaptive one is there to be read."""
         if self._model.is_lent:
             return self._model.block
-        with self._using() as model:
+        with self._using(to_lend=True) as model:
             return model.lend()
 
     def write(self, path: PathLike) -> None:
@@ -110,11 +112,12 @@ class Model:
             return Session(model.problem, Milp(model.formulation, model), settings, clock).run()
 
     @contextmanager
-    def _using(self) -> Iterator[PyomoModel]:
+    def _using(self, *, to_lend: bool = False) -> Iterator[PyomoModel]:
         """The Pyomo model, for one caller at a time. Unless the user may have changed it, none need wait."""
         with self._changed:
-            if self._model in self._in_use and not self._model.is_lent:
+            if self._model in self._in_use and not self._is_promised:
                 self._model = PyomoModel(self._model.problem, self._model.formulation)
+            self._is_promised |= to_lend
             if self._model in self._in_use and in_callback.get():
                 raise OptionError(
                     "The Pyomo model is being solved, so a progress callback cannot solve or write it. "
@@ -143,6 +146,7 @@ def build_model(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    constraints: Iterable[Constraint] | None = None,
 ) -> Model:
     """Model the cheapest way to run `graph` within `budget`.
 
@@ -154,8 +158,9 @@ def build_model(
     max_slowdown: the most time allowed, as a multiple of the base cost.
     storage: a `Storage` or a preset's name, to price paging in place of the graph's own attributes.
     overlap: whether transfers run beside compute and so take no time; by default only under `energy`.
+    constraints: rules that the plan must keep, from `remat_opt.constraints` or your own.
     """
-    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap)
+    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints)
     method = configured(formulation, storage)
     if not isinstance(method, Formulation):
         raise OptionError(

@@ -5,6 +5,7 @@ from typing import Any
 
 from remat_opt._support.clock import Clock
 from remat_opt._support.units import Budget
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
@@ -31,6 +32,7 @@ def solve(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     gap: float | None = None,
     threads: int | None = None,
@@ -56,7 +58,7 @@ def solve(
         progress=progress,
     )
     clock = Clock(settings.seconds)
-    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap)
+    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints)
     if order not in ("given", "list"):
         raise OptionError(unknown("order", order, ("given", "list")))
     chosen = method_for(method, storage)
@@ -74,5 +76,8 @@ def new_session(problem: Problem, method: Method, settings: Settings, clock: Clo
 def pose(graph: GraphSource, budget: Budget, *rules: Any) -> Problem:
     graph = as_graph(graph)
     problem = Problem(graph, graph.budget_bytes(budget), make_rules(*rules))
-    _ = problem.prices  # missing cost data is refused here, not in the middle of a solve
+    _ = (
+        problem.prices,
+        problem.limits,
+    )  # missing data and unknown nodes are refused here, not in the middle of a solve
     return problem

@@ -52,7 +52,7 @@ class Baseline(Method):
 
 def search_knob(settings: Sequence[int], attempt: Callable[[int], Replay]) -> None:
     """Try sorted settings: evenly across them, and then ever closer round the best one."""
-    ranks: dict[int, tuple[bool, float]] = {}
+    ranks: dict[int, tuple[bool, int, float]] = {}
     low, high = 0, len(settings) - 1
     while True:
         for index in np.unique(np.linspace(low, high, _SETTINGS_PER_PASS).round().astype(int)).tolist():

@@ -36,8 +36,10 @@ def candidates(problem: Problem, *, linear: bool = False) -> list[int]:
 def droppable(problem: Problem) -> set[int]:
     """The tensors that checkpointing may drop: forward ones that can be made again and are no outputs."""
     graph = problem.arrays
-    rerunnable = (v for v in forward_operations(problem) if graph.recomputable[v])
-    return {tensor for tensor in results_of(problem, rerunnable) if not graph.output[tensor]}
+    rerunnable = (v for v in forward_operations(problem) if problem.limits.may_rerun[v])
+    return {
+        tensor for tensor in results_of(problem, rerunnable) if not graph.output[tensor]
+    } - problem.limits.kept
 
 
 def rerun(problem: Problem, tensors: Iterable[int], missing: set[int]) -> list[int]:

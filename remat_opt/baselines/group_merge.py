@@ -48,7 +48,7 @@ def _merge(problem: Problem, sizes: dict[int, int], cap: int) -> tuple[set[int],
             if size + group_bytes[group] <= cap:
                 size += group_bytes[group]
                 joined.append(group)
-        if size > cap or (members and not joined) or not problem.arrays.recomputable[operation]:
+        if size > cap or (members and not joined) or not problem.limits.may_rerun[operation]:
             kept.add(operation)
             continue
         kept.update(parent for group in members.keys() - joined for parent in members[group])

@@ -11,7 +11,7 @@ from remat_opt.core.problem import Problem
 from remat_opt.encodings.runs import given_runs, runs_of
 from remat_opt.encodings.stages import runs_from_kept
 from remat_opt.errors import OptionError
-from remat_opt.heuristics.greedy import GREEDY_WAYS, evict_greedily
+from remat_opt.heuristics.greedy import evict_greedily, greedy_ways
 from remat_opt.heuristics.orders import list_order
 
 _KEEP_LAST_OPERATIONS = 5000
@@ -65,7 +65,7 @@ class Greedy(Baseline):
     needs_backward_pass: ClassVar[bool] = False
 
     def propose(self, problem: Problem, attempt: Attempt) -> None:
-        for way in GREEDY_WAYS:
+        for way in greedy_ways(problem):
             schedule = evict_greedily(problem, None, **way)
             if schedule is not None:
                 attempt(runs_of(problem, schedule))

@@ -12,7 +12,7 @@ from remat_opt._support.files import require_writable
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import print_json, print_table
-from remat_opt.cli.parsing import storage_from
+from remat_opt.cli.parsing import constraints_from, storage_from
 from remat_opt.errors import OptionError, unknown
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def sweep(
     storage_capacity: options.StorageCapacity = None,
     seconds_per_cost: options.SecondsPerCost = None,
     overlap: options.Overlap = None,
+    constraints: options.Constraints = None,
     workers: Annotated[int | None, Option(metavar="N", help="[default: one for each core]")] = None,
     executor: Annotated[str, Option(metavar="local|ray")] = "local",
     ray_address: Annotated[str | None, Option(metavar="ADDRESS", help="The cluster to join.")] = None,
@@ -66,6 +67,7 @@ def sweep(
             max_slowdown=max_slowdown,
             storage=storage_from(storage, storage_capacity, seconds_per_cost),
             overlap=overlap,
+            constraints=constraints_from(constraints),
             time_limit=time_limit,
             gap=gap,
             seed=seed,

@@ -1,6 +1,7 @@
 """Commands that report on graphs, plans and the installation."""
 
 import math
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import compile_notice, print_fields, print_json, print_table
+from remat_opt.cli.parsing import constraints_from
 
 
 def check(
@@ -15,6 +17,9 @@ def check(
     plan: options.PlanArgument,
     budget: Annotated[
         str | None, typer.Option(metavar="B", help="In place of the plan's own budget.")
+    ] = None,
+    constraints: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In place of the plan's own constraints.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -24,7 +29,7 @@ def check(
 
     saved = read_plan(plan)
     with compile_notice():
-        replay = simulate(graph, saved, budget)
+        replay = simulate(graph, saved, budget, constraints=constraints_from(constraints))
     message = replay.message
     if saved.schedule is None:
         message = f"The file holds no schedule: its status is {saved.status}."

@@ -35,5 +35,6 @@ SecondsPerCost = Annotated[
 Overlap = Annotated[
     bool | None, Option("--overlap/--no-overlap", help="Transfers take no time. [default: under energy]")
 ]
+Constraints = Annotated[Path | None, Option(metavar="FILE", help="A JSON list of constraints to keep.")]
 PlanOutput = Annotated[Path | None, Option("--output", metavar="PLAN", help="Write the plan here.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 from remat_opt._support.units import parse_budget
@@ -25,6 +26,14 @@ def storage_from(name: str | None, capacity: str | None, seconds_per_cost: float
     return Storage.preset(
         name, capacity=room, seconds_per_cost=1 if seconds_per_cost is None else seconds_per_cost
     )
+
+
+def constraints_from(path: Path | None) -> Any:
+    if path is None:
+        return None
+    from remat_opt.constraints import read_constraints
+
+    return read_constraints(path)
 
 
 def method_from(name: str | None, assignments: list[str] | None, storage: Storage | None) -> Any:

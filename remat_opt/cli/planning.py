@@ -9,7 +9,7 @@ from remat_opt._support.files import require_writable
 from remat_opt._support.units import format_bytes
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_fields, print_json
-from remat_opt.cli.parsing import method_from, storage_from
+from remat_opt.cli.parsing import constraints_from, method_from, storage_from
 
 if TYPE_CHECKING:
     from remat_opt.core.result import Result
@@ -33,6 +33,7 @@ def solve(
     storage_capacity: options.StorageCapacity = None,
     seconds_per_cost: options.SecondsPerCost = None,
     overlap: options.Overlap = None,
+    constraints: options.Constraints = None,
     method_options: options.MethodOptions = None,
     output: options.PlanOutput = None,
     as_json: options.Json = False,
@@ -54,6 +55,7 @@ def solve(
             max_slowdown=max_slowdown,
             storage=device,
             overlap=overlap,
+            constraints=constraints_from(constraints),
             time_limit=time_limit,
             gap=gap,
             seed=seed,
@@ -78,6 +80,7 @@ def min_memory(
     storage: options.Storage = None,
     storage_capacity: options.StorageCapacity = None,
     seconds_per_cost: options.SecondsPerCost = None,
+    constraints: options.Constraints = None,
     method_options: options.MethodOptions = None,
     output: options.PlanOutput = None,
     as_json: options.Json = False,
@@ -95,6 +98,7 @@ def min_memory(
             solver=solver,
             reorder=reorder,
             storage=device,
+            constraints=constraints_from(constraints),
             time_limit=time_limit,
             gap=gap,
             seed=seed,
@@ -120,6 +124,7 @@ def max_batch(
     storage: options.Storage = None,
     storage_capacity: options.StorageCapacity = None,
     seconds_per_cost: options.SecondsPerCost = None,
+    constraints: options.Constraints = None,
     method_options: options.MethodOptions = None,
     output: options.PlanOutput = None,
     graph_output: Annotated[
@@ -145,6 +150,7 @@ def max_batch(
             solver=solver,
             reorder=reorder,
             storage=device,
+            constraints=constraints_from(constraints),
             time_limit=time_limit,
             seed=seed,
         )

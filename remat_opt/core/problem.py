@@ -1,6 +1,7 @@
 """What is being asked: a graph, a budget, the rules, and the price of each step under them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from remat_opt._support.units import require_number
-from remat_opt.core.graph import Floats, Graph, GraphArrays, IndexedGraph, numbered
+from remat_opt.core.constraint import Constraint, as_constraints
+from remat_opt.core.graph import Floats, Graph, GraphArrays, IndexedGraph, Ints, numbered
 from remat_opt.core.graph.node import MAX_BYTES
+from remat_opt.core.limits import Limits
 from remat_opt.core.storage import Storage
 from remat_opt.errors import GraphError, OptionError, unknown
 
@@ -26,6 +29,7 @@ class Rules:
     max_slowdown: float | None = None
     storage: Storage | None = None
     overlap: bool = False  # transfers run beside compute, and so take no time
+    constraints: tuple[Constraint, ...] = ()
 
 
 def make_rules(
@@ -34,6 +38,7 @@ def make_rules(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    constraints: Iterable[Constraint] | None = None,
 ) -> Rules:
     """Check a user's options and fill in the defaults."""
     if objective not in OBJECTIVES:
@@ -47,6 +52,7 @@ def make_rules(
         max_slowdown=None if max_slowdown is None or max_slowdown == math.inf else float(max_slowdown),
         storage=storage,
         overlap=objective == "energy" if overlap is None else bool(overlap),
+        constraints=as_constraints(constraints),
     )
 
 
@@ -104,6 +110,27 @@ class Problem:
     @cached_property
     def workspace(self) -> list[int]:
         return self.indexed.workspace
+
+    @cached_property
+    def limits(self) -> Limits:
+        """All the built-in constraints together."""
+        return Limits.joined(self.indexed, filter(None, self._limits_by_constraint.values()))
+
+    def limits_of(self, constraint: Constraint) -> Limits:
+        """What one constraint comes to. It need not be among the rules."""
+        known = self._limits_by_constraint.get(id(constraint))
+        return known or constraint._limits(self.graph) or Limits(self.indexed)
+
+    @cached_property
+    def _limits_by_constraint(self) -> dict[int, Limits | None]:
+        return {id(constraint): constraint._limits(self.graph) for constraint in self.rules.constraints}
+
+    @cached_property
+    def capacities(self) -> tuple[Ints, Ints]:
+        """In the given order: the room at each first run and at the end, and in the burst before each."""
+        return self.limits.capacities(
+            self.capacity, np.arange(self.operation_count), self.operation_count + 1
+        )
 
     def reordered(self) -> "Problem":
         """The same, with first runs free to move."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from remat_opt._support.files import PathLike, write_text
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.core.bound import ScheduleClass, relative_gap
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import Rules, make_rules, overhead
 from remat_opt.core.schedule import Schedule
 from remat_opt.core.storage import Storage
@@ -17,7 +18,7 @@ Status = Literal["optimal", "feasible", "infeasible", "no_solution"]
 PLAN_FIELDS = ("schedule", "cost", "compute_cost", "paging_cost", "peak_ram")  # those that a replay gives
 
 FORMAT = "remat-opt-plan"
-VERSION = 1
+VERSION = 2  # a plan with no constraints is written as version 1, which differs in nothing else
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,7 @@ class Result:
     max_slowdown: float | None = None
     storage: Storage | None = None
     overlap: bool = False
+    constraints: tuple[Constraint, ...] = ()
     base_cost: float | None = None
     compute_cost: float | None = None
     paging_cost: float | None = None
@@ -69,19 +71,22 @@ class Result:
 
     @property
     def _rules(self) -> Rules:
-        return make_rules(self.reorder, self.objective, self.max_slowdown, self.storage, self.overlap)
+        return make_rules(
+            self.reorder, self.objective, self.max_slowdown, self.storage, self.overlap, self.constraints
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The content of the plan file, as plain data."""
         record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name != "schedule"}
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if self.constraints else 1,
             **record,
             "overhead": self.overhead if self.base_cost else None,
             "gap": self.gap,
             "covers": None if self.covers is None else asdict(self.covers),
             "storage": None if self.storage is None else asdict(self.storage),
+            "constraints": [constraint._to_record() for constraint in self.constraints],
             "stats": dict(self.stats),
             "steps": [list(step) for step in self.schedule or ()],
         }

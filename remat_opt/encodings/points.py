@@ -30,7 +30,7 @@ def runs_through_points(
     the tensor), and otherwise by a rerun. One that can do neither stays.
     """
     count = problem.operation_count
-    may_rerun = (problem.arrays.recomputable & recompute).tolist()
+    may_rerun = (problem.limits.may_rerun & recompute).tolist()
     runs: list[int] = []
     resident: set[int] = set()
     stage = -1

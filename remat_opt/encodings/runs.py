@@ -25,7 +25,10 @@ def schedule_from_runs(problem: Problem, runs: Ints) -> Schedule:
     room = int(steps[runs].sum())
     actions, nodes = np.empty(room, np.int8), np.empty(room, np.int64)
     live, paged = graph.output.copy(), np.zeros(len(graph.size), np.bool_)
-    start = _write_steps(graph, runs, first_runs(problem, runs), live, paged, actions, nodes)
+    kept_until = np.full(len(graph.size), -1, np.int64)
+    if problem.limits.kept:
+        kept_until = problem.limits.kept_until(first_run_positions(problem, runs), len(runs))
+    start = _write_steps(graph, runs, first_runs(problem, runs), kept_until, live, paged, actions, nodes)
     return Schedule._from_arrays(actions[start:].copy(), nodes[start:].copy(), problem.indexed.ids)
 
 
@@ -51,11 +54,17 @@ def first_runs(problem: Problem, runs: Ints) -> Bools:
     return first & ~is_page_in(problem, runs)
 
 
+def first_run_positions(problem: Problem, runs: Ints) -> Ints:
+    """By operation, for a sequence that runs them all."""
+    return np.unique(runs, return_index=True)[1][: problem.operation_count]
+
+
 @kernel
 def _write_steps(
     graph: GraphArrays,
     runs: Ints,
     first: Bools,
+    kept_until: Ints,
     live: Bools,
     paged: Bools,
     actions: NDArray[np.int8],
@@ -66,14 +75,14 @@ def _write_steps(
     for position in range(len(runs) - 1, -1, -1):
         run = runs[position]
         start, stop = graph.result_start[run], graph.result_stop[run]
-        if not first[position] and not _any(live, start, stop):
+        if not first[position] and not _is_read(live, kept_until, position, start, stop):
             continue
         for tensor in range(start, stop):
             if not live[tensor]:
                 at = _prepend(actions, nodes, at, FREE, tensor)
             if first[position] and paged[tensor]:
                 at = _prepend(actions, nodes, at, PAGE_OUT, tensor)
-            live[tensor] = False
+            live[tensor] = position < kept_until[tensor] and not first[position]  # the first copy stays
         for edge in range(graph.input_start[run], graph.input_start[run + 1]):
             if not live[graph.inputs[edge]]:
                 at = _prepend(actions, nodes, at, FREE, graph.inputs[edge])
@@ -85,10 +94,11 @@ def _write_steps(
 
 
 @inner
-def _any(flags: Bools, start: int, stop: int) -> bool:
+def _is_read(live: Bools, kept_until: Ints, position: int, start: int, stop: int) -> bool:
+    """Whether a later read needs any of these tensors to be made again here."""
     found = False
-    for index in range(start, stop):
-        found |= flags[index]
+    for tensor in range(start, stop):
+        found |= live[tensor] and position >= kept_until[tensor]
     return found
 
 

@@ -60,12 +60,12 @@ def schedule_from_stages(problem: Problem, stages: list[Stage]) -> Schedule:
         write("free", present)
         resident.difference_update(present)
 
-    for stage, following in pairwise(stages):
+    for t, (stage, following) in enumerate(pairwise(stages)):
         made = {tensor for operation in stage.runs for tensor in problem.results[operation]}
         staying = following.kept - stage.paged_in
         last_use = last_uses(problem, stage.runs)
         write("page_out", stage.paged_out - made)
-        free((resident - staying - last_use.keys()) | made)
+        free((resident - staying - last_use.keys()) | {i for i in made if not must_keep(problem, t, i)})
         for operation in sorted(stage.runs):
             results = problem.results[operation]
             write("compute", results[:1])
@@ -76,6 +76,13 @@ def schedule_from_stages(problem: Problem, stages: list[Stage]) -> Schedule:
         write("page_in", stage.paged_in)
         resident.update(stage.paged_in)
     return Schedule(steps)
+
+
+def must_keep(problem: Problem, stage: int, tensor: int) -> bool:
+    """Whether a constraint has the tensor resident from before the stage to its first run."""
+    return (
+        tensor in problem.limits.kept and problem.producer[tensor] < stage <= problem.arrays.last_read[tensor]
+    )
 
 
 def last_uses(problem: Problem, operations: Iterable[int]) -> dict[int, int]:
@@ -94,7 +101,12 @@ def runs_from_kept(problem: Problem, kept: Bools) -> Ints:
     """
     count = problem.operation_count
     reruns = np.zeros((count + 1, count), np.bool_)
-    _close(problem.arrays, kept, reruns, np.zeros(len(problem.graph), np.bool_))
+    _close(
+        problem.arrays._replace(recomputable=problem.limits.may_rerun),
+        kept,
+        reruns,
+        np.zeros(len(problem.graph), np.bool_),
+    )
     np.fill_diagonal(reruns, True)
     return np.ascontiguousarray(np.nonzero(reruns)[1])
 

@@ -1,12 +1,13 @@
 """Proofs that no schedule fits, from counting what must be resident together."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.bound import GIVEN_ORDER, Bound, ScheduleClass
-from remat_opt.core.graph import IndexedGraph, Ints
+from remat_opt.core.graph import Bools, IndexedGraph, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.engine.verdict import other_remedies
 
@@ -14,31 +15,53 @@ from remat_opt.engine.verdict import other_remedies
 _CANNOT_EVICT = ScheduleClass(order=GIVEN_ORDER, paging=False)
 
 
+class _Count(NamedTuple):
+    covers: ScheduleClass
+    cannot_leave: Bools  # by tensor: in those schedules it stays until its last read
+    room: Ints  # at each first run, and at the end
+
+
 def prove_by_counting(problem: Problem, target: ScheduleClass) -> Bound | None:
     """An infinite bound on `target` or more, with its reason in words, where counting gives one."""
-    graph, needs = problem.graph, problem.indexed.footprints
-    stuck = _stuck_bytes(problem.indexed) if _CANNOT_EVICT.includes(target) else np.zeros_like(needs)
-    least = graph.fixed_ram + int((needs + stuck).max())
-    if least <= problem.budget:
-        return None
-    if needs.max() > problem.capacity:  # the plainer reason, and one that no order or storage changes
-        covers, culprit, scope = ScheduleClass(), int(needs.argmax()), ""
-        reason = _what_it_needs(problem, culprit)
-    else:
-        covers, culprit, scope = (
-            _CANNOT_EVICT,
-            int((needs + stuck).argmax()),
-            " in the given order without paging",
-        )
-        beside = format_exact_bytes(int(stuck[culprit]))
-        reason = f"{_what_it_needs(problem, culprit)}, beside {beside} that cannot be recomputed"
-    if graph.fixed_ram:
-        reason += f", on top of {format_exact_bytes(graph.fixed_ram)} of fixed_ram"
+    needs, nothing = problem.indexed.footprints, np.zeros(len(problem.indexed.ids), np.bool_)
+    producer, limits = problem.arrays.producer, problem.limits
+    room = np.full(len(needs), problem.capacity)
+    # From the widest class, with the plainest reason, to the narrowest.
+    counts = [
+        _Count(ScheduleClass(), nothing, room),
+        _Count(_CANNOT_EVICT, ~problem.arrays.recomputable[producer], room),
+    ]
+    if problem.rules.constraints:
+        may_leave = limits.may_rerun[producer] | (limits.may_page & target.paging)
+        constrained = ScheduleClass(order=GIVEN_ORDER, paging=target.paging, constrained=True)
+        counts.append(_Count(constrained, ~may_leave | limits.is_kept, problem.capacities[0]))
+    counts = [count for count in counts if count.covers.includes(target)]
+    stuck = [_stuck_bytes(problem.indexed, count.cannot_leave) for count in counts]
+    for count, beside in zip(counts, stuck, strict=True):
+        if (needs + beside > count.room).any():
+            least = problem.graph.fixed_ram + int((needs + stuck[-1]).max())
+            return Bound(math.inf, count.covers, "Counting", _explain(problem, count, beside, least))
+    return None
+
+
+def _explain(problem: Problem, count: _Count, stuck: Ints, least: int) -> str:
+    covers, fixed_ram, budget = count.covers, problem.graph.fixed_ram, problem.budget
+    culprit = int((problem.indexed.footprints + stuck - count.room).argmax())
+    reason = _what_it_needs(problem, culprit)
+    if stuck[culprit]:
+        why = "must stay" if covers.constrained else "cannot be recomputed"
+        reason += f", beside {format_exact_bytes(int(stuck[culprit]))} that {why}"
+    if fixed_ram:
+        reason += f", on top of {format_exact_bytes(fixed_ram)} of fixed_ram"
+    if count.room[culprit] < problem.capacity:
+        allowed = format_exact_bytes(fixed_ram + int(count.room[culprit]))
+        return f"No schedule in the given order keeps a phase's budget of {allowed}: {reason}. Raise it."
+    scope = " in the given order" * (covers.order == GIVEN_ORDER) + " without paging" * (not covers.paging)
+    scope += " under the constraints" * covers.constrained
     advice = f"Raise the budget to at least {format_exact_bytes(least)}{other_remedies(covers)}"
-    lacks_unit = 0 < problem.budget < 10**6 and least > 1000 * problem.budget
-    advice += f"; a bare number is bytes, so did you mean '{problem.budget}MB'?" if lacks_unit else "."
-    message = f"No schedule fits in {format_exact_bytes(problem.budget)}{scope}: {reason}. {advice}"
-    return Bound(math.inf, covers, "Counting", message)
+    lacks_unit = 0 < budget < 10**6 and least > 1000 * budget
+    advice += f"; a bare number is bytes, so did you mean '{budget}MB'?" if lacks_unit else "."
+    return f"No schedule fits in {format_exact_bytes(budget)}{scope}: {reason}. {advice}"
 
 
 def _what_it_needs(problem: Problem, operation: int) -> str:
@@ -50,10 +73,10 @@ def _what_it_needs(problem: Problem, operation: int) -> str:
     return f"operation {node.id!r}{alias} needs {amount} for its inputs, results and workspace"
 
 
-def _stuck_bytes(indexed: IndexedGraph) -> Ints:
-    """At each operation, the run-once results that it does not touch and that are read later."""
+def _stuck_bytes(indexed: IndexedGraph, cannot_leave: Bools) -> Ints:
+    """At each operation, the tensors that cannot leave, that it does not touch, and that are read later."""
     graph, count = indexed.arrays, indexed.operation_count
-    size = np.where(graph.recomputable[graph.producer], 0, graph.size)
+    size = np.where(cannot_leave, graph.size, 0)
     change = np.zeros(count + 2, np.int64)
     np.add.at(change, graph.producer + 1, size)
     np.subtract.at(change, graph.last_read + 1, size)

@@ -22,6 +22,7 @@ class Incumbent:
         self.best: Replay | None = None
         self.found_by: str | None = None
         self.lowest: Replay | None = None  # the lowest peak among the schedules that break a limit
+        self.rejected: Replay | None = None  # the latest that cannot be run at all
         self.contradictions: list[str] = []
         self._bounds = [Bound(problem.base_cost, ScheduleClass(), "the base cost")]
         self._discredited: set[str] = set()
@@ -36,7 +37,9 @@ class Incumbent:
             self._withdraw_bounds_above(judged)
             if judged.cost < self.cost:
                 self.best, self.found_by = judged, found_by
-        elif judged._complete and (self.lowest is None or judged.peak_ram < self.lowest.peak_ram):
+        elif not judged._complete:
+            self.rejected = judged
+        elif self.lowest is None or judged.peak_ram < self.lowest.peak_ram:
             self.lowest = judged
 
     def add_bound(self, bound: Bound) -> None:

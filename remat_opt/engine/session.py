@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -42,6 +42,7 @@ class Session:
             order=ANY_ORDER if self.problem.rules.reorder else method.bound_class or GIVEN_ORDER,
             paging=method.pages,
             reruns=method.recomputes,
+            constrained=bool(problem.rules.constraints),
         )
         self.incumbent = Incumbent(self.problem)
         self.warm_start: Schedule | None = None
@@ -106,8 +107,9 @@ class Session:
         """From now on, claims hold only under the user's changes to the model."""
         self.customised, self.target = True, replace(self.target, constrained=True)
 
-    def offer(self, schedule: Schedule | None, found_by: str) -> None:
+    def offer(self, steps: Iterable[Sequence[Any]] | None, found_by: str) -> None:
         """Replay a schedule, and keep it if it is the best so far."""
+        schedule = None if steps is None else as_schedule(steps)
         if schedule is not None and self.screen is not None:
             schedule = self.screen(schedule)
         if schedule is not None:

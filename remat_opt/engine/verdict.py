@@ -20,6 +20,8 @@ def decide(
         return "optimal" if settled else "feasible", _remarks_on_plan(incumbent, target, customised)
     problem, proof = incumbent.problem, incumbent.bound_on(target)
     limits, reached = _limits(problem), _lowest_reached(incumbent)
+    if proof.value < math.inf and incumbent.rejected is not None and incumbent.lowest is None:
+        return "no_solution", f"The method's schedule cannot be run. {incumbent.rejected.message}"
     if proof.value < math.inf:
         remedy = "Allow more RAM or time" + ("" if problem.rules.reorder else f", or {TRY_REORDERING}")
         return "no_solution", f"No schedule that fits in {limits} was found. {reached} {remedy}."
@@ -51,7 +53,8 @@ def decide(
 
 def other_remedies(covers: ScheduleClass) -> str:
     """What the user can allow that a proof does not cover, to follow the advice to raise the budget."""
-    remedies = [TRY_PAGING] * (not covers.paging) + [TRY_REORDERING] * (covers.order != ANY_ORDER)
+    remedies = ["loosen the constraints"] * covers.constrained
+    remedies += [TRY_PAGING] * (not covers.paging) + [TRY_REORDERING] * (covers.order != ANY_ORDER)
     return "".join(f", or {remedy}" for remedy in remedies)
 
 
@@ -72,7 +75,7 @@ def _limits(problem: Problem) -> str:
         limits += f" at a slowdown of at most {problem.rules.max_slowdown:g}"
     if problem.storage_capacity is not None:
         limits += f" with {format_exact_bytes(problem.storage_capacity)} of storage"
-    return limits
+    return limits + " under the constraints" * bool(problem.rules.constraints)
 
 
 def _lowest_reached(incumbent: Incumbent) -> str:

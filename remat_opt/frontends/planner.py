@@ -9,6 +9,7 @@ from remat_opt._support.files import PathLike
 from remat_opt._support.units import Budget, parse_budget
 from remat_opt.analysis.simulate import simulate
 from remat_opt.api.solve import solve
+from remat_opt.core.constraint import as_constraints
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import PAGE_OUT
@@ -54,6 +55,8 @@ class Planner:
             budget = budget.strip().lower()
         elif budget is not None:
             parse_budget(budget)
+        if "constraints" in options:  # a generator would serve one plan only
+            options = {**options, "constraints": as_constraints(options["constraints"])}
         return cls(budget, plan if plan is None or isinstance(plan, Result) else read_plan(plan), options)
 
     @property
@@ -70,10 +73,19 @@ class Planner:
         moved = self.options.get("reorder") or self.options.get("order", "given") != "given"
         return bool(moved or method.reorders)
 
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.options.get("constraints") or (self.saved is not None and self.saved.constraints))
+
     def plan(self, graph: Graph, **limits: Any) -> Result:
         """`limits` replace the default gap and time limit, but not the user's."""
         if self.saved is not None:
-            judged = simulate(graph, self.saved, None if self.budget == LEAST else self.budget)
+            judged = simulate(
+                graph,
+                self.saved,
+                None if self.budget == LEAST else self.budget,
+                constraints=self.options.get("constraints"),
+            )
             if not judged.valid:
                 raise PlanError(
                     f"The saved plan is not valid here. {judged.message} Plan again with a budget."

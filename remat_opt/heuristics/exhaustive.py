@@ -11,7 +11,8 @@ from remat_opt._support.clock import check_time
 from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
 
-State = tuple[int, int, int]  # bit sets: the operations run, the tensors resident, the tensors stored
+# Bit sets of the operations run, the tensors resident and the tensors stored; and what is left of each cap.
+State = tuple[int, int, int, tuple[float, ...]]
 
 
 class Optimum(NamedTuple):
@@ -24,9 +25,12 @@ class Optimum(NamedTuple):
 def search_exhaustively(
     problem: Problem, *, recompute: bool, paging: bool, cutoff: float, max_states: int
 ) -> Optimum:
-    """Dijkstra's algorithm over states, up to a cost of `cutoff`. It ignores `max_slowdown`."""
+    """Dijkstra's algorithm over states, up to a cost of `cutoff`.
+
+    It ignores `max_slowdown` and the user's own constraints, which leaves its bound true.
+    """
     moves = _Moves(problem, recompute, paging)
-    start: State = (0, 0, 0)
+    start: State = (0, 0, 0, tuple(problem.limits.matrix.at_most.tolist()))
     reached: dict[State, tuple[float, State, int]] = {start: (problem.base_cost, start, -1)}
     frontier = [(float(problem.base_cost), 0, start)]
     while frontier:
@@ -68,7 +72,7 @@ class _Moves:
         self.count = problem.operation_count
         self.reads = [_bits(tensors) for tensors in problem.inputs]
         self.makes = [_bits(tensors) for tensors in problem.results]
-        self.may_rerun = (problem.arrays.recomputable & recompute).tolist()
+        self.may_rerun = (problem.limits.may_rerun & recompute).tolist()
         self.run_once = _bits(iter(np.flatnonzero(~problem.arrays.recomputable).tolist()))
         self.compute, self.page_out, self.page_in = (prices.tolist() for prices in problem.prices)
         self._useful: dict[int, int] = {}
@@ -77,24 +81,51 @@ class _Moves:
         return state[0].bit_count() == self.count and not self.reads[self.count] & ~state[1]
 
     def leaving(self, state: State) -> Iterator[tuple[int, float, State]]:
-        done, resident, stored = state
+        done, resident, stored, left = state
+        held = resident & self._held(done)
         for operation in self._first_runs(done):
             if not self.reads[operation] & ~resident:
-                after = done | 1 << operation
-                for kept in self._after_running(resident, operation):
-                    yield operation, 0.0, (after, kept & self.useful(after), stored)
-        useful = self.useful(done)
+                after, room = done | 1 << operation, self._capacity(done, operation)
+                for kept in self._after_running(resident, operation, held, room):
+                    yield operation, 0.0, (after, kept & self.useful(after), stored, left)
+        useful, room = self.useful(done), self._capacity(done, None)
         missing = [t for t in _members(useful & ~resident) if done >> self.problem.producer[t] & 1]
         for operation in sorted({self.problem.producer[tensor] for tensor in missing}):
-            if self.may_rerun[operation] and not self.reads[operation] & ~resident:
-                for kept in self._after_running(resident, operation):
-                    yield operation, self.compute[operation], (done, kept & useful, stored)
+            may_run = self.may_rerun[operation] and not self.reads[operation] & ~resident
+            if may_run and (now_left := self._spending(left, operation)) is not None:
+                for kept in self._after_running(resident, operation, held, room):
+                    yield operation, self.compute[operation], (done, kept & useful, stored, now_left)
         for tensor in missing if self.paging else ():
-            now_stored, room = stored | 1 << tensor, self.problem.storage_capacity
-            if room is None or self._bytes(now_stored) <= room:
+            run, now_stored = self.problem.indexed.page_in(tensor), stored | 1 << tensor
+            now_left = left if now_stored == stored else self._spending(left, run)
+            storage = self.problem.storage_capacity
+            if now_left is not None and (storage is None or self._bytes(now_stored) <= storage):
                 price = self.page_in[tensor] + (self.page_out[tensor] if now_stored != stored else 0.0)
-                for kept in self._fitting(resident | 1 << tensor, 1 << tensor, 0):
-                    yield self.problem.indexed.page_in(tensor), price, (done, kept, now_stored)
+                for kept in self._fitting(resident | 1 << tensor, held | 1 << tensor, room):
+                    yield run, price, (done, kept, now_stored, now_left)
+
+    def _held(self, done: int) -> int:
+        """The tensors that a constraint keeps, and that an operation or the end has yet to read."""
+        if not self.problem.limits.kept:
+            return 0
+        to_come = {i for v, reads in enumerate(self.problem.inputs) if not done >> v & 1 for i in reads}
+        return _bits(iter(self.problem.limits.kept & to_come))
+
+    def _capacity(self, done: int, first_run: int | None) -> int:
+        room = self.problem.capacity
+        for capacity, first, last in self.problem.limits.phases:
+            if first_run in (first, last) or (done >> first ^ done >> last) & 1:
+                room = min(room, capacity)
+        return room
+
+    def _spending(self, left: tuple[float, ...], run: int) -> tuple[float, ...] | None:
+        """What is left of the caps after a run, or None if it breaks one."""
+        if not left:
+            return left
+        matrix, now_left = self.problem.limits.matrix, list(left)
+        for entry in range(matrix.start[run], matrix.start[run + 1]):
+            now_left[matrix.cap[entry]] -= float(matrix.weight[entry])
+        return tuple(now_left) if min(now_left) >= 0 else None
 
     def useful(self, done: int) -> int:
         """The tensors that something still to come can need."""
@@ -117,14 +148,17 @@ class _Moves:
     def _overtakes(self, operation: int, done: int) -> bool:
         return bool(self.run_once >> operation & 1 and self.run_once & ~done & (1 << operation) - 1)
 
-    def _after_running(self, resident: int, operation: int) -> list[int]:
-        needed = self.reads[operation] | self.makes[operation]
-        return self._fitting(resident | needed, needed, self.problem.workspace[operation])
+    def _after_running(self, resident: int, operation: int, held: int, room: int) -> list[int]:
+        needed = self.reads[operation] | self.makes[operation] | held
+        second_copies = self._bytes(held & self.makes[operation])
+        return self._fitting(
+            resident | needed, needed, room - self.problem.workspace[operation] - second_copies
+        )
 
-    def _fitting(self, tensors: int, needed: int, workspace: int) -> list[int]:
+    def _fitting(self, tensors: int, needed: int, room: int) -> list[int]:
         """Each way to drop just enough of `tensors`, none of them `needed`."""
         size = self.problem.size
-        excess = self._bytes(tensors) + workspace - self.problem.capacity
+        excess = self._bytes(tensors) - room
         if excess <= 0:
             return [tensors]
         droppable = sorted(_members(tensors & ~needed), key=lambda tensor: -size[tensor])

@@ -5,7 +5,7 @@ it is next read, by a page-in or by a burst of reruns. Until then the tensors th
 from are held, so that whatever is needed can always be made again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,18 +13,19 @@ from remat_opt._support.jit import inlined, inner, kernel
 from remat_opt.core.graph import Bools, Floats, GraphArrays, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
-from remat_opt.encodings.runs import given_runs, schedule_from_runs
+from remat_opt.encodings.runs import first_run_positions, given_runs, schedule_from_runs
 from remat_opt.heuristics.heap import Heap, least_key, new_heap, pop, put
 
-# Options worth trying in turn: none wins on every graph.
-GREEDY_WAYS: tuple[dict[str, bool], ...] = ({}, {"look_back": False}, {"forward_only": True})
+_CAP_PRICES = (0.03, 0.3, 3.0)  # what a whole cap may be worth, in base costs
 
 _NEVER = -1
 _RAM, _WRITTEN, _WALK, _STORED = range(4)  # the counters
 
 
 class _Policy(NamedTuple):
-    capacity: int
+    capacity: Ints  # by position in the program, and for the end
+    burst_capacity: Ints
+    is_kept: Bools
     storage_capacity: int
     rerun_cost: Floats  # by operation; infinite where it may not be rerun
     page_out_cost: Floats  # by tensor; infinite where it may not be paged
@@ -49,6 +50,16 @@ class _State(NamedTuple):
     written: Ints
 
 
+def greedy_ways(problem: Problem, *, recompute: bool = True, paging: bool = False) -> list[dict[str, Any]]:
+    """The options of `evict_greedily` that are worth trying in turn: none wins on every graph."""
+    ways: list[dict[str, Any]] = [{}, {"look_back": False}, {"forward_only": True}] if recompute else [{}]
+    if recompute and paging:  # either alone may keep a limit that the mix breaks
+        ways += [{"recompute": False}, {"paging": False}]
+    if any(cap.at_most for cap in problem.limits.caps):
+        ways += [{"cap_price": price} for price in _CAP_PRICES]
+    return [{"recompute": recompute, "paging": paging, **way} for way in ways]
+
+
 def evict_greedily(
     problem: Problem,
     program: Ints | None = None,
@@ -57,27 +68,35 @@ def evict_greedily(
     paging: bool = False,
     look_back: bool = True,
     forward_only: bool = False,
+    cap_price: float = 0.0,
 ) -> Schedule | None:
     """Make `program` (the given order by default) fit. Where no victim is left the schedule overflows.
 
     `forward_only` reruns no backward operation, which saves a tight budget from bursts that overflow.
+    `cap_price` makes a step dearer by its share of the constraints' caps.
     Returns None when the evictions thrash.
     """
-    graph, prices = problem.arrays, problem.prices
+    graph, prices, limits = problem.arrays, problem.prices, problem.limits
     program = given_runs(problem) if program is None else program
     tensors, operations = len(graph.size), problem.operation_count
     # Free operations still cost a little, so that short bursts win ties.
     least = 1e-9 * (problem.base_cost or 1) / operations
     room = problem.storage_capacity
+    may_rerun = limits.may_rerun & recompute
     if forward_only:
-        may_rerun = np.array([node.recomputable and not node.backward for node in problem.graph.operations])
-    else:
-        may_rerun = graph.recomputable
+        may_rerun &= np.array([not node.backward for node in problem.graph.operations])
+    surcharge = cap_price * (problem.base_cost or 1) * np.nan_to_num(limits.pressure, posinf=0)
+    first_run_at = first_run_positions(problem, program) if limits.phases else program
+    capacity, burst_capacity = limits.capacities(problem.capacity, first_run_at, len(program) + 1)
     policy = _Policy(
-        capacity=problem.capacity,
+        capacity=capacity,
+        burst_capacity=burst_capacity,
+        is_kept=limits.is_kept,
         storage_capacity=int(graph.size.sum()) if room is None else min(room, int(graph.size.sum())),
-        rerun_cost=np.where(may_rerun & recompute, prices.compute + least, np.inf),
-        page_out_cost=prices.page_out if paging else np.full(tensors, np.inf),
+        rerun_cost=np.where(may_rerun, prices.compute + least + surcharge[:operations], np.inf),
+        page_out_cost=np.where(
+            limits.may_page & ~limits.is_kept & paging, prices.page_out + surcharge[operations:], np.inf
+        ),
         page_in_cost=prices.page_in + least if paging else np.full(tensors, np.inf),
         look_back=look_back,
     )
@@ -128,10 +147,12 @@ def _follow(
             _release(graph, state, pop(state.releases), now)
         while queue.items[0]:
             run = pop(queue)
-            if not _run(graph, policy, state, run, _inputs(graph, run), now):
+            if not _run(graph, policy, state, run, _inputs(graph, run), now, policy.burst_capacity[now]):
                 return False
             _finish(graph, state, run, now)
-        if not _run(graph, policy, state, _NEVER if is_end else program[now], needs, now):
+        if not _run(
+            graph, policy, state, _NEVER if is_end else program[now], needs, now, policy.capacity[now]
+        ):
             return False
         if not is_end:
             for tensor in range(graph.result_start[program[now]], graph.result_stop[program[now]]):
@@ -184,7 +205,9 @@ def _queue_burst(graph: GraphArrays, state: _State, needs: Ints, queue: Heap) ->
 
 
 @inner
-def _run(graph: GraphArrays, policy: _Policy, state: _State, run: int, needs: Ints, now: int) -> bool:
+def _run(
+    graph: GraphArrays, policy: _Policy, state: _State, run: int, needs: Ints, now: int, capacity: int
+) -> bool:
     """Make room for a run, and write it down after the page-ins it needs. False when thrashing."""
     counters, extra = state.counters, 0
     if counters[_WRITTEN] + len(needs) >= len(state.written):
@@ -203,7 +226,7 @@ def _run(graph: GraphArrays, policy: _Policy, state: _State, run: int, needs: In
         state.pins[tensor] += 1
         if not state.resident[tensor]:
             _admit(graph, state, tensor)
-    while counters[_RAM] + extra > policy.capacity:
+    while counters[_RAM] + extra > capacity:
         if not _evict_best(graph, policy, state, now) and not _page_pinned(
             graph, policy, state, needs, start, stop
         ):
@@ -248,6 +271,8 @@ def _evict_best(graph: GraphArrays, policy: _Policy, state: _State, now: int) ->
     while state.victims.items[0]:
         tensor = pop(state.victims)
         if not state.resident[tensor] or state.pins[tensor]:
+            continue
+        if policy.is_kept[tensor] and state.next_read[tensor] != _NEVER:
             continue
         returns = state.held_until[tensor] if state.next_read[tensor] == _NEVER else state.next_read[tensor]
         next_use = min(returns, state.held_for[tensor]) if state.held_for[tensor] > now else returns

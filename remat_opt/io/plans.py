@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from remat_opt._support.files import PathLike
 from remat_opt._support.reading import read_json
+from remat_opt.constraints.records import from_records
 from remat_opt.core.bound import ScheduleClass
 from remat_opt.core.problem import Rules, make_rules
 from remat_opt.core.result import FORMAT, VERSION, Result, Status
@@ -48,6 +49,7 @@ class _Plan(_Strict):
     max_slowdown: _Amount | None = None
     storage: dict[str, Any] | None = None
     overlap: bool | None = None
+    constraints: list[Any] | None = None
     message: str | None = None
     method: str | None = None
     solver: str | None = None
@@ -78,6 +80,7 @@ def result_from_dict(record: Any) -> Result:
         ) from None
     if "covers" in values:
         values["covers"] = ScheduleClass(**dict(values["covers"]))
+    values["constraints"] = from_records(values.get("constraints", []))
     if "storage" in values:
         try:
             values["storage"] = Storage(**values["storage"])
@@ -96,8 +99,8 @@ def _require_known_format(record: Any) -> None:
         raise PlanError(f'Not a plan file: it lacks "format": "{FORMAT}". Make one with `remat-opt solve`.')
     version = record.get("version")
     if type(version) is not int or version < 1:
-        raise PlanError(f"The plan's version is {version!r}. It should be {VERSION}.")
+        raise PlanError(f"The plan's version is {version!r}. It should be from 1 to {VERSION}.")
     if version > VERSION:
         raise PlanError(
-            f"The plan has version {version}, and this release reads {VERSION}. Upgrade remat-opt."
+            f"The plan has version {version}, and this release reads up to {VERSION}. Upgrade remat-opt."
         )

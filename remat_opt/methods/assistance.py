@@ -7,7 +7,7 @@ from remat_opt.core.graph import Ints
 from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.engine.session import Session
 from remat_opt.heuristics.exhaustive import search_exhaustively
-from remat_opt.heuristics.greedy import GREEDY_WAYS, evict_greedily
+from remat_opt.heuristics.greedy import evict_greedily, greedy_ways
 
 _EXHAUSTIVE_STATES = 150_000
 
@@ -23,12 +23,8 @@ class Assistance:
 def offer_greedy(session: Session, program: Ints | None, found_by: str) -> None:
     """Make `program`, or the given order, fit by each kind of eviction that the session allows."""
     recompute, paging = session.target.reruns, session.target.paging
-    ways = list(GREEDY_WAYS if recompute else GREEDY_WAYS[:1])
-    if recompute and paging:  # either alone may keep a limit that the mix breaks
-        ways += [{"recompute": False}, {"paging": False}]
-    for way in ways:
-        options = {"recompute": recompute, "paging": paging, **way}
-        session.offer(evict_greedily(session.problem, program, **options), found_by)
+    for way in greedy_ways(session.problem, recompute=recompute, paging=paging):
+        session.offer(evict_greedily(session.problem, program, **way), found_by)
         if session.clock.expired and session.incumbent.best is not None:
             return
 
@@ -45,5 +41,5 @@ def settle_exhaustively(session: Session) -> None:
     )
     if runs is not None:
         session.offer(schedule_from_runs(problem, runs), "exhaustive")
-    searched = replace(target, order=ANY_ORDER if problem.rules.reorder else GIVEN_ORDER, constrained=False)
+    searched = replace(target, order=ANY_ORDER if problem.rules.reorder else GIVEN_ORDER)
     session.prove(Bound(bound, searched, "Exhaustive search"))

@@ -49,3 +49,5 @@ class InListOrder(Method):
         session.solver, session.stats = result.solver, inner.stats
         if result.schedule is None:
             session.notes.append(f"With list order as the given order: {result.message}")
+        else:
+            session.notes += inner.notes

@@ -1,16 +1,21 @@
 """The method that solves a formulation."""
 
+from remat_opt.core.bound import ANY_ORDER, GIVEN_ORDER, STAGED
+from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule, as_schedule
 from remat_opt.encodings.runs import given_runs, schedule_from_runs
 from remat_opt.engine.method import Method
 from remat_opt.engine.session import Session
+from remat_opt.errors import OptionError, unknown
 from remat_opt.formulations import Formulation
+from remat_opt.formulations.side_constraints import require_writable
 from remat_opt.methods.assistance import Assistance
 from remat_opt.methods.portfolio import run_portfolio
 from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.methods.rounds import Rounds
 from remat_opt.solvers import Solver, holds
 
+_ORDERS = (STAGED, GIVEN_ORDER, ANY_ORDER)
 _ALL_ASSISTANCE = Assistance()
 
 
@@ -36,7 +41,7 @@ class Milp(Method):
 
     def prepare(self, session: Session) -> None:
         settings = session.settings
-        self.formulation.check(session.problem)
+        check_formulation(self.formulation, session.problem)
         self._solver = Solver("highs" if settings.solver is None else settings.solver)
         self._solver.require(settings.explicit_controls, settings.options or {})
         session.solver = self._solver.name
@@ -45,20 +50,22 @@ class Milp(Method):
     def run(self, session: Session) -> None:
         model = self.model or PyomoModel(session.problem, self.formulation)
         model.start(session.settings.seed or 0, session.clock)
+        rounds = Rounds(model, self._solver, session, self.assistance)
         try:
-            rounds = Rounds(model, self._solver, session, self.assistance)
-            try:
-                self._work(rounds)
-            finally:
-                rounds.report()
+            self._work(rounds)
         finally:
+            rounds.report()
             model.finish()
 
     def _work(self, rounds: Rounds) -> None:
         session, formulation, model = rounds.session, self.formulation, rounds.model
-        if session.customised or (model.is_from_scratch and not formulation.is_relaxation):
+        is_unknown = (
+            model.is_from_scratch and formulation.bound_class is None and not formulation.is_relaxation
+        )
+        if session.customised or is_unknown:
             session.screen = lambda schedule: _as_solution(model, schedule)
-        if not rounds.changes.objective:  # under the user's own, only the solver knows what is best
+        # Under the user's own objective, or rows yet to come, only the solver knows what is best.
+        if not (rounds.changes.objective or (session.customised and model.adds_rows_later)):
             if formulation.bound_class is not None:
                 session.offer(schedule_from_runs(session.problem, given_runs(session.problem)), "given order")
             session.offer(session.warm_start, "warm start")
@@ -69,6 +76,13 @@ class Milp(Method):
         else:
             while not rounds.done and not session.clock.expired:
                 rounds.advance()
+
+
+def check_formulation(formulation: Formulation, problem: Problem) -> None:
+    if formulation.bound_class not in (None, *_ORDERS):
+        raise OptionError(unknown("bound_class", formulation.bound_class, _ORDERS))
+    formulation.check(problem)
+    require_writable(problem.rules.constraints, formulation.name)
 
 
 def _as_solution(model: PyomoModel, schedule: Schedule) -> Schedule | None:

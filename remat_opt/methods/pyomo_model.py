@@ -8,9 +8,14 @@ import pyomo.environ as pyo
 
 from remat_opt._support.clock import Clock
 from remat_opt.core.problem import Problem
+from remat_opt.errors import OptionError
 from remat_opt.formulations import Context, Formulation
+from remat_opt.formulations.base import BUILT_IN
 from remat_opt.formulations.scale import scale_of
+from remat_opt.formulations.side_constraints import write_constraints
 from remat_opt.formulations.signature import Signature, signature_of
+
+_HOOKS = ("build", "refine", "next_round")  # those that write rows
 
 
 class Changes(NamedTuple):
@@ -23,10 +28,22 @@ class PyomoModel:
 
     def __init__(self, problem: Problem, formulation: Formulation) -> None:
         self.problem, self.formulation = problem, formulation
-        built_in = [cls.__module__.startswith("remat_opt.") for cls in type(formulation).__mro__]
-        self.is_from_scratch = sum(built_in) == 1  # of our classes it derives from `Formulation` alone
-        self._is_variant = not built_in[0] and not self.is_from_scratch and _overrides_writing(formulation)
-        self.context = Context(problem, scale_of(problem), tracks_changes=self._is_variant)
+        kinds = type(formulation).__mro__
+        self.is_from_scratch = BUILT_IN.isdisjoint(kinds)
+        overridden = (
+            set() if self.is_from_scratch else {hook for hook in _HOOKS if not _is_built_in(kinds, hook)}
+        )
+        self._is_variant = bool(overridden)
+        self.adds_rows_later = bool(overridden - {"build"})  # so a solution may yet be ruled out
+        # Heuristics complete its solutions, so a subclass's rows must be noticed and refused.
+        self.is_closed = formulation.is_relaxation or not formulation.takes_constraints
+        self.context = Context(
+            problem,
+            scale_of(problem),
+            formulation.pages,
+            formulation.recomputes,
+            _tracks_changes=self._is_variant and self.is_closed,
+        )
         self.is_built = False
         self.is_lent = False
         self._block = pyo.ConcreteModel(name=formulation.name)
@@ -66,10 +83,17 @@ class PyomoModel:
                 self.formulation.restart(self._block)
 
     def changes(self) -> Changes:
-        """What differs from the built-in model. For a subclass, finding out takes building it."""
+        """What may differ from the built-in model. For a subclass, finding out takes building it."""
+        by_subclass = Changes()
         if self._is_variant:
-            _ = self.block
-        return Changes(*map(max, self._by_subclass, self._by_user()))
+            block, m = self.block, self.context.model
+            goals = [
+                (goal.expr, goal.is_minimizing())
+                for goal in block.component_data_objects(pyo.Objective, active=True)
+            ]
+            is_cost = m is not None and len(goals) == 1 and goals[0][0] is m.cost and goals[0][1]
+            by_subclass = self._by_subclass if self.is_closed else Changes(True, not is_cost)
+        return Changes(*map(max, by_subclass, self._by_user()))
 
     @contextmanager
     def rewriting(self) -> Iterator[None]:
@@ -78,17 +102,32 @@ class PyomoModel:
         self.is_built = not is_afresh
         try:
             yield
+            if self.context._tracks_changes and is_afresh:
+                self._by_subclass = Changes(*signature_of(self._block).differs(self.context._sealed))
+            if is_afresh:
+                self._write_constraints()
             self.is_built = True
-            if self._is_variant and is_afresh:
-                self._by_subclass = Changes(*signature_of(self._block).differs(self.context.sealed))
         finally:
             if self.is_lent and not was_changed:
                 self._as_written = signature_of(self._block)
+
+    def _write_constraints(self) -> None:
+        """After the formulation's own rows, so that no variant can leave them out."""
+        if not self.problem.rules.constraints or self._block.component("constraint_0") is not None:
+            return
+        if self.context.model is None:
+            raise OptionError(
+                f"{self.formulation.name!r} cannot honour constraints, since its model has no R and S. "
+                "Build it on a StagedModel, or use 'adaptive'."
+            )
+        write_constraints(self.context.model)
+        if not any(self._by_subclass):
+            self.context.model._seal()
 
     def _by_user(self) -> Changes:
         return Changes(*signature_of(self._block).differs(self._as_written)) if self.is_lent else Changes()
 
 
-def _overrides_writing(formulation: Formulation) -> bool:
-    hooks = (getattr(type(formulation), name) for name in ("build", "refine", "next_round"))
-    return any(not hook.__module__.startswith("remat_opt.") for hook in hooks)
+def _is_built_in(kinds: tuple[type, ...], hook: str) -> bool:
+    """Whether only our own classes define a method. One further along may be reached through `super`."""
+    return all(kind in BUILT_IN or kind is Formulation for kind in kinds if hook in vars(kind))

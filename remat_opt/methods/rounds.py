@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from remat_opt._support.clock import OutOfTime, enforcing
+from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt.core.bound import Bound, relative_gap
 from remat_opt.core.graph import Ints
 from remat_opt.core.schedule import as_schedule
@@ -17,7 +17,7 @@ from remat_opt.errors import OptionError
 from remat_opt.methods.assistance import Assistance, offer_greedy
 from remat_opt.methods.pyomo_model import Changes, PyomoModel
 from remat_opt.simulator import Replay, replay
-from remat_opt.solvers import Outcome, Request, Solver
+from remat_opt.solvers import Outcome, Request, Solver, holds
 
 _FIRST_SLICE = 1.0  # a relaxation's time for one round, in seconds or in units of work
 _LAST_SLICE = 1e6
@@ -76,7 +76,11 @@ class Rounds:
             self.count += 1
             self.work += _WORK_PER_ROUND + session.stats["constraints"] / _ROWS_PER_WORK
             self.work += 0 if outcome.finished else self._slice
-            decoded = self._take_solution() if outcome.has_solution else None
+            decoded = self._decode() if outcome.has_solution else None
+            # A subclass's `refine` may add a row against this very solution, so it is asked first.
+            refined = self._refine(decoded, deadline=None) if model.adds_rows_later else None
+            if decoded is not None and not (refined and session.customised and not holds(block)):
+                self._enter(decoded)
         if outcome.note and outcome.note not in session.notes:
             session.notes.append(outcome.note)
         if plan.proves and session.states_bound:
@@ -85,16 +89,21 @@ class Rounds:
         if session.clock.expired or (plan.proves and self._has_nothing_better()):
             return False
         with self._timing("build_seconds"):
-            with model.rewriting():
-                refined = self.formulation.refine(block, self.problem, decoded)
-            if self.formulation.is_relaxation:
-                self._allowed_changes()
+            refined = self._refine(decoded, session.clock) if refined is None else refined
         model.context.round += 1
         return self._plan_next(refined, outcome, request)
 
+    def _refine(self, decoded: Replay | None, deadline: Clock | None) -> bool:
+        block = self.model.block
+        with enforcing(deadline), self.model.rewriting():
+            refined = self.formulation.refine(block, self.problem, decoded)
+        if self.formulation.is_relaxation:
+            self._allowed_changes()
+        return refined
+
     def _allowed_changes(self) -> Changes:
         changes, formulation = self.model.changes(), self.formulation
-        if any(changes) and (formulation.is_relaxation or not formulation.takes_constraints):
+        if any(changes) and self.model.is_closed:
             raise OptionError(
                 f"The Pyomo model of {formulation.name!r} is a relaxation that heuristics complete, so a "
                 "change to it, in a subclass or through model.pyomo, would not bind the plan. Change a full "
@@ -160,20 +169,21 @@ class Rounds:
             options=settings.options or {},
         )
 
-    def _take_solution(self) -> Replay:
+    def _decode(self) -> Replay:
         with enforcing(None):  # a solution found at the deadline is still wanted
             schedule = as_schedule(self.formulation.decode(self.model.block, self.problem))
-        session, name = self.session, self.formulation.name
-        judged = replay(self.problem, schedule)
+        return replay(self.problem, schedule)
+
+    def _enter(self, judged: Replay) -> None:
+        session, name, schedule = self.session, self.formulation.name, judged.schedule
         if session.customised or not judged._complete:  # a user's row may be about residency, so no tidying
             session.enter(judged, name)
-            return judged
+            return
         session.enter(replay(self.problem, tidy(self.problem, schedule)), name)
         if not judged.valid and self.formulation.is_relaxation and self.assistance.repair:
             program = runs_of(self.problem, schedule)
             self.overflowing.append(program)
             offer_greedy(session, program, f"{name}+greedy")
-        return judged
 
     @contextmanager
     def _timing(self, account: str) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """Replaying a schedule, and saying what it costs or why it is invalid."""
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.graph import Ints, NodeId
 from remat_opt.core.problem import Prices, Problem, overhead
 from remat_opt.core.schedule import PAGE_OUT, Schedule
-from remat_opt.errors import PlanError
+from remat_opt.errors import OptionError, PlanError
 from remat_opt.simulator import kernel
 
 _REASONS = {
@@ -43,16 +44,30 @@ class Replay:
     timeline: Ints = field(repr=False)
     schedule: Schedule = field(repr=False)
     _problem: Problem = field(repr=False)
-    _complete: bool = field(repr=False)  # valid but for the limits on RAM, storage and time
+    _complete: bool = field(
+        repr=False
+    )  # valid but for the constraints and the limits on RAM, storage and time
+    _runs: Ints = field(repr=False)  # by operation
+    _page_outs: Ints = field(repr=False)  # by tensor
 
     @property
     def overhead(self) -> float:
         return overhead(self.cost, self._problem.base_cost)
 
     @property
-    def _rank(self) -> tuple[bool, float]:
-        """Lower is better: valid schedules by cost, and then the others by peak."""
-        return (False, self.cost) if self.valid else (True, self.peak_ram)
+    def reruns(self) -> Counter[NodeId]:
+        """How often each operation is rerun."""
+        return +Counter(dict(zip(self._problem.graph.order, (self._runs - 1).tolist(), strict=True)))
+
+    @property
+    def page_outs(self) -> Counter[NodeId]:
+        """How often each tensor is paged out."""
+        return +Counter(dict(zip(self._problem.indexed.ids, self._page_outs.tolist(), strict=True)))
+
+    @property
+    def _rank(self) -> tuple[bool, int, float]:
+        """Lower is better: valid schedules, then those over the budget by least, and then by cost."""
+        return not self.valid, max(self.peak_ram, self._problem.budget), self.cost
 
     @property
     def peak_step(self) -> int:
@@ -86,16 +101,10 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
     if time > problem.time_cap and not broken:
         faults.append((done, f"the time is {time:.7g}, over the {problem.time_cap:.7g} of max_slowdown"))
 
-    bad_step, message = None, "The schedule is valid."
-    if faults:
-        bad_step, reason = min(faults, key=lambda fault: fault[0])
-        message = f"{_locate(schedule, bad_step)}: {reason}."
-    if unpriced:
-        message += f" The cost leaves out {unpriced} transfers, for which there is no cost data."
-    return Replay(
-        valid=not faults,
-        message=message,
-        bad_step=bad_step,
+    judged = Replay(
+        valid=True,
+        message="The schedule is valid.",
+        bad_step=None,
         cost=problem.as_cost(compute_cost + paging_cost),
         compute_cost=problem.as_cost(compute_cost),
         paging_cost=problem.as_cost(paging_cost),
@@ -105,7 +114,34 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
         schedule=schedule,
         _problem=problem,
         _complete=not broken,
+        _runs=machine.runs,
+        _page_outs=machine.page_outs,
     )
+    faults += [] if broken else _broken_constraints(judged)
+    if faults:
+        step, reason = min(faults, key=lambda fault: fault[0])
+        judged = replace(judged, valid=False, bad_step=step, message=f"{_locate(schedule, step)}: {reason}.")
+    if unpriced:
+        remark = f"The cost leaves out {unpriced} transfers, for which there is no cost data."
+        judged = replace(judged, message=f"{judged.message} {remark}")
+    return judged
+
+
+def _broken_constraints(judged: Replay) -> list[tuple[int, str]]:
+    faults = []
+    for constraint in judged._problem.rules.constraints:
+        fault, name = constraint.judge(judged._problem.graph, judged), type(constraint).__name__
+        if not (fault is None or isinstance(fault, str)):  # True could mean either
+            raise OptionError(
+                f"{name}.judge returned {fault!r:.100}. Return None if the schedule keeps the constraint, "
+                "or else a sentence that says how it breaks it."
+            )
+        if fault is not None:
+            step = getattr(fault, "step", None)
+            faults.append(
+                (len(judged.schedule) if step is None else step, f"{name} is broken: {fault.rstrip('.')}")
+            )
+    return faults
 
 
 def _execute(problem: Problem, schedule: Schedule) -> tuple[kernel.Machine, tuple[int, int, int]]:

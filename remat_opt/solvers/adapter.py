@@ -14,6 +14,15 @@ import pyomo.environ as pyo
 from remat_opt.solvers.request import Outcome, Request
 
 NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+_TOLERANCE = re.compile(r"tol(?!.*gap)|^(dual|primal|integer)T", re.IGNORECASE)
+_LOOSE = 1e-4
+
+
+def _is_loose(tolerance: Any) -> bool:
+    try:
+        return float(tolerance) > _LOOSE
+    except (TypeError, ValueError):
+        return False
 
 
 def controls(
@@ -51,7 +60,10 @@ class Adapter(ABC):
 
     def prunes(self, options: Mapping[str, Any]) -> bool:
         """Whether, with these raw options, its bound and its "infeasible" prove nothing."""
-        return any(self.pruning_options.search(str(name)) for name in options)
+        return any(
+            self.pruning_options.search(str(name)) or (_TOLERANCE.search(str(name)) and _is_loose(value))
+            for name, value in options.items()
+        )
 
     @abstractmethod
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:

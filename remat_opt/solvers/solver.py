@@ -13,6 +13,7 @@ from remat_opt.solvers import others
 from remat_opt.solvers.adapter import Adapter
 from remat_opt.solvers.request import LicenceError, Outcome, Request
 from remat_opt.solvers.table import SOLVERS
+from remat_opt.solvers.values import logical_parts
 
 _COMPLETION_SHARE = 0.2  # of a call's time, to fill in a warm start
 _PRUNED = "With these raw options the solver may discard the optimum, so it proves nothing."
@@ -27,6 +28,8 @@ class Solver:
             self._candidates = [adapter for adapter in SOLVERS.values() if adapter.installed]
         elif isinstance(solver, str) and solver.lower() in SOLVERS:
             self._candidates = [_installed(SOLVERS[solver.lower()])]
+        elif isinstance(solver, Adapter):
+            self._candidates = [solver]
         else:
             self._candidates = [
                 others.adapter_for(others.create(solver) if isinstance(solver, str) else solver)
@@ -63,6 +66,11 @@ class Solver:
 
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
         """An outcome whose bound can be relied on, whatever the raw options and the warm start."""
+        if (parts := logical_parts(model)) and (self.name in SOLVERS or self._adapter.controls):
+            raise SolverError(
+                f"The model has a {parts[0]}, which {self.name!r} cannot read. Turn it into rows, with "
+                "TransformationFactory('gdp.bigm') or 'core.logical_to_linear'."
+            )
         starts_warm = request.warm_start and self.honours("warm_start") and self._complete(model, request)
         request = replace(request, warm_start=starts_warm)
         outcome = self._call(model, request)

@@ -64,8 +64,11 @@ class PyomoAdapter(Adapter):
 
     def prunes(self, options: Mapping[str, Any]) -> bool:
         config = getattr(self.instance, "config", None)
-        own = getattr(config, "solver_options", None) or getattr(self.instance, "options", None) or ()
-        return super().prunes(dict.fromkeys({*own, *options} - {self.controls.get("gap")}))
+        own = getattr(config, "solver_options", None) or getattr(self.instance, "options", None) or {}
+        given = {**{name: own[name] for name in own}, **options}
+        return super().prunes(
+            {name: value for name, value in given.items() if name != self.controls.get("gap")}
+        )
 
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
         with alone_and_quiet():

@@ -7,9 +7,15 @@ import pyomo.environ as pyo
 from remat_opt._support.clock import check_time
 
 
+def logical_parts(model: pyo.Block) -> list[str]:
+    """The kinds of constraint in the model that MILP solvers cannot read, and that some overlook."""
+    kinds = {kind.__name__ for kind in model.collect_ctypes(active=True)}
+    return sorted(kinds & {"Disjunction", "LogicalConstraint", "Complementarity"})
+
+
 def holds(model: pyo.Block, tolerance: float = 1e-4) -> bool:
     """Whether the values are a solution. If one that is needed is missing, they are not."""
-    if any(True for _ in model.component_data_objects(pyo.SOSConstraint, active=True)):
+    if logical_parts(model) or pyo.SOSConstraint in model.collect_ctypes(active=True):
         return False  # not checked, and so not vouched for
     if not all(
         _is_in_domain(x, tolerance) for x in model.component_data_objects(pyo.Var) if x.value is not None

@@ -1,11 +1,13 @@
 """The largest batch that fits a budget, by bisection over batch sizes."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from remat_opt._support.units import Budget, format_exact_bytes, require_number
 from remat_opt.core.bound import ScheduleClass
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import Graph, numbered
 from remat_opt.core.graph.node import MAX_BYTES, PAGING_COSTS
 from remat_opt.core.result import Result
@@ -50,6 +52,7 @@ def max_batch(
     solver: object = None,
     reorder: bool = False,
     storage: Storage | str | None = None,
+    constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     seed: int | None = None,
 ) -> LargestBatch:
@@ -63,7 +66,12 @@ def max_batch(
     limit = graph.budget_bytes(budget)
     overhead = _forward_share(graph) if max_overhead is None else max_overhead
     prober = Prober(
-        overhead, method, reorder, storage, Settings(solver=solver, time_limit=time_limit, seed=seed)
+        overhead,
+        method,
+        reorder,
+        storage,
+        constraints,
+        Settings(solver=solver, time_limit=time_limit, seed=seed),
     )
     if graph.base_peak == graph.fixed_ram:
         raise GraphError("The graph has no activations, so any batch fits. Give its nodes a cost_ram.")

@@ -1,9 +1,11 @@
 """The least memory that a graph runs in, by bisection over budgets."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from remat_opt.core.bound import ScheduleClass
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import numbered
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
@@ -34,6 +36,7 @@ def min_memory(
     solver: object = None,
     reorder: bool = False,
     storage: Storage | str | None = None,
+    constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     gap: float | None = None,
     seed: int | None = None,
@@ -48,6 +51,7 @@ def min_memory(
         method,
         reorder,
         storage,
+        constraints,
         Settings(solver=solver, time_limit=time_limit, gap=gap, seed=seed),
     )
     plan, _ = prober.probe(graph, graph.base_peak)

@@ -1,12 +1,14 @@
 """Many short solves that share one time limit."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from remat_opt._support.clock import Clock
 from remat_opt._support.units import require_number
 from remat_opt.api.solve import new_session
 from remat_opt.core.bound import ScheduleClass
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import Graph
 from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import Result
@@ -26,11 +28,12 @@ class Prober:
         method: Choice,
         reorder: bool,
         storage: Storage | str | None,
+        constraints: Iterable[Constraint] | None,
         settings: Settings,
     ) -> None:
         require_number("max_overhead", max_overhead, least=0)
         slowdown = None if max_overhead is None else 1 + max_overhead
-        self.rules = make_rules(reorder, max_slowdown=slowdown, storage=storage)
+        self.rules = make_rules(reorder, max_slowdown=slowdown, storage=storage, constraints=constraints)
         self.method = method
         self.covers: ScheduleClass | None = None  # the schedules that the probes' proofs are about
         self.settings = replace(settings, gap=None, first_plan_only=True)  # the caller's gap is not of cost

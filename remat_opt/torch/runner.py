@@ -31,7 +31,10 @@ class Runner:
         self._planner, self._settings = planner, settings
         self._tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
         given = planner.options.get("warm_start") if planner.saved is None else planner.saved.schedule or ()
-        self.needs_trace = planner.reorders or (given is not None and not is_tape_plan(given))
+        # The tape may leave its plan, and so could break a constraint.
+        self.needs_trace = (
+            planner.reorders or planner.is_constrained or (given is not None and not is_tape_plan(given))
+        )
         self._latest: TapeExecutor | TracedExecutor = self._tape
 
     @property

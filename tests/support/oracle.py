@@ -4,9 +4,11 @@ import heapq
 import itertools
 import math
 
+from tests.support.rules import PlainRules
 from tests.support.twin import Plain
 
 NOTHING = frozenset()
+NO_RULES = PlainRules()
 
 
 def _shortest(start, moves, is_final):
@@ -24,62 +26,75 @@ def _shortest(start, moves, is_final):
     return math.inf
 
 
-def optimum(graph, budget, *, reorder=False, paging=False, recompute=True):
+def optimum(graph, budget, *, reorder=False, paging=False, recompute=True, rules=NO_RULES):
     """The least cost of any valid schedule, or infinity."""
     plain = Plain(graph)
 
     def moves(state):
-        done, resident, stored = state
+        done, resident, stored, left = state
         for op in plain.order:
-            node = plain.nodes[op]
-            allowed = node.recomputable and recompute if op in done else plain.may_start(op, done, reorder)
-            useful = plain.reads[op] <= resident and not plain.makes[op] <= resident
-            if allowed and useful and plain.ram_during(op, resident) <= budget:
-                yield node.cost_cpu * (op in done), (done | {op}, resident | plain.makes[op], stored)
-        for tensor in resident:
-            yield 0, (done, resident - {tensor}, stored)
-            if paging:
-                yield plain.nodes[tensor].page_out_time, (done, resident, stored | {tensor})
+            node, is_rerun = plain.nodes[op], op in done
+            allowed = node.recomputable and recompute if is_rerun else plain.may_start(op, done, reorder)
+            if allowed and plain.reads[op] <= resident and not plain.makes[op] <= resident:
+                now_left = rules.spend(left, "compute", op) if is_rerun else left
+                limit = rules.budget(budget, done, None if is_rerun else op)
+                if now_left is not None and plain.ram_during(op, resident) <= limit:
+                    yield (
+                        node.cost_cpu * is_rerun,
+                        (done | {op}, resident | plain.makes[op], stored, now_left),
+                    )
+        for price, *changed in _frees_and_page_outs(plain, rules, done, resident, stored, left, paging):
+            yield price, (done, *changed)
         for tensor in stored - resident:
-            if plain.fixed_ram + plain.size(resident | {tensor}) <= budget:
-                yield plain.nodes[tensor].page_in_time, (done, resident | {tensor}, stored)
+            if plain.fixed_ram + plain.size(resident | {tensor}) <= rules.budget(budget, done):
+                yield plain.nodes[tensor].page_in_time, (done, resident | {tensor}, stored, left)
 
     def is_final(state):
         return len(state[0]) == len(plain.order) and plain.outputs <= state[1]
 
-    return graph.base_cost + _shortest((NOTHING, NOTHING, NOTHING), moves, is_final)
+    return graph.base_cost + _shortest((NOTHING, NOTHING, NOTHING, rules.unspent()), moves, is_final)
 
 
-def staged_optimum(graph, budget, *, paging=False):
+def staged_optimum(graph, budget, *, paging=False, rules=NO_RULES):
     """The same over staged schedules: reruns go in order, each once a stage, and page-ins come last."""
     plain = Plain(graph)
     count = len(plain.order)
 
     def moves(state):
-        stage, earliest, resident, stored = state
+        stage, earliest, resident, stored, left = state
+        done = plain.order[:stage]
         for index in range(earliest, min(stage + 1, count)):
             op = plain.order[index]
-            if plain.reads[op] <= resident and plain.ram_during(op, resident) <= budget:
-                after = resident | plain.makes[op]
+            limit = rules.budget(budget, done, op if index == stage else None)
+            if plain.reads[op] <= resident and plain.ram_during(op, resident) <= limit:
+                after, now_left = resident | plain.makes[op], rules.spend(left, "compute", op)
                 if index == stage:
-                    yield 0, (stage + 1, 0, after, stored)
-                elif plain.nodes[op].recomputable:
-                    yield plain.nodes[op].cost_cpu, (stage, index + 1, after, stored)
-        for tensor in resident:
-            yield 0, (stage, earliest, resident - {tensor}, stored)
-            if paging:
-                yield plain.nodes[tensor].page_out_time, (stage, earliest, resident, stored | {tensor})
+                    yield 0, (stage + 1, 0, after, stored, left)
+                elif plain.nodes[op].recomputable and now_left is not None:
+                    yield plain.nodes[op].cost_cpu, (stage, index + 1, after, stored, now_left)
+        for price, *changed in _frees_and_page_outs(plain, rules, done, resident, stored, left, paging):
+            yield price, (stage, earliest, *changed)
         for tensor in stored - resident if earliest == 0 or stage == count else ():
-            if plain.fixed_ram + plain.size(resident | {tensor}) <= budget:
-                yield (
-                    plain.nodes[tensor].page_in_time,
-                    (stage, earliest and count, resident | {tensor}, stored),
-                )
+            if plain.fixed_ram + plain.size(resident | {tensor}) <= rules.budget(budget, done):
+                following = (stage, earliest and count, resident | {tensor}, stored, left)
+                yield plain.nodes[tensor].page_in_time, following
 
     def is_final(state):
         return state[0] == count and plain.outputs <= state[2]
 
-    return graph.base_cost + _shortest((0, 0, NOTHING, NOTHING), moves, is_final)
+    return graph.base_cost + _shortest((0, 0, NOTHING, NOTHING, rules.unspent()), moves, is_final)
+
+
+def _frees_and_page_outs(plain, rules, done, resident, stored, left, paging):
+    for tensor in resident:
+        if rules.may_free(plain, tensor, done):
+            yield 0, resident - {tensor}, stored, left
+        if (
+            paging
+            and tensor not in stored
+            and (now_left := rules.spend(left, "page_out", tensor)) is not None
+        ):
+            yield plain.nodes[tensor].page_out_time, resident, stored | {tensor}, now_left
 
 
 def least_budget(graph, accepts):

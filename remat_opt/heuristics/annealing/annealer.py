@@ -12,6 +12,7 @@ from remat_opt._support.jit import inner, kernel
 from remat_opt.core.graph import Floats, GraphArrays, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.heuristics.annealing.board import EDITS, MOST_EDITS, Board, gather, new_board, spread, undo
+from remat_opt.heuristics.annealing.caps import WEIGHT, Caps, are_kept, count_move, new_caps
 from remat_opt.heuristics.annealing.excess import (
     BLOCK,
     Profile,
@@ -52,6 +53,12 @@ class Annealer:
         self._widest = 1 + int((graph.result_stop - graph.result_start + np.diff(graph.input_start)).max())
         self.typical_cost = _typical_cost(problem, guide)
         self._first_weight = 5 * self.typical_cost / (count * max(float(graph.size.mean()), 1.0))
+        self._cap_weight = self.typical_cost
+        # It does not rerun what a constraint keeps, not even after the last read.
+        may_rerun = problem.limits.may_rerun.copy()
+        may_rerun[graph.producer[problem.limits.is_kept]] = False
+        self._graph = graph._replace(recomputable=may_rerun)
+        self._reserved = _reserved_steps(problem)
         self._resize(np.array([self._first_weight]))
 
     @property
@@ -70,11 +77,13 @@ class Annealer:
         if self._cramped or not 0.75 < _SLOTS_PER_RUN * (count + BLOCK) / len(self._current) < 1.25:
             self._resize(self._profile.weight)
         self._current[:count] = self.runs
+        caps = new_caps(self.problem.limits, self.runs, self._cap_weight)
         count, best_count = _walk(
-            self.problem.arrays,
+            self._graph,
             self._board,
             self._profile,
             self._mover,
+            caps,
             self.problem.prices.compute,
             self.problem.capacity,
             self._current,
@@ -88,14 +97,20 @@ class Annealer:
         self.runs = self._current[: abs(count)].copy()
         if best_count:
             self.best = self._best[:best_count].copy()
-        self._cramped = count < 0
+        self._cramped, self._cap_weight = count < 0, float(caps.totals[WEIGHT])
 
     def _resize(self, weight: Floats) -> None:
         blocks = _SLOTS_PER_RUN * (len(self.runs) + BLOCK) // BLOCK
         stretched = weight[np.arange(blocks) * len(weight) // blocks]
         self._profile = new_profile(stretched, 2 * MOST_EDITS * self._widest)
-        self._board = new_board(self.problem.arrays, self.runs, blocks * BLOCK, self._widest)
+        self._board = new_board(self.problem.arrays, self.runs, blocks * BLOCK, self._widest, self._reserved)
         self._current, self._best = np.empty(blocks * BLOCK, np.int64), np.empty(blocks * BLOCK, np.int64)
+
+
+def _reserved_steps(problem: Problem) -> Floats:
+    """By how much the phases cut the room just before each first run, and just after it."""
+    during, before = (np.maximum(room, 0) for room in problem.capacities)
+    return np.stack([before[:-1] - during[:-1], during[:-1] - before[1:]], axis=1).astype(np.float64)
 
 
 def _typical_cost(problem: Problem, runs: Ints) -> float:
@@ -112,6 +127,7 @@ def _walk(
     board: Board,
     profile: Profile,
     mover: Mover,
+    caps: Caps,
     prices: Floats,
     capacity: int,
     runs: Ints,
@@ -130,13 +146,17 @@ def _walk(
         batch = min(moves, 20 * count + 1000)
         tick = min(count, 1000) // 10 + len(profile.weight) // 8 + 50
         for move in range(batch):
-            if profile.total[0] == 0 and costs[_COST] < costs[_BEST_COST] * (1 - 1e-12):
+            if profile.total[0] == 0 and costs[_COST] < costs[_BEST_COST] * (1 - 1e-12) and are_kept(caps):
                 best_count, costs[_BEST_COST] = gather(board, best), costs[_COST]
             try_move(graph, board, profile, mover)
             if board.counters[EDITS]:
-                costs[_COST] += _judge(graph, board, profile, mover, prices, temperature)
+                costs[_COST] += _judge(graph, board, profile, mover, caps, prices, temperature)
             if move % tick == tick - 1:
                 _adapt(profile, 1e-3 * first_weight, 1e18 * first_weight)
+                step = _RELAX if are_kept(caps) else _RAISE
+                caps.totals[WEIGHT] = min(
+                    max(caps.totals[WEIGHT] * step, 1e-3 * temperature), 1e18 * temperature
+                )
         moves -= batch
         count = gather(board, runs)
     return count, best_count
@@ -144,18 +164,28 @@ def _walk(
 
 @inner
 def _judge(
-    graph: GraphArrays, board: Board, profile: Profile, mover: Mover, prices: Floats, temperature: float
+    graph: GraphArrays,
+    board: Board,
+    profile: Profile,
+    mover: Mover,
+    caps: Caps,
+    prices: Floats,
+    temperature: float,
 ) -> float:
     """Keep the move or undo it, by Metropolis's rule. Returns the change in cost."""
     change = 0.0
     for index in range(board.counters[EDITS]):
         change += prices[board.edits[index, 1]] * (2 * board.edits[index, 2] - 1)
     allowance = -temperature * math.log(1 - uniform(mover))
+    if len(caps.left):
+        allowance -= count_move(caps, board, 1.0)
     if change <= allowance or profile.total[0] > 0:
         sort_changes(profile)
         if change + penalty_change(profile) <= allowance:
             commit(profile)
             return change
+    if len(caps.left):
+        count_move(caps, board, -1.0)
     undo(graph, board)
     return 0.0
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from remat_opt._support.jit import inner
-from remat_opt.core.graph import GraphArrays, Ints
+from remat_opt.core.graph import Floats, GraphArrays, Ints
 from remat_opt.heuristics.annealing.excess import BLOCK, Profile, propose, summarise
 
 EMPTY = -1
@@ -28,9 +28,12 @@ class Board(NamedTuple):
     suspects: Ints  # slots whose runs may no longer serve anything
     counters: Ints
     vacancy: float  # taken off the level of an empty slot, so that only runs can overflow
+    reserved: (
+        Floats  # by operation: the change in what phases take off the room, before and after its first run
+    )
 
 
-def new_board(graph: GraphArrays, runs: Ints, slots: int, widest: int) -> Board:
+def new_board(graph: GraphArrays, runs: Ints, slots: int, widest: int, reserved: Floats) -> Board:
     tensors = len(graph.size)
     events = int((graph.result_stop - graph.result_start + np.diff(graph.input_start))[runs].sum())
     return Board(
@@ -41,7 +44,8 @@ def new_board(graph: GraphArrays, runs: Ints, slots: int, widest: int) -> Board:
         edits=np.empty((MOST_EDITS, 3), np.int64),
         suspects=np.empty(MOST_EDITS * widest, np.int64),
         counters=np.zeros(2, np.int64),
-        vacancy=float(graph.size.sum()),
+        vacancy=float(graph.size.sum() + np.abs(reserved).sum()),
+        reserved=reserved,
     )
 
 
@@ -63,6 +67,9 @@ def spread(graph: GraphArrays, board: Board, profile: Profile, runs: Ints, count
             _append(graph, board, profile, graph.inputs[edge], 2 * slot)
         for tensor in range(graph.result_start[operation], graph.result_stop[operation]):
             _append(graph, board, profile, tensor, 2 * slot + 1)
+        if first_slot(graph, board, operation) == slot:
+            level[slot] += board.reserved[operation, 0]
+            level[slot + 1] += board.reserved[operation, 1]
     for tensor in range(tensors):
         if graph.output[tensor]:
             _append(graph, board, profile, tensor, 2 * end)

@@ -12,7 +12,7 @@ Outcome = dict[str, Any]  # {"plan": a plan file's content} or {"error": what we
 
 
 class Cell(NamedTuple):
-    """Plain data, but for a method or storage that the user configured."""
+    """Plain data, but for a method, storage or constraint that the user configured."""
 
     graph: str  # node-link JSON
     budget: int
@@ -23,7 +23,9 @@ class Cell(NamedTuple):
     @property
     def key(self) -> str:
         """The same for the same work, in any process and however many cores there are."""
-        options = sorted((name, value) for name, value in self.options.items() if name != "threads")
+        options = sorted(
+            (name, value) for name, value in self.options.items() if name != "threads" and value != ()
+        )
         fields = getattr(self.method, "__dict__", {}).values()
         schedules = [
             list(field) for field in fields if isinstance(field, Schedule)

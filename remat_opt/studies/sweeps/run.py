@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
@@ -12,6 +12,7 @@ from typing import Any
 from remat_opt._support.files import PathLike
 from remat_opt._support.units import Budget, require_number
 from remat_opt.core.bound import is_proven
+from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import make_rules
 from remat_opt.core.result import PLAN_FIELDS, Result
 from remat_opt.core.storage import Storage
@@ -41,6 +42,7 @@ def sweep(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     gap: float | None = None,
     seed: int | None = None,
@@ -63,7 +65,7 @@ def sweep(
     require_number("workers", workers, least=1, whole=True)
     cores = os.cpu_count() or 1
     workers = workers or cores
-    rules = vars(make_rules(reorder, objective, max_slowdown, storage, overlap))
+    rules = vars(make_rules(reorder, objective, max_slowdown, storage, overlap, constraints))
     limits: dict[str, Any] = {"time_limit": time_limit, "gap": gap, "seed": seed, "work_limit": work_limit}
     Settings(**limits)
     limits["threads"] = None if 2 * workers <= cores and executor == "local" else 1
@@ -87,6 +89,7 @@ def sweep(
 
     outcomes = _run(cells, Journal(journal), executor, workers, ray_address, progress)
     plans = [result_from_dict(outcome["plan"]) if "plan" in outcome else None for outcome in outcomes]
+    plans = [plan and replace(plan, constraints=rules["constraints"]) for plan in plans]  # with their code
     for plan in plans:
         if plan is not None and plan.stats.get("contradictions"):  # a worker's warning reaches nobody
             warnings.warn(plan.message, ProofWarning, stacklevel=2)

@@ -53,17 +53,20 @@ class Row:
     solve_seconds: float | None = None
     seconds: float | None = None
     message: str = ""
+    covers: str | None = None  # the schedules that the status and the bound hold for
     plan: Result | None = field(default=None, repr=False, compare=False)
 
     def _filled(self, plan: Result) -> "Row":
         values = {name: getattr(plan, name) for name in _FROM_RESULT}
         values |= {name: plan.stats.get(name) for name in _FROM_STATS}
+        values["covers"] = plan.covers and str(plan.covers)
         return replace(
             self, **values, overhead=None if plan.overhead == math.inf else plan.overhead, plan=plan
         )
 
 
 _COLUMNS = [spec.name for spec in fields(Row) if spec.name != "plan"]
+_OPTIONAL = ("covers",)  # a file may lack these
 
 
 class Sweep(Sequence[Row]):
@@ -165,7 +168,10 @@ def read_sweep(path: PathLike) -> Sweep:
             f"{path} is not a sweep of version {VERSION}. Save one with `remat-opt sweep --output`."
         )
     try:
-        return Sweep(Row(**{name: row[name] for name in _COLUMNS}) for row in document["rows"])
+        return Sweep(
+            Row(**{name: row[name] for name in _COLUMNS if name in row or name not in _OPTIONAL})
+            for row in document["rows"]
+        )
     except (KeyError, TypeError) as error:
         raise PlanError(f"{path} has a row that cannot be read ({error}). Run the sweep again.") from None
 

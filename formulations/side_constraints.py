@@ -1,0 +1,113 @@
+"""Writing the user's constraints onto any model of stages."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyomo.environ as pyo
+
+from remat_opt.core.constraint import Constraint
+from remat_opt.core.graph import NodeId
+from remat_opt.core.limits import Limits
+from remat_opt.errors import OptionError
+from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
+from remat_opt.formulations.costs import shares_of, within_whole
+
+
+class Counts:
+    """What a constraint writes its rows on, whatever the formulation.
+
+    A count is a variable that is at least what the model sees, and a schedule may set it to its true count.
+    So any row that all valid schedules satisfy leaves the model's bound true.
+    """
+
+    def __init__(self, m: ScheduleModel, totals: "_Totals", name: str) -> None:
+        self._m, self._totals, self._graph = m, totals, m.problem.graph
+        self._rows, self._variables = pyo.ConstraintList(), pyo.VarList()
+        m.block.add_component(name, self._rows)
+        m.block.add_component(f"{name}_variables", self._variables)
+
+    def reruns(self, node: NodeId) -> Term:
+        """How often an operation is rerun."""
+        return self._totals.counter("reruns", self._graph.operation_index(node))
+
+    def page_outs(self, node: NodeId) -> Term:
+        return self._totals.counter("page_outs", self._graph.tensor_index(node))
+
+    def page_ins(self, node: NodeId) -> Term:
+        return self._totals.counter("page_ins", self._graph.tensor_index(node))
+
+    def variable(self, within: Any = pyo.Binary) -> Term:
+        """A new variable of the constraint's own."""
+        variable = self._variables.add()
+        variable.domain = within
+        return variable
+
+    def add(self, relation: Relation) -> None:
+        """Add a linear row."""
+        if relation is not True:
+            self._rows.add(pyo.Constraint.Infeasible if relation is False else relation)
+
+    def _impose(self, limits: Limits) -> None:
+        for cap in limits.caps:
+            amounts = [self._totals.seen("reruns", k) for k in cap.reruns]
+            amounts += [self._totals.seen("page_outs", i) for i in cap.page_outs]
+            weights = [*cap.reruns.values(), *cap.page_outs.values()]
+            if set(weights) <= {1.0}:  # a plain count needs no scaling
+                self.add(pyo.quicksum(amounts) <= cap.at_most * (1 + 1e-9))
+            else:
+                self._add_scaled(shares_of(cap.at_most, weights), amounts)
+        for relation in self._m.keeping(sorted(limits.kept)):
+            self.add(relation)
+        for phase in limits.phases:
+            for relation in self._m.fitting_in(phase):
+                self.add(relation)
+
+    def _add_scaled(self, shares: Iterable[float], amounts: Iterable[Term]) -> None:
+        self.add(
+            within_whole(pyo.quicksum(share * x for share, x in zip(shares, amounts, strict=True) if share))
+        )
+
+
+class _Totals:
+    """The model's reruns and transfers, summed over its stages."""
+
+    def __init__(self, m: ScheduleModel) -> None:
+        self._m = m
+        self._terms = {"reruns": _by_item(m.R), "page_outs": _by_item(m.Mout), "page_ins": _by_item(m.Min)}
+        m.block.count = pyo.Var(pyo.Any, dense=False, within=pyo.NonNegativeReals)
+        m.block.counted = pyo.Constraint(pyo.Any)
+
+    def seen(self, kind: str, item: int) -> Term:
+        first_run = kind == "reruns" and self._m.counts_first_runs
+        return pyo.quicksum(self._terms[kind].get(item, ())) - int(first_run)
+
+    def counter(self, kind: str, item: int) -> Term:
+        block = self._m.block
+        count = block.count[kind, item]
+        if (kind, item) not in block.counted:
+            block.counted[kind, item] = count >= (seen := self.seen(kind, item))
+            self._m.counters.append((count, seen))
+        return count
+
+
+def _by_item(family: Variables) -> dict[int, list[Term]]:
+    terms: dict[int, list[Term]] = {}
+    for (_, item), variable in family.items():
+        terms.setdefault(item, []).append(variable)
+    return terms
+
+
+def write_constraints(m: ScheduleModel) -> None:
+    """The rows of the problem's constraint number n are named `constraint_n`."""
+    totals = _Totals(m)
+    for number, constraint in enumerate(m.problem.rules.constraints):
+        constraint.write(m.problem.graph, Counts(m, totals, f"constraint_{number}"))
+
+
+def require_writable(constraints: Iterable[Constraint], formulation: str) -> None:
+    for constraint in constraints:
+        if type(constraint).write is Constraint.write:
+            raise OptionError(
+                f"{formulation!r} cannot honour {type(constraint).__name__}, which writes no rows. Give it a "
+                "write method, or use 'search', which only needs its judge."
+            )
