@@ -43,6 +43,8 @@ def main():
     parser.add_argument("--methods", nargs="+", default=METHODS)
     options = parser.parse_args()
     rows = read_targets(options.targets, options.graphs, "proven", "hard", "reorder")
+    if not rows:
+        parser.error(f"{options.targets} has no rows to measure. Pass --graphs and --targets.")
     warm_up()
     print(
         f"| Graph | Budget | Order | Best known | {' | '.join(options.methods)} | Published, other machines |"

@@ -28,25 +28,31 @@ class Adaptive(Formulation):
         self._write(block, refinement.first_focus(problem))
 
     def _write(self, block: pyo.Block, focus: Focus) -> None:
-        m = MergedModel(block, focus)
+        m = self._new_model(block, focus)
         rows.write_model(m)
         m._seal()
 
+    def _new_model(self, block: pyo.Block, focus: Focus) -> MergedModel:
+        return MergedModel(block, focus)
+
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
-        return values.read_schedule(MergedModel.of(block))
+        m = MergedModel.of(block)
+        return values.schedule_keeping(m, m.S.chosen())
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
         return values.write_schedule(MergedModel.of(block), schedule)
 
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
         m = MergedModel.of(block)
-        focus = m.focus if replay is None else refinement.refined_focus(m, replay)
+        focus = m.focus if replay is None else self._next_focus(m, replay)
         if focus == m.focus:
             return False
-        for component in list(block.component_objects(descend_into=False)):
-            block.del_component(component)
+        m.context._clear(block)
         self._write(block, focus)
         return True
+
+    def _next_focus(self, m: MergedModel, replay: Replay) -> Focus:
+        return refinement.refined_focus(m, replay, m.S.chosen(), m.R.chosen())
 
     def report(self, block: pyo.Block) -> Mapping[str, Any]:
         return {"points": len(MergedModel.of(block).points)}

@@ -40,10 +40,11 @@ class Formulation(ABC):
     name: ClassVar[str] = "custom"
     # The schedules that the model covers: "staged", "given-order", or None if it bounds nothing.
     bound_class: ClassVar[str | None] = None
-    # A relaxation is rewritten as it is solved, gets help from heuristics, and takes no user constraints.
+    # A relaxation is rewritten as it is solved, gets help from heuristics, and takes no added rows.
     is_relaxation: ClassVar[bool] = False
-    # False where decoding does more than read the solution, and so could break a user's constraint.
+    # False where decoding does more than read the solution, and so could break a row added to the block.
     takes_constraints: ClassVar[bool] = True
+    _takes_assistance: ClassVar[bool] = True  # from heuristics, if it is a relaxation
 
     @property
     def pages(self) -> bool:
@@ -86,3 +87,22 @@ class Formulation(ABC):
     def report(self, block: pyo.Block) -> Mapping[str, Any]:
         """Plain data to add to the result's `stats`."""
         return {}
+
+    # For the built-in full models.
+
+    @property
+    def _starts_greedily(self) -> bool:
+        return False
+
+    @property
+    def _for_any_size(self) -> str:
+        """The method to suggest where this one finds nothing."""
+        return "adaptive-offload" if self.pages else "adaptive"
+
+    def _first_extent(self, operations: int) -> Any:
+        """How much of the model to write at first, where nobody will look at it. None for all."""
+        return None
+
+    def _write_lazy_rows(self, block: pyo.Block) -> bool:
+        """Write what has been left out, if the solved values break it. Returns whether they did."""
+        return False

@@ -1,6 +1,6 @@
 """Checkmate's MILP (Jain et al., MLSys 2020)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -12,8 +12,9 @@ from remat_opt.core.schedule import Schedule
 from remat_opt.encodings.stages import schedule_from_stages, stages_of
 from remat_opt.errors import OptionError, unknown
 from remat_opt.formulations import staged
-from remat_opt.formulations.base import Formulation, Round, built_in
+from remat_opt.formulations.base import Round, built_in
 from remat_opt.formulations.context import Relation
+from remat_opt.formulations.full import FullFormulation
 from remat_opt.formulations.staged import StagedModel, cuts, layout, values
 from remat_opt.simulator import Replay, replay
 
@@ -24,8 +25,8 @@ _LIMITED_ROUND = Round(proves=False, time_share=0.2)
 
 @built_in
 @dataclass(frozen=True, kw_only=True)
-class Checkmate(Formulation):
-    """The full staged model, which takes a user's own constraints.
+class Checkmate(FullFormulation):
+    """The full staged model, to which a user can add any row.
 
     stage_rule: "frontier" ends stage t with operation t. "every-operation" and "sinks" only ask that
         those run in some stage, and so need `reorder`.
@@ -33,6 +34,7 @@ class Checkmate(Formulation):
     perturbation_seed: the seed of those factors.
     first_solve_within: a schedule. A short first solve keeps no tensor that it does not keep.
     max_operations: refuse a larger graph; None lifts the limit.
+    bare: no greedy plan to start from, and every row written at once.
     """
 
     name: ClassVar[str] = "checkmate"
@@ -43,6 +45,7 @@ class Checkmate(Formulation):
     perturbation_seed: int = 0
     first_solve_within: Schedule | None = None
     max_operations: int | None = layout.MAX_OPERATIONS
+    bare: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.stage_rule not in _STAGE_RULES:
@@ -55,8 +58,7 @@ class Checkmate(Formulation):
             )
 
     def check(self, problem: Problem) -> None:
-        adaptive_form = "adaptive-offload" if self.pages else "adaptive"
-        layout.require_size(problem, self.name, self.max_operations, adaptive_form)
+        layout.require_size(problem, self.name, self.max_operations, self._for_any_size)
         super().check(problem)
         if self.stage_rule != "frontier" and not problem.rules.reorder:
             raise OptionError(f"The stage rule {self.stage_rule!r} moves first runs. Pass reorder=True.")
@@ -105,7 +107,7 @@ class Checkmate(Formulation):
         if replay is None or replay.valid:
             return False
         m = StagedModel.of(block)
-        return cuts.cut_off_overflows(m) or cuts.cut_off_extras(m)
+        return self._write_lazy_rows(block) or cuts.cut_off_overflows(m) or cuts.cut_off_extras(m)
 
     def restart(self, block: pyo.Block) -> None:
         block.del_component(_LIMIT)

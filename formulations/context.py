@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import pyomo.environ as pyo
 
 from remat_opt._support.clock import Clock, check_time
+from remat_opt.core.graph import Floats
 from remat_opt.core.limits import Phase
 from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError
@@ -35,6 +37,12 @@ class Context:
     # For a subclass of a built-in relaxation: the block as the built-in one left it.
     _tracks_changes: bool = False
     _sealed: Signature | None = None
+    _extent: Any = None  # how much of a full model is to be written; None for all
+
+    @staticmethod
+    def _clear(block: pyo.Block) -> None:
+        for component in list(block.component_objects(descend_into=False)):
+            block.del_component(component)
 
 
 class Variables(dict[Any, Any]):
@@ -43,9 +51,16 @@ class Variables(dict[Any, Any]):
     def __missing__(self, index: Any) -> int:
         return 0
 
-    def chosen(self) -> list[Any]:
+    def chosen(self, above: float = 0.5) -> list[Any]:
         """The indices at which a solved binary is 1. Solvers return values such as 0.9999999."""
-        return [index for index, binary in self.items() if (binary.value or 0) > 0.5]
+        return [index for index, binary in self.items() if (binary.value or 0) > above]
+
+    def as_array(self, stages: int, items: int) -> Floats:
+        """The values, from 0 to 1, of a family indexed by stage and item."""
+        matrix = np.zeros((stages, items))
+        for index, variable in self.items():
+            matrix[index] = variable.value or 0.0
+        return matrix.clip(0, 1)
 
     def assign(self, value: Callable[..., float]) -> None:
         """Give each variable that is not fixed the `value` of its index."""
@@ -77,6 +92,8 @@ class ScheduleModel(ABC):
         self.size, self.workspace, self.budget = self.scale.sizes, self.scale.workspaces, self.scale.capacity
         self.R, self.S, self.Min, self.Mout = Variables(), Variables(), Variables(), Variables()
         self.counters: list[tuple[Any, Term]] = []  # the constraints' counts, each with what the model sees
+        # By constraint: the rows that hold its limit, and what one unit of that limit is in each.
+        self.limit_rows: list[list[tuple[Any, float]] | None] = []
         self.cost: Term = None  # the objective's expression, if that is a schedule's true cost
 
     @classmethod
@@ -130,6 +147,10 @@ class ScheduleModel(ABC):
     @abstractmethod
     def fitting_in(self, phase: Phase) -> Iterator[Relation]:
         """Rows that hold RAM to a phase's budget."""
+
+    @abstractmethod
+    def budget_limits(self) -> Iterator[Any]:
+        """The rows whose constant, and the variables whose upper bound, is the budget."""
 
     def assign_counters(self) -> None:
         """Call this once the other variables have been given a schedule's values."""

@@ -6,7 +6,7 @@ import pyomo.environ as pyo
 
 from remat_opt.formulations.context import Relation, ScheduleModel, Term
 
-_WHOLE = 1e3  # a limit's row is scaled so that the limit is this
+WHOLE = 1e3  # a limit's row is scaled so that the limit is this
 _NEGLIGIBLE = 1e-7  # of a limit; less counts as zero, and the limit gets as much to spare
 
 
@@ -44,14 +44,14 @@ def limit_storage(m: ScheduleModel) -> None:
 def shares_of(limit: float, amounts: Sequence[float]) -> list[float]:
     """Amounts scaled to a limit. For the solver's sake, huge ones are clipped and tiny ones are zero."""
     return [
-        2 * _WHOLE if amount > 2 * limit else _WHOLE * amount / limit if amount > _NEGLIGIBLE * limit else 0.0
+        2 * WHOLE if amount > 2 * limit else WHOLE * amount / limit if amount > _NEGLIGIBLE * limit else 0.0
         for amount in amounts
     ]
 
 
 def within_whole(shares: Term) -> Relation:
     """A sum of `shares_of` a limit keeps that limit."""
-    return shares <= _WHOLE * (1 + _NEGLIGIBLE)
+    return shares <= WHOLE * (1 + _NEGLIGIBLE)
 
 
 def _extra(

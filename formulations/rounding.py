@@ -11,43 +11,34 @@ from remat_opt._support.units import require_number
 from remat_opt.core.graph import Bools, Floats
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
-from remat_opt.encodings.runs import runs_of, schedule_from_runs
+from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.encodings.stages import runs_from_kept
 from remat_opt.errors import OptionError, unknown
 from remat_opt.formulations import staged
-from remat_opt.formulations.base import Formulation, Round, built_in
-from remat_opt.formulations.context import Variables
+from remat_opt.formulations.base import Round, built_in
+from remat_opt.formulations.full import FullFormulation
+from remat_opt.formulations.samples import Tally
 from remat_opt.formulations.staged import StagedModel, layout
-from remat_opt.heuristics.greedy import evict_greedily
 from remat_opt.simulator import Replay, replay
 
 _MODES = ("randomized", "threshold", "threshold-sweep", "random-thresholds")
-_TIGHTENINGS = (1.0, 0.97, 0.94, 0.9, 0.8)  # the LP's budget in each round, as a share of the true one
+_TIGHTENINGS = (1.0, 0.97, 0.94, 0.9, 0.8)  # the LP's budget in each pass, as a share of the true one
 _REPAIRS = 30  # overflowing samples repaired in each round, cheapest first
-
-
-@dataclass
-class _Tally:
-    """What is reported of the samples."""
-
-    drawn: int = 0
-    fitted: int = 0
-    first_lp: dict[str, Any] = field(default_factory=dict)
-    best_cost: float = float("inf")
-    best_origin: dict[str, Any] = field(default_factory=dict)
 
 
 class _Relaxation(StagedModel):
     """Checkmate's model with no binaries, and the samples drawn from it in this solve."""
 
     def __init__(self, block: pyo.Block) -> None:
+        earlier = block.context.model
         super().__init__(block, relaxed=True)
-        self.tally = _Tally()
+        self.tally: Tally = earlier.tally if isinstance(earlier, _Relaxation) else Tally()
+        self.tightening = 0
 
 
 @built_in
 @dataclass(frozen=True, kw_only=True)
-class Rounding(Formulation):
+class Rounding(FullFormulation):
     """Solve the LP, round it many times, and keep the cheapest sample that fits.
 
     mode: "randomized" keeps each tensor with its fractional S as the probability; "threshold" keeps those
@@ -56,6 +47,7 @@ class Rounding(Formulation):
     repair: make the cheapest overflowing samples fit by eviction.
     tighten: also round the LPs of a few smaller budgets. The bound comes from the full budget alone.
     max_operations: refuse a larger graph; None lifts the limit.
+    bare: no greedy plan to fall back on, and every row written at once.
     """
 
     name: ClassVar[str] = "rounding"
@@ -67,14 +59,19 @@ class Rounding(Formulation):
     repair: bool = True
     tighten: bool = True
     max_operations: int | None = layout.MAX_OPERATIONS
+    bare: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:
             raise OptionError(unknown("rounding mode", self.mode, _MODES))
         require_number("samples", self.samples, least=1, whole=True)
 
+    @property
+    def _for_any_size(self) -> str:
+        return "adaptive-rounding"
+
     def check(self, problem: Problem) -> None:
-        layout.require_size(problem, self.name, self.max_operations, "adaptive")
+        layout.require_size(problem, self.name, self.max_operations, self._for_any_size)
 
     def build(self, block: pyo.Block, problem: Problem) -> None:
         m = _Relaxation(block)
@@ -82,46 +79,30 @@ class Rounding(Formulation):
         m._seal()
 
     def restart(self, block: pyo.Block) -> None:
-        _Relaxation.of(block).tally = _Tally()
-        block.U.setub(block.context.scale.capacity)
+        m = _Relaxation.of(block)
+        m.tally = Tally()
+        _tighten(m, 0)
 
     def next_round(self, block: pyo.Block) -> Round:
-        return Round(proves=block.context.round == 0)
+        return Round(proves=_Relaxation.of(block).tightening == 0)
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
         m = _Relaxation.of(block)
-        tally, count = m.tally, problem.operation_count
-        kept = _dense(m.S, count + 2, len(problem.graph))
-        if m.context.round == 0:
-            tally.first_lp = {
+        count, context = problem.operation_count, m.context
+        kept = m.S.as_array(count + 2, len(problem.graph))
+        if m.tightening == 0:
+            m.tally.facts |= {
                 "lp_bound": pyo.value(block.cost) * m.scale.cost,
-                "fractional_R": _dense(m.R, len(m.stages), count).round(6).tolist(),
+                "fractional_R": m.R.as_array(len(m.stages), count).round(6).tolist(),
                 "fractional_S": kept[: len(m.stages)].round(6).tolist(),
             }
-        samples = self._replayed_samples(m, kept)
-        candidates = [(sample, False) for sample in samples]
-        if self.repair:
-            overflowing = {sample.cost: sample for sample in samples if not sample.valid}
-            for cost in sorted(overflowing)[:_REPAIRS]:
-                repaired = evict_greedily(
-                    problem, runs_of(problem, overflowing[cost].schedule), look_back=False
-                )
-                candidates += [] if repaired is None else [(replay(problem, repaired), True)]
-        best, was_repaired = min(candidates, key=lambda pair: pair[0]._rank)
-        if best.valid and best.cost < tally.best_cost:
-            tally.best_cost = best.cost
-            tally.best_origin = {"lp_budget_share": _TIGHTENINGS[m.context.round], "repaired": was_repaired}
-        return best.schedule
-
-    def _replayed_samples(self, m: _Relaxation, kept: Floats) -> list[Replay]:
-        samples, problem, context = [], m.problem, m.context
+        samples = []
         for rounded in self._roundings(kept, np.random.default_rng([context.seed, context.round])):
             samples.append(replay(problem, schedule_from_runs(problem, runs_from_kept(problem, rounded))))
             if context.clock.expired:
                 break
-        m.tally.drawn += len(samples)
-        m.tally.fitted += sum(sample.valid for sample in samples)
-        return samples
+        share = _TIGHTENINGS[m.tightening]
+        return m.tally.best_of(samples, repairs=_REPAIRS * self.repair, lp_budget_share=share).schedule
 
     def _roundings(self, kept: Floats, random: np.random.Generator) -> Iterator[Bools]:
         if self.mode == "randomized":
@@ -136,20 +117,21 @@ class Rounding(Formulation):
         return (kept > threshold for threshold in thresholds[self.mode])
 
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
-        following = block.context.round + 1
-        if not self.tighten or replay is None or following == len(_TIGHTENINGS):
+        m = _Relaxation.of(block)
+        if replay is not None and m.tightening == 0 and self._write_lazy_rows(block):
+            return True
+        if not self.tighten or replay is None or m.tightening + 1 == len(_TIGHTENINGS):
             return False
-        block.U.setub(_TIGHTENINGS[following] * block.context.scale.capacity)
+        _tighten(m, m.tightening + 1)
         return True
 
     def report(self, block: pyo.Block) -> Mapping[str, Any]:
-        tally = _Relaxation.of(block).tally
-        share = {"samples": tally.drawn, "share_fit": tally.fitted / tally.drawn} if tally.drawn else {}
-        return {**share, **tally.best_origin, **tally.first_lp}
+        return _Relaxation.of(block).tally.report()
 
 
-def _dense(variable: Variables, rows: int, columns: int) -> Floats:
-    matrix = np.zeros((rows, columns))
-    for index, entry in variable.items():
-        matrix[index] = entry.value or 0.0
-    return matrix.clip(0, 1)
+def _tighten(m: _Relaxation, step: int) -> None:
+    if step != m.tightening:
+        m.tightening = step
+        m.block.U.setub(budget := _TIGHTENINGS[step] * m.budget)
+        for row in m.block.first_run_fits.values():
+            row.set_value(row.body <= budget)

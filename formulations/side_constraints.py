@@ -1,5 +1,6 @@
 """Writing the user's constraints onto any model of stages."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from remat_opt.core.graph import NodeId
 from remat_opt.core.limits import Limits
 from remat_opt.errors import OptionError
 from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
-from remat_opt.formulations.costs import shares_of, within_whole
+from remat_opt.formulations.costs import WHOLE, shares_of, within_whole
 
 
 class Counts:
@@ -25,6 +26,7 @@ class Counts:
         self._rows, self._variables = pyo.ConstraintList(), pyo.VarList()
         m.block.add_component(name, self._rows)
         m.block.add_component(f"{name}_variables", self._variables)
+        m.limit_rows.append(None)
 
     def reruns(self, node: NodeId) -> Term:
         """How often an operation is rerun."""
@@ -53,19 +55,22 @@ class Counts:
             amounts += [self._totals.seen("page_outs", i) for i in cap.page_outs]
             weights = [*cap.reruns.values(), *cap.page_outs.values()]
             if set(weights) <= {1.0}:  # a plain count needs no scaling
-                self.add(pyo.quicksum(amounts) <= cap.at_most * (1 + 1e-9))
+                self._add_limit(pyo.quicksum(amounts) <= cap.at_most * (1 + 1e-9), 1.0)
             else:
-                self._add_scaled(shares_of(cap.at_most, weights), amounts)
+                shares = zip(shares_of(cap.at_most, weights), amounts, strict=True)
+                used = pyo.quicksum(share * amount for share, amount in shares if share)
+                self._add_limit(within_whole(used), WHOLE / (cap.at_most or math.inf))
         for relation in self._m.keeping(sorted(limits.kept)):
             self.add(relation)
         for phase in limits.phases:
             for relation in self._m.fitting_in(phase):
-                self.add(relation)
+                self._add_limit(relation, 1 / self._m.scale.size)
 
-    def _add_scaled(self, shares: Iterable[float], amounts: Iterable[Term]) -> None:
-        self.add(
-            within_whole(pyo.quicksum(share * x for share, x in zip(shares, amounts, strict=True) if share))
-        )
+    def _add_limit(self, relation: Relation, unit: float) -> None:
+        self.add(relation)
+        rows = self._m.limit_rows[-1] = self._m.limit_rows[-1] or []
+        if relation is not True:
+            rows.append((self._rows[len(self._rows)], unit))
 
 
 class _Totals:

@@ -5,6 +5,8 @@ from . import formulations as formulations
 from . import plot as plot
 from .analysis.explain import Explanation as Explanation
 from .analysis.explain import explain as explain
+from .analysis.matrices import Matrices as Matrices
+from .analysis.matrices import matrices as matrices
 from .analysis.simulate import simulate as simulate
 from .api.model import Model as Model
 from .api.model import build_model as build_model
@@ -32,11 +34,14 @@ from .errors import TraceError as TraceError
 from .io import read_graph as read_graph
 from .io import write_graph as write_graph
 from .io.plans import read_plan as read_plan
+from .methods.relaxation import Relaxation as Relaxation
 from .simulator import Replay as Replay
+from .studies.bench import bench as bench
 from .studies.largest_batch import LargestBatch as LargestBatch
 from .studies.largest_batch import max_batch as max_batch
 from .studies.least_memory import LeastMemory as LeastMemory
 from .studies.least_memory import min_memory as min_memory
+from .studies.standings import Benchmark as Benchmark
 from .studies.sweeps import Sweep as Sweep
 from .studies.sweeps import read_sweep as read_sweep
 from .studies.sweeps import sweep as sweep

@@ -7,7 +7,7 @@ import pytest
 import remat_opt as ro
 from remat_opt.baselines import ChenGreedy, Griewank, GroupMerge, Knapsack, candidate_graph, evaluate_split
 from remat_opt.baselines.base import Baseline
-from remat_opt.baselines.knapsack import PACKERS
+from remat_opt.baselines.packers import PACKERS
 from remat_opt.methods.table import METHODS
 from tests.support.checks import assert_consistent, assert_sound, need_module
 from tests.support.graphs import random_case, shared_graph, small
@@ -161,3 +161,67 @@ def test_methods_are_listed(cli):
     listing = cli("methods")[1]
     assert all(name in listing for name in METHODS)
     assert len(BASELINES) == 12
+
+
+def test_pytorchs_estimate_stands_beside_the_replayed_peak(five):
+    split = evaluate_split(five, saved=[1], recomputed=[2, 5])
+    assert [level.bytes for level in split.trace] == [1, 3, 5, 3, 1, 0]
+    assert [level.label for level in split.trace[:4]] == [
+        "saved",
+        "recompute 5",
+        "recompute 2 for 5",
+        "drop 5",
+    ]
+    assert (split.estimated_peak, split.peak_ram) == (5, 7)
+
+
+def test_the_estimate_equals_pytorchs_own_on_chains():
+    need_module("torch")
+    from torch._functorch._activation_checkpointing.knapsack_evaluator import KnapsackEvaluator
+
+    for seed in range(20):
+        rng, chain = random.Random(seed), ro.examples.chain(8)
+        graph = ro.Graph(
+            [ro.Node(n.id, 1, rng.randint(1, 9), backward=n.backward) for n in chain.nodes], chain.edges
+        )
+        # PyTorch counts a saved tensor twice where a burst's last rerun reads it, so none does here.
+        candidates = sorted(rng.sample(range(8), 7))
+        dropped = [*candidates[seed % 2 : 3], *candidates[4 + seed % 2 :]]
+        saved, sizes = (
+            [node for node in candidates if node not in dropped],
+            {node: graph.node(node).cost_ram for node in candidates},
+        )
+        theirs = KnapsackEvaluator(None)._get_backward_memory_from_topologically_sorted_graph(
+            candidate_graph(graph, candidates, through_paths=True),
+            sizes,
+            set(saved),
+            sum(map(sizes.get, saved)),
+        )
+        ours = evaluate_split(graph, saved, dropped, candidates).trace
+        assert [level.bytes for level in ours] == [level for level, _ in theirs]
+
+
+@pytest.mark.parametrize("shape", [list, lambda saved: (0.0, saved, [])])
+def test_a_users_own_algorithm_and_candidates(shape):
+    def last_ones(sizes, costs, cap):
+        assert (sizes, costs) == ([1, 1, 1], [1, 1, 1])
+        return shape(list(range(3 - cap, 3)))
+
+    result = ro.solve("example:chain:8", 10, Knapsack(algorithm=last_ones, candidates=[1, "[35]"], cap=2))
+    assert (result.stats["saved"], result.stats["estimated_peak"]) == ([3, 5], 2)
+    assert result.stats["estimate_trace"][0] == [2, "saved"]
+    assert set(ro.simulate("example:chain:8", result).reruns) == {0, 1, 2, 4, 6}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"algorithm": lambda *_: [0, 1, 2], "cap": 2}, "under a cap of 2"),
+        ({"algorithm": lambda *_: [True, False]}, "positions"),
+        ({"algorithm": lambda *_: None}, "positions"),
+        ({"candidates": [12]}, "not a forward tensor"),
+    ],
+)
+def test_a_knapsack_that_breaks_its_contract_is_refused(options, message):
+    with pytest.raises(ro.OptionError, match=message):
+        ro.solve("example:chain:8", 10, Knapsack(**options))

@@ -25,7 +25,7 @@ def test_chain_optima(length, budget):
 def test_equals_exhaustive_search_of_staged_schedules(batch):
     for seed in range(150 * batch, 150 * (batch + 1)):
         graph, budget = random_case(seed)
-        result, truth = ro.solve(graph, budget, "checkmate"), staged_optimum(graph, budget)
+        result, truth = ro.solve(graph, budget, Checkmate(bare=True)), staged_optimum(graph, budget)
         assert assert_consistent(graph, result, truth) == (truth < math.inf), seed
         assert result.status != "infeasible" or optimum(graph, budget) == math.inf
 

@@ -257,7 +257,7 @@ def test_a_model_written_from_scratch_takes_no_plan_that_it_cannot_vouch_for():
 
 def test_the_limited_first_solve_is_not_exported_and_comes_back_each_time(tmp_path):
     graph = ro.examples.chain(8)
-    model = ro.build_model(graph, 5, Checkmate(first_solve_within=ro.solve(graph, 3).schedule))
+    model = ro.build_model(graph, 5, Checkmate(first_solve_within=ro.solve(graph, 3).schedule, bare=True))
     for _ in range(2):
         model.write(tmp_path / "model.mps")
         highs = highspy.Highs()
@@ -299,7 +299,7 @@ def test_a_refused_change_stays_refused():
 
 def test_a_solve_that_fails_leaves_the_true_model():
     graph = ro.examples.chain(8)
-    model = ro.build_model(graph, 5, Checkmate(first_solve_within=ro.solve(graph, 3).schedule))
+    model = ro.build_model(graph, 5, Checkmate(first_solve_within=ro.solve(graph, 3).schedule, bare=True))
     rows = model.pyomo.nconstraints()
     with pytest.raises(ZeroDivisionError):
         model.solve(progress=lambda _: 1 / 0)
@@ -354,7 +354,10 @@ def test_a_budget_that_is_met_to_the_byte_among_sizes_of_nine_magnitudes(solver,
     edges = [(0, 1), (1, 2), (2, 3), (2, 4), (3, 4), (2, 5), (4, 5), (1, 6), (5, 6), (0, 7), (6, 7)]
     cases = [(ro.Graph(nodes, edges), 109011511 + 2416014553 + 8), *map(wide_case, range(200, 215))]
     for graph, budget in cases:
-        result, truth = ro.solve(graph, budget, "checkmate", solver=solver), staged_optimum(graph, budget)
+        result, truth = (
+            ro.solve(graph, budget, Checkmate(bare=True), solver=solver),
+            staged_optimum(graph, budget),
+        )
         assert assert_consistent(graph, result, truth) == (truth < math.inf)
 
 

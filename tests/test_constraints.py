@@ -16,7 +16,7 @@ from remat_opt.constraints import (
     PhaseBudget,
     read_constraints,
 )
-from remat_opt.formulations import Adaptive, Checkmate
+from remat_opt.formulations import Adaptive, Checkmate, Offload
 from remat_opt.methods.assistance import Assistance
 from remat_opt.methods.milp import Milp
 from remat_opt.methods.table import METHODS
@@ -72,7 +72,9 @@ def test_the_full_models_equal_exhaustive_search_of_staged_schedules(method, see
     paging = method == "offload"
     shape = {"operations": (4, 6), "paging": True} if paging else {}
     for seed, graph, budget, constraints, rules in constrained_cases(seeds, **shape):
-        result = ro.solve(graph, budget, method, constraints=constraints)
+        result = ro.solve(
+            graph, budget, (Offload if paging else Checkmate)(bare=True), constraints=constraints
+        )
         assert reaches(graph, result, staged_optimum(graph, budget, paging=paging, rules=rules), rules), seed
         assert result.status != "feasible", seed
 

@@ -147,7 +147,7 @@ def test_an_unwritable_output_is_found_before_the_graph_is_read(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"version": 2}, "Upgrade"), ({"fingerprint": "0"}, "another graph")]
+    ("change", "cause"), [({"version": 3}, "Upgrade"), ({"fingerprint": "0"}, "another graph")]
 )
 def test_a_plan_from_elsewhere(cli, tmp_path, change, cause):
     (tmp_path / "plan.json").write_text(json.dumps(ro.solve(CLEAN, "100%").to_dict() | change))

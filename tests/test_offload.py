@@ -51,7 +51,9 @@ def test_the_full_form_equals_exhaustive_search_of_staged_schedules():
     for seed in range(80):
         graph, budget = random_case(seed, operations=(4, 6), paging=True)
         truth = staged_optimum(graph, budget, paging=True)
-        assert assert_consistent(graph, ro.solve(graph, budget, "offload"), truth) == (truth < math.inf), seed
+        assert assert_consistent(graph, ro.solve(graph, budget, Offload(bare=True)), truth) == (
+            truth < math.inf
+        ), seed
 
 
 def test_without_paging_it_is_checkmate():

@@ -5,6 +5,7 @@ import pytest
 from pyomo.contrib.solver.common.factory import SolverFactory
 
 import remat_opt as ro
+from remat_opt.formulations import Checkmate
 from remat_opt.formulations.staged import require_inputs
 from remat_opt.solvers import SOLVERS
 from tests.support.checks import assert_consistent, need_solver
@@ -37,7 +38,7 @@ def test_every_solver_copes_with_mixed_magnitudes(solver):
     for seed in range(25):
         graph, budget = random_case(seed)
         truth = staged_optimum(graph, budget)
-        result = ro.solve(graph, budget, "checkmate", solver=solver)
+        result = ro.solve(graph, budget, Checkmate(bare=True), solver=solver)
         assert assert_consistent(graph, result, truth) == (truth < math.inf), seed
 
 
@@ -181,7 +182,7 @@ def test_a_deadline_during_the_build_is_quiet_and_keeps_the_warm_start(capfd, ca
 
     start = ro.solve("example:chain:8", 4, "checkmate")
     monkeypatch.setattr("remat_opt.formulations.staged.rows.require_inputs", require_inputs_too_late)
-    result = ro.solve("example:chain:8", 4, "checkmate", warm_start=start.schedule)
+    result = ro.solve("example:chain:8", 4, Checkmate(bare=True), warm_start=start.schedule)
     assert (result.status, result.cost, result.found_by, result.stats["rounds"]) == (
         "feasible",
         26,

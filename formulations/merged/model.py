@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import pyomo.environ as pyo
 
@@ -23,14 +24,19 @@ class MergedModel(ScheduleModel):
 
     counts_first_runs = False
 
-    def __init__(self, block: pyo.Block, focus: Focus) -> None:
+    def __init__(self, block: pyo.Block, focus: Focus, *, relaxed: bool = False) -> None:
         super().__init__(block)
         self.focus, self.points = focus, focus.points
         self.following = dict(pairwise(focus.points))
         self.scopes = scopes = {p: scope_at(self.context, p, focus.depth) for p in focus.points}
 
-        self.S = self.variables("S", ((p, i) for p, scope in scopes.items() for i in scope.tensors))
-        self.R = self.variables("R", ((p, v) for p, scope in scopes.items() for v in scope.reruns))
+        binary = pyo.UnitInterval if relaxed else pyo.Binary
+        self.S = self.variables(
+            "S", ((p, i) for p, scope in scopes.items() for i in scope.tensors), within=binary
+        )
+        self.R = self.variables(
+            "R", ((p, v) for p, scope in scopes.items() for v in scope.reruns), within=binary
+        )
         if self.context.pages:
             self.Min = self.variables("Min", self.S)
             self.Mout = self.variables("Mout", sorted({(self.maker[i], i) for _, i in self.S}))
@@ -71,3 +77,7 @@ class MergedModel(ScheduleModel):
         for p, v in self.bursts:
             if phase.first <= p and self.following[p] <= phase.last:
                 yield self.ram_in_burst(p, v) <= room
+
+    def budget_limits(self) -> Iterator[Any]:
+        yield from self.block.fits.values()
+        yield from self.block.rerun_fits.values()

@@ -8,6 +8,7 @@ from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import COMPUTE, PAGE_IN
 from remat_opt.encodings.runs import first_runs, runs_of
+from remat_opt.formulations.context import Pair
 from remat_opt.formulations.costs import smallest_cover
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
@@ -20,11 +21,12 @@ def first_focus(problem: Problem) -> Focus:
     return Focus(points=(int((problem.indexed.unplanned_ram - problem.capacities[0][:-1]).argmax()),))
 
 
-def refined_focus(m: MergedModel, replay: Replay) -> Focus:
-    focus, rerun = m.focus, set(m.R.chosen())
+def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list[Pair]) -> Focus:
+    """From the replay of a solution, and the S and R that it sets."""
+    focus, rerun = m.focus, set(reruns)
     if any((point, v) in rerun for point, scope in m.scopes.items() for v in scope.deepest):
         return replace(focus, depth=2 * focus.depth)
-    return _with_covers(m, _with_overflows(m.problem, focus, replay))
+    return _with_covers(m, _with_overflows(m.problem, focus, replay), kept)
 
 
 def _with_overflows(problem: Problem, focus: Focus, replay: Replay) -> Focus:
@@ -64,11 +66,11 @@ def _overflowing_stretches(excess: Ints) -> list[Ints]:
     return sorted(ranked, key=lambda stretch: -excess[stretch[0]])
 
 
-def _with_covers(m: MergedModel, focus: Focus) -> Focus:
+def _with_covers(m: MergedModel, focus: Focus, kept: list[Pair]) -> Focus:
     """Forbid what is over the budget at a point by less than the solver's tolerance."""
     problem = m.problem
     resident: dict[int, dict[int, int]] = {point: {} for point in m.scopes}
-    for point, tensor in m.S.chosen():
+    for point, tensor in kept:
         resident[point][tensor] = problem.size[tensor]
     covers = set(focus.covers)
     for point, sizes in resident.items():

@@ -1,15 +1,18 @@
 """Between the values of an adaptive model's variables and a schedule."""
 
+from collections.abc import Iterable
+
 from remat_opt.core.schedule import Schedule
 from remat_opt.encodings.points import read_points, runs_through_points
 from remat_opt.encodings.runs import runs_of, schedule_from_runs
+from remat_opt.formulations.context import Pair
 from remat_opt.formulations.merged.model import MergedModel
 
 
-def read_schedule(m: MergedModel) -> Schedule:
-    """What is not resident at a point is dropped there, and comes back as late as it can."""
+def schedule_keeping(m: MergedModel, kept: Iterable[Pair]) -> Schedule:
+    """What is not `kept` at a point is dropped there, and comes back as late as it can."""
     resident: dict[int, set[int]] = {p: set() for p in m.points}
-    for p, i in m.S.chosen():
+    for p, i in kept:
         resident[p].add(i)
     droppable = [size > 0 for size in m.size]
     runs = runs_through_points(m.problem, resident, set(m.Min.chosen()), droppable, m.context.recomputes)

@@ -1,6 +1,9 @@
 """Which variables a full model has, and how many it may have."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from remat_opt._support.clock import check_time
 from remat_opt._support.units import require_number
@@ -10,6 +13,7 @@ from remat_opt.errors import OptionError
 from remat_opt.formulations.context import Pair
 
 MAX_OPERATIONS = 400
+MAX_WRITTEN_AT_ONCE = 30  # operations; beyond it, lazy rows pay for their extra rounds
 
 
 def require_size(problem: Problem, name: str, limit: int | None, adaptive_form: str) -> None:
@@ -22,52 +26,71 @@ def require_size(problem: Problem, name: str, limit: int | None, adaptive_form: 
         )
 
 
+class Extent(NamedTuple):
+    """The part of a full model that is written. What it leaves out only relaxes the model."""
+
+    depth: int = 8  # how many reruns back from a needed tensor it follows; beyond, inputs are free
+    accounted: frozenset[int] = frozenset()  # the stages with U and Free_E; others check only their first run
+
+
 @dataclass(frozen=True)
 class StageLayout:
     """Which variables exist. `kept` has one more entry than `runs`: the outputs at the end."""
 
     runs: list[list[int]]  # by stage, in order
     kept: list[list[int]]
-    freed_after: dict[Pair, list[int]]  # by stage and tensor: the operations after which it may go
+    accounted: list[int]  # the stages whose RAM is followed run by run
+    freed_after: dict[Pair, list[int]]  # by such a stage and tensor: the operations after which it may go
+    extent: Extent | None
 
 
-def lay_out(problem: Problem, *, frontier: bool, recompute: bool) -> StageLayout:
+def lay_out(problem: Problem, *, frontier: bool, recompute: bool, extent: Extent | None) -> StageLayout:
     """Under the frontier rule stage t ends with the first run of operation t; otherwise all is open."""
     count = problem.operation_count
     outputs = list(problem.inputs[count])
     stages = range(count + bool(outputs))
     operations, tensors = range(count), range(len(problem.graph))
     if frontier:
-        rerun_until, needed_until = _horizons(problem, recompute)
+        rerun_until, needed_until = _horizons(problem, recompute, extent)
         runs = [[v for v in operations if v == t or v < t <= rerun_until[v]] for t in stages]
         kept = [[i for i in tensors if problem.producer[i] < t <= needed_until[i]] for t in stages]
     else:
         runs = [list(operations) for _ in stages]
         kept = [list(tensors) if t else [] for t in stages]
+    accounted = [t for t in stages if extent is None or t in extent.accounted]
     freed_after: dict[Pair, list[int]] = {}
-    for stage, its_runs in enumerate(runs):
+    for stage in accounted:
         check_time()
-        # Nothing in a stage follows its first run, and what that reads stays until then.
-        staying = set(problem.inputs[stage]) if frontier else set()
-        for operation in its_runs[:-1]:
-            results = problem.results[operation]
-            # The only result of a rerun is read or kept, or else the rerun was useless.
-            unread = results if len(results) > 1 or not frontier else ()
-            for tensor in (*problem.inputs[operation], *unread):
-                # A rerun makes a second copy of a result that a constraint keeps.
-                is_second_copy = tensor in results and must_keep(problem, stage, tensor)
-                if (tensor not in staying or is_second_copy) and problem.size[tensor]:
-                    freed_after.setdefault((stage, tensor), []).append(operation)
-    return StageLayout(runs, [*kept, outputs], freed_after)
+        for operation in runs[stage][:-1]:
+            for tensor in freeable_after(problem, stage, operation, frontier=frontier):
+                freed_after.setdefault((stage, tensor), []).append(operation)
+    return StageLayout(runs, [*kept, outputs], accounted, freed_after, extent)
 
 
-def _horizons(problem: Problem, recompute: bool) -> tuple[list[int], list[int]]:
+def freeable_after(problem: Problem, stage: int, operation: int, *, frontier: bool = True) -> list[int]:
+    """The tensors that may be freed after an operation that is not the last of its stage."""
+    results = problem.results[operation]
+    # The only result of a rerun is read or kept, or else the rerun was useless.
+    unread = results if len(results) > 1 or not frontier else ()
+    # What the stage's first run reads stays until then, but for the second copy of a tensor that is kept.
+    staying = problem.inputs[stage] if frontier else ()
+    return [
+        tensor
+        for tensor in (*problem.inputs[operation], *unread)
+        if problem.size[tensor]
+        and (tensor not in staying or (tensor in results and must_keep(problem, stage, tensor)))
+    ]
+
+
+def _horizons(problem: Problem, recompute: bool, extent: Extent | None) -> tuple[list[int], list[int]]:
     """The last stage that can have a use for a rerun of each operation, and for each tensor."""
-    needed_until = problem.arrays.last_read.tolist()
-    rerun_until = [-1] * problem.operation_count
-    for operation in reversed(range(problem.operation_count)):
-        if recompute and problem.limits.may_rerun[operation]:
-            rerun_until[operation] = max(needed_until[tensor] for tensor in problem.results[operation])
-            for tensor in problem.inputs[operation]:
-                needed_until[tensor] = max(needed_until[tensor], rerun_until[operation])
-    return rerun_until, needed_until
+    graph = problem.arrays
+    may_rerun, starts = problem.limits.may_rerun & recompute, graph.result_start[: problem.operation_count]
+    needed_until, depth = graph.last_read, 1
+    while True:
+        rerun_until = np.where(may_rerun, np.maximum.reduceat(needed_until, starts), -1)
+        longer = needed_until.copy()
+        np.maximum.at(longer, graph.inputs, rerun_until[problem.indexed.readers])
+        if (longer == needed_until).all() or (extent is not None and depth >= extent.depth):
+            return rerun_until.tolist(), needed_until.tolist()
+        needed_until, depth = longer, depth + 1

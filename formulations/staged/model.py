@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyomo.environ as pyo
 
@@ -32,7 +33,10 @@ class StagedModel(ScheduleModel):
     def __init__(self, block: pyo.Block, *, relaxed: bool = False, frontier: bool = True) -> None:
         super().__init__(block)
         self.paging, self.frontier = self.context.pages, frontier
-        self.layout = layout = lay_out(self.problem, frontier=frontier, recompute=self.context.recomputes)
+        extent = self.context._extent if frontier else None
+        self.layout = layout = lay_out(
+            self.problem, frontier=frontier, recompute=self.context.recomputes, extent=extent
+        )
         self.stages = range(len(layout.runs))
         binary = pyo.UnitInterval if relaxed else pyo.Binary
 
@@ -43,7 +47,9 @@ class StagedModel(ScheduleModel):
         # Binary R and S leave no gain in a fractional free, so the solver need not branch on it.
         frees = ((t, i, k) for (t, i), after in layout.freed_after.items() for k in after)
         self.Free_E = self.variables("Free_E", frees, within=pyo.UnitInterval)
-        self.U = self.variables("U", self.R, within=pyo.NonNegativeReals)
+        self.U = self.variables(
+            "U", ((t, k) for t in layout.accounted for k in layout.runs[t]), within=pyo.NonNegativeReals
+        )
         for output in layout.kept[-1]:
             self.S[len(self.stages), output].fix(1)
 
@@ -59,6 +65,14 @@ class StagedModel(ScheduleModel):
     def freed(self, t: int, i: int, before: float = math.inf) -> Term:
         """The sum of Free_E[t, i, k] over the operations k before `before`, or over the whole stage."""
         return sum(self.Free_E[t, i, k] for k in self.layout.freed_after.get((t, i), ()) if k < before)
+
+    def least_ram(self, t: int) -> Term:
+        """What stage t's first run takes beside all that stays for the next stage, if U is left out."""
+        own, size = {*self.inputs[t], *self.results[t]}, self.size
+        staying = [i for i in self.layout.kept[t + 1] if size[i] and i not in own]
+        beside = pyo.quicksum(size[i] * self.S[t + 1, i] for i in staying)
+        paged_in = pyo.quicksum(size[i] * self.Min[t, i] for i in staying if (t, i) in self.Min)
+        return beside - paged_in + sum(size[i] for i in own) + self.workspace[t]
 
     def keeping(self, tensors: Sequence[int]) -> Iterator[Relation]:
         """S[t, i] = 1 until the last read. It is not brought back meanwhile, but for a sibling's rerun."""
@@ -76,8 +90,16 @@ class StagedModel(ScheduleModel):
         self._require_frontier("PhaseBudget")
         room = self.scale.room(phase.capacity)
         for t in range(phase.first, phase.last + 1):
+            if (t, t) not in self.U:
+                yield self.least_ram(t) <= room
+                continue
             for k in self.layout.runs[t] if t > phase.first else [t]:
                 yield self.U[t, k] + self.workspace[k] * self.R[t, k] <= room
+
+    def budget_limits(self) -> Iterator[Any]:
+        yield from self.U.values()
+        for name in ("workspace_fits", "first_run_fits"):
+            yield from (self.block.component(name) or {}).values()
 
     def _require_frontier(self, constraint: str) -> None:
         if not self.frontier:

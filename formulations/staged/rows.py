@@ -21,7 +21,7 @@ def require_inputs(m: StagedModel) -> None:
     """R[t, k] <= S[t, i] + R[t, maker(i)] - the frees of i before k, for each input i of k."""
     R, S, maker = m.R, m.S, m.maker
 
-    @m.constraint((t, i, k) for t, k in R for i in m.inputs[k])
+    @m.constraint((t, i, k) for t, k in R for i in m.inputs[k] if (t, i) in S or not m.layout.extent)
     def input_available(t: int, i: int, k: int) -> Relation:
         return R[t, k] <= S[t, i] + R[t, maker[i]] - m.freed(t, i, before=k)
 
@@ -56,11 +56,11 @@ def account_for_ram(m: StagedModel) -> None:
     R, S, U, Free_E, size, runs = m.R, m.S, m.U, m.Free_E, m.size, m.layout.runs
     made = [sum(size[i] for i in results) for results in m.results]
 
-    @m.constraint((t, runs[t][0]) for t in m.stages if runs[t])
+    @m.constraint((t, runs[t][0]) for t in m.layout.accounted if runs[t])
     def ram_at_first(t: int, k: int) -> Relation:
         return U[t, k] == sum(size[i] * S[t, i] for i in m.layout.kept[t] if size[i]) + made[k] * R[t, k]
 
-    @m.constraint((t, j, k) for t in m.stages for j, k in pairwise(runs[t]))
+    @m.constraint((t, j, k) for t in m.layout.accounted for j, k in pairwise(runs[t]))
     def ram_at_next(t: int, j: int, k: int) -> Relation:
         freed = sum(size[i] * Free_E[t, i, j] for i in (*m.inputs[j], *m.results[j]) if size[i])
         return U[t, k] == U[t, j] - freed + made[k] * R[t, k]
@@ -75,6 +75,11 @@ def fit_budget(m: StagedModel) -> None:
     @m.constraint((t, k) for t, k in U if workspace[k])
     def workspace_fits(t: int, k: int) -> Relation:
         return U[t, k] + workspace[k] * R[t, k] <= m.budget
+
+    # Implied by the rows above, and written in their place for a stage whose U is left for later.
+    @m.constraint(t for t in range(m.problem.operation_count) if (t, t) not in U)
+    def first_run_fits(t: int) -> Relation:
+        return m.least_ram(t) <= m.budget
 
 
 def require_runs(m: StagedModel, *, sinks_only: bool = False) -> None:

@@ -32,6 +32,11 @@ class Clock:
     def expired(self) -> bool:
         return self.settled or self.interrupted or time.monotonic() >= self._deadline
 
+    @property
+    def ran_out(self) -> bool:
+        """Whether the deadline has come, or nearly: a solver is given a little less than what remains."""
+        return self.elapsed >= 0.9 * (self._deadline - self._start)
+
     def settle(self) -> None:
         """End the solve early: nothing more is wanted from it."""
         self.settled = True

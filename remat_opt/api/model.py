@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import pyomo.environ as pyo
 
 from remat_opt._support.clock import Clock
-from remat_opt._support.files import PathLike, replacing
+from remat_opt._support.files import PathLike
 from remat_opt._support.units import Budget
 from remat_opt.api.solve import pose
 from remat_opt.core.constraint import Constraint
@@ -24,10 +23,11 @@ from remat_opt.errors import OptionError
 from remat_opt.formulations import Formulation
 from remat_opt.io.sources import GraphSource
 from remat_opt.methods.milp import Milp, check_formulation
+from remat_opt.methods.outside import OutsideSolution, write_model
 from remat_opt.methods.pyomo_model import PyomoModel
+from remat_opt.methods.relaxation import Relaxation, relax
 from remat_opt.methods.table import configured
-
-_MODEL_SUFFIXES = (".lp", ".mps", ".nl")
+from remat_opt.solvers import Solver
 
 
 class Model:
@@ -64,13 +64,14 @@ class Model:
 
     def write(self, path: PathLike) -> None:
         """Export the model as .lp, .mps or .nl. Its objective is the cost over `pyomo.scale.cost`."""
-        if Path(path).suffix not in _MODEL_SUFFIXES:
-            raise OptionError(
-                f"Cannot tell the format of {path}. End it in one of {', '.join(_MODEL_SUFFIXES)}."
-            )
-        labels = {} if Path(path).suffix == ".nl" else {"symbolic_solver_labels": True}
-        with self._using() as model, replacing(path) as scratch:
-            model.block.write(str(scratch), io_options=labels)
+        with self._using() as model:
+            write_model(model, path)
+
+    def read_solution(self, path: PathLike) -> Result:
+        """Judge the solution that an outside solver wrote for the exported model. It claims no bound."""
+        with self._using() as model:
+            model.start(0, clock := Clock())
+            return Session(model.problem, OutsideSolution(model, path), Settings(), clock).run()
 
     def solve(
         self,
@@ -110,6 +111,23 @@ class Model:
         clock = Clock(settings.seconds)
         with self._using() as model:
             return Session(model.problem, Milp(model.formulation, model), settings, clock).run()
+
+    def relax(
+        self,
+        solver: object = "highs",
+        *,
+        time_limit: float | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Relaxation:
+        """Solve the model's LP relaxation, with your rows and constraints: its bound, duals and prices.
+
+        An adaptive model is taken as it stands, so solving it first gives a tighter bound.
+        """
+        settings = Settings(time_limit=time_limit, options=options)
+        clock, chosen = Clock(settings.seconds), Solver(solver)
+        chosen.require(settings.explicit_controls, options or {})
+        with self._using() as model:
+            return relax(model, chosen, clock, options or {})
 
     @contextmanager
     def _using(self, *, to_lend: bool = False) -> Iterator[PyomoModel]:

@@ -1,24 +1,25 @@
 """PyTorch's `activation_memory_budget` rule."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from typing import Any
 
-import numpy as np
-import pyomo.environ as pyo
-
-from remat_opt._support.clock import Clock, check_time
 from remat_opt._support.units import require_number
 from remat_opt.baselines.base import Attempt, Baseline, search_knob
-from remat_opt.baselines.checkpoints import runs_keeping
+from remat_opt.baselines.checkpoints import droppable, runs_keeping
+from remat_opt.baselines.estimate import estimate_backward
+from remat_opt.baselines.packers import PACKERS, Packer
 from remat_opt.baselines.split import saved_candidates
+from remat_opt.constraints.selection import Picks, as_picks, tensors_of
 from remat_opt.core.problem import Problem
+from remat_opt.engine.session import Session
 from remat_opt.errors import OptionError, unknown
 from remat_opt.simulator import Replay
-from remat_opt.solvers import Request, Solver
 
-Packer = Callable[[int], list[int]]  # from a capacity to the items taken
+Algorithm = Callable[[list[int], list[float], int], Any]
 
-_FRONTIER = 8192  # the DP is exact while it has no more undominated states than this
 _CAPS = 400
 
 
@@ -26,92 +27,84 @@ _CAPS = 400
 class Knapsack(Baseline):
     """Save the tensors that avoid most recomputation, within a cap on saved bytes.
 
-    algorithm: "dp", "greedy" or "milp".
+    algorithm: "dp", "greedy", "milp", or a function `(sizes, costs, cap)` that returns the positions of the
+        candidates to save. One that returns PyTorch's `(cost, saved, recomputed)` works too.
     cap: in bytes; by default, the cap that gives the cheapest schedule that fits.
+    candidates: ids or patterns; by default, the forward tensors that the backward pass reads. Other forward
+        tensors are recomputed where they can be.
     """
 
     name = "knapsack"
-    algorithm: str = "dp"
+    algorithm: str | Algorithm = "dp"
     cap: int | None = None
+    candidates: Picks | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.algorithm not in PACKERS:
+        if not callable(self.algorithm) and self.algorithm not in list(PACKERS):
             raise OptionError(unknown("knapsack algorithm", self.algorithm, PACKERS))
         require_number("cap", self.cap, least=0, whole=True)
+        if self.candidates is not None:
+            vars(self)["candidates"] = as_picks("candidates", self.candidates)
+
+    def run(self, session: Session) -> None:
+        problem, stats = session.problem, session.stats
+        try:
+            super().run(session)
+        finally:
+            if "saved" in stats:
+                saved = {problem.graph.tensor_index(node) for node in stats["saved"]}
+                trace = estimate_backward(problem, set(self._candidates(problem)), saved)
+                stats.update(estimated_peak=max(trace).bytes, estimate_trace=[list(level) for level in trace])
 
     def propose(self, problem: Problem, attempt: Attempt) -> None:
-        tensors = saved_candidates(problem)
+        tensors = self._candidates(problem)
         weights = [problem.size[tensor] for tensor in tensors]
-        pack = PACKERS[self.algorithm](
-            weights, [problem.prices.compute[problem.producer[t]] for t in tensors]
-        )
+        values = [float(problem.prices.compute[problem.producer[tensor]]) for tensor in tensors]
+        if callable(self.algorithm):
+            pack: Packer = partial(_own, self.algorithm, weights, values)
+        else:
+            pack = PACKERS[self.algorithm](weights, values)
 
         def with_cap(cap: int) -> Replay:
-            taken = pack(cap)
-            saved = {tensors[item] for item in taken}
-            return attempt(runs_keeping(problem, saved), cap=cap, saved_bytes=sum(weights[i] for i in taken))
+            saved = sorted(tensors[item] for item in pack(cap))
+            return attempt(
+                runs_keeping(problem, set(saved)),
+                cap=cap,
+                saved_bytes=sum(problem.size[tensor] for tensor in saved),
+                saved=[problem.indexed.ids[tensor] for tensor in saved],
+            )
 
         caps = sorted({sum(weights) * step // _CAPS for step in range(_CAPS + 1)}, reverse=True)
         search_knob(caps if self.cap is None else [self.cap], with_cap)
 
-
-def _greedy(weights: Sequence[int], values: Sequence[float]) -> Packer:
-    order = sorted(range(len(weights)), key=lambda i: -values[i] / weights[i] if weights[i] else -np.inf)
-
-    def pack(capacity: int) -> list[int]:
-        taken = []
-        for item in order:
-            if weights[item] <= capacity:
-                capacity -= weights[item]
-                taken.append(item)
-        return taken
-
-    return pack
+    def _candidates(self, problem: Problem) -> list[int]:
+        if self.candidates is None:
+            return saved_candidates(problem)
+        chosen = tensors_of(problem.graph, as_picks("candidates", self.candidates))
+        for tensor in sorted(set(chosen) - droppable(problem)):
+            raise OptionError(
+                f"The candidate {problem.indexed.ids[tensor]!r} is not a forward tensor that may be "
+                "recomputed. Leave it out."
+            )
+        return chosen
 
 
-def _dp(weights: Sequence[int], values: Sequence[float]) -> Packer:
-    """Nemhauser and Ullmann's list of undominated (weight, value) states, which serves every capacity."""
-    weight, value = np.zeros(1, np.int64), np.zeros(1)
-    origins = []
-    for item_weight, item_value in zip(weights, values, strict=True):
-        check_time()
-        count = len(weight)
-        weight, value = np.append(weight + item_weight, weight), np.append(value + item_value, value)
-        order = np.lexsort((-value, weight))
-        order = order[value[order] > np.append(-1, np.maximum.accumulate(value[order])[:-1])]
-        order = order[np.linspace(0, len(order) - 1, min(len(order), _FRONTIER)).round().astype(int)]
-        weight, value = weight[order], value[order]
-        origins.append((count, order.astype(np.int32)))
-
-    def pack(capacity: int) -> list[int]:
-        state, taken = int(np.searchsorted(weight, capacity, side="right")) - 1, []
-        for item in reversed(range(len(origins))):
-            count, order = origins[item]
-            taken += [item] * bool(order[state] < count)
-            state = int(order[state]) % count
-        return taken
-
-    return pack
-
-
-def _milp(weights: Sequence[int], values: Sequence[float]) -> Packer:
-    def pack(capacity: int) -> list[int]:
-        items = [item for item, weight in enumerate(weights) if weight <= capacity]
-        if sum(weights[item] for item in items) <= capacity:
-            return items
-        model, best = pyo.ConcreteModel(), max(values) or 1
-        model.saved = pyo.Var(items, within=pyo.Binary)
-        model.fits = pyo.Constraint(
-            expr=sum(1e3 * weights[i] / capacity * model.saved[i] for i in items) <= 1e3
+def _own(algorithm: Algorithm, weights: list[int], values: list[float], capacity: int) -> list[int]:
+    """A user's algorithm, held to its contract."""
+    answer = algorithm(list(weights), list(values), capacity)
+    is_pytorchs = isinstance(answer, tuple) and len(answer) == 3 and isinstance(answer[1], Iterable)
+    saved = answer[1] if is_pytorchs else answer
+    taken: list[Any] = list(saved) if isinstance(saved, Iterable) else [None]
+    is_position = [
+        isinstance(i, Integral) and not isinstance(i, bool) and 0 <= int(i) < len(weights) for i in taken
+    ]
+    if not all(is_position) or len(set(taken)) < len(taken):
+        raise OptionError(
+            f"The knapsack algorithm returned {answer!r:.100}. Return the positions to save, each once, "
+            f"from 0 to {len(weights) - 1}."
         )
-        model.lost = pyo.Objective(expr=sum(1e3 * values[i] / best * (1 - model.saved[i]) for i in items))
-        Solver("highs").solve(model, Request(clock=Clock(2.0), gap=1e-6))
-        taken = sorted((i for i in items if (model.saved[i].value or 0) > 0.5), key=lambda i: -values[i])
-        while sum(weights[item] for item in taken) > capacity:  # by the solver's tolerance
-            taken.pop()
-        return taken
-
-    return pack
-
-
-PACKERS = {"dp": _dp, "greedy": _greedy, "milp": _milp}
+    if (total := sum(weights[item] for item in taken)) > capacity:
+        raise OptionError(
+            f"The knapsack algorithm saves {total:,} bytes under a cap of {capacity:,}. Keep to it."
+        )
+    return taken

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from remat_opt.baselines.checkpoints import droppable, runs_keeping
+from remat_opt.baselines.estimate import Level, estimate_backward, nearest_candidates
 from remat_opt.core.graph import Graph, NodeId
 from remat_opt.core.problem import Problem
 from remat_opt.encodings.runs import schedule_from_runs
@@ -18,12 +19,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Split:
-    """`recomputed_cost` counts the recomputed candidates alone, as the knapsack does; `replay` counts all."""
+    """`recomputed_cost` counts the recomputed candidates alone, as the knapsack does; `replay` counts all.
+
+    `trace` is PyTorch's estimate of the candidates' bytes through the backward pass.
+    """
 
     saved_bytes: int
     recomputed_cost: float
     peak_ram: int
     replay: Replay
+    trace: tuple[Level, ...] = ()
+
+    @property
+    def estimated_peak(self) -> int:
+        """It leaves out `fixed_ram`, gradients and all else that is no candidate."""
+        return max((level.bytes for level in self.trace), default=0)
 
 
 def saved_candidates(problem: Problem) -> list[int]:
@@ -57,6 +67,7 @@ def evaluate_split(
         recomputed_cost=sum(graph.operations[v].cost_cpu for v in {problem.producer[t] for t in dropped}),
         peak_ram=judged.peak_ram,
         replay=judged,
+        trace=estimate_backward(problem, expected, set(kept)),
     )
 
 
@@ -67,17 +78,9 @@ def candidate_graph(
     problem = Problem(graph)
     chosen = _candidates(problem, candidates)
     reduced = graph.to_networkx().subgraph(problem.indexed.ids[tensor] for tensor in chosen).copy()
-    nearest: list[set[int]] = []  # by tensor: the candidates that reach it
-    for tensor, operation in enumerate(problem.producer):
-        nearest.append(chosen.intersection(problem.inputs[operation]))
-        if through_paths:
-            nearest[-1].update(
-                *(nearest[source] for source in problem.inputs[operation] if source not in chosen)
-            )
-        if tensor in chosen:
-            reduced.add_edges_from(
-                (problem.indexed.ids[source], problem.indexed.ids[tensor]) for source in sorted(nearest[-1])
-            )
+    ids = problem.indexed.ids
+    for tensor, sources in nearest_candidates(problem, chosen, through_paths=through_paths).items():
+        reduced.add_edges_from((ids[source], ids[tensor]) for source in sources)
     return reduced
 
 

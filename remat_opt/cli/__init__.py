@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from remat_opt import __version__
-from remat_opt.cli import comparing, converting, inspecting, planning
+from remat_opt.cli import benchmarking, comparing, converting, inspecting, planning
 from remat_opt.cli.output import print_error
 from remat_opt.errors import RematError
 
@@ -23,6 +23,7 @@ for command in (
     planning.min_memory,
     planning.max_batch,
     comparing.sweep,
+    benchmarking.bench,
     comparing.plot,
     inspecting.check,
     inspecting.explain,

@@ -1,8 +1,5 @@
 """Commands that compare budgets and methods, and draw plans."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,14 +8,14 @@ from typer import Argument, Exit, Option
 from remat_opt._support.files import require_writable
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
-from remat_opt.cli.output import print_json, print_table
-from remat_opt.cli.parsing import constraints_from, storage_from
+from remat_opt.cli.output import counting_cells, print_json, print_table, shown_as
+from remat_opt.cli.parsing import constraints_from, journal_for, split_at_commas, storage_from
 from remat_opt.errors import OptionError, unknown
 
 if TYPE_CHECKING:
     from remat_opt.studies.sweeps import Sweep
 
-_PLOTS = ("tradeoff", "ram", "lifetimes", "matrices", "graph")
+_PLOTS = ("tradeoff", "profile", "ram", "lifetimes", "matrices", "graph")
 
 
 def sweep(
@@ -40,28 +37,23 @@ def sweep(
     seconds_per_cost: options.SecondsPerCost = None,
     overlap: options.Overlap = None,
     constraints: options.Constraints = None,
-    workers: Annotated[int | None, Option(metavar="N", help="[default: one for each core]")] = None,
-    executor: Annotated[str, Option(metavar="local|ray")] = "local",
-    ray_address: Annotated[str | None, Option(metavar="ADDRESS", help="The cluster to join.")] = None,
-    output: Annotated[Path | None, Option(metavar="TABLE", help="Write .csv or .json.")] = None,
-    journal: Annotated[
-        Path | None, Option(metavar="FILE", help="Save each cell here, and resume. [default: TABLE.journal]")
-    ] = None,
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+    ray_address: options.RayAddress = None,
+    output: options.TableOutput = None,
+    journal: options.Journal = None,
     as_json: options.Json = False,
 ) -> None:
     """Solve graphs x budgets x methods x solvers."""
     from remat_opt.studies import sweeps
-    from remat_opt.studies.sweeps.table import require_table_path
 
-    if output is not None:
-        require_table_path(output)
-        journal = journal or output.with_name(f"{output.name}.journal")
-    with _progress_bar() as progress:
+    journal = journal_for(output, journal)
+    with counting_cells() as progress:
         table = sweeps.sweep(
             graphs,
-            _split(budgets),
-            _split(methods or []),
-            _split(solvers or ["highs"]),
+            split_at_commas(budgets),
+            split_at_commas(methods or []),
+            split_at_commas(solvers or ["highs"]),
             reorder=reorder,
             objective=objective,
             max_slowdown=max_slowdown,
@@ -89,35 +81,28 @@ def sweep(
 
 def plot(
     kind: Annotated[str, Argument(metavar="KIND", help=", ".join(_PLOTS))],
-    source: Annotated[str, Argument(metavar="GRAPH|SWEEP", help="For tradeoff, a sweep saved as JSON.")],
+    source: Annotated[str, Argument(metavar="GRAPH|SWEEP", help="For tradeoff and profile, a JSON table.")],
     output: Annotated[Path, Option(metavar="FILE", help="Write .png, .svg or .pdf; for graph, also .dot.")],
     plan: Annotated[Path | None, Argument(metavar="[PLAN]", help="For ram, lifetimes and matrices.")] = None,
 ) -> None:
     """Draw a sweep, a plan or a graph."""
     if kind not in _PLOTS:
         raise OptionError(unknown("plot", kind, _PLOTS))
-    if plan is None and kind not in ("tradeoff", "graph"):
+    if plan is None and kind not in ("tradeoff", "profile", "graph"):
         raise OptionError(f"The plot {kind!r} shows a plan. Give its file after the graph.")
     require_writable(output)
     from remat_opt import plot as plots
     from remat_opt.io.plans import read_plan
     from remat_opt.studies.sweeps import read_sweep
 
-    if kind == "tradeoff":
-        plots.tradeoff(read_sweep(source), output)
+    if kind in ("tradeoff", "profile"):
+        getattr(plots, kind)(read_sweep(source), output)
     else:
         draw = plots.dot if kind == "graph" and output.suffix.lower() == ".dot" else getattr(plots, kind)
         draw(source, None if plan is None else read_plan(plan), output)
 
 
-def _split(values: list[str]) -> list[str]:
-    return [item.strip() for value in values for item in value.split(",")]
-
-
 def _print_sweep(table: "Sweep") -> None:
-    def shown(value: float | None, form: Callable[[float], str]) -> str:
-        return "" if value is None else form(value)
-
     header = (
         "graph",
         "budget",
@@ -140,13 +125,13 @@ def _print_sweep(table: "Sweep") -> None:
                 row.asked,
                 row.method if row.solver is None else f"{row.method}/{row.solver}",
                 row.status,
-                shown(row.cost, format_cost),
-                shown(row.overhead, "{:.2%}".format),
-                shown(row.peak_ram, format_bytes),
-                shown(row.lower_bound, format_cost),
+                shown_as(row.cost, format_cost),
+                shown_as(row.overhead, "{:.2%}".format),
+                shown_as(row.peak_ram, format_bytes),
+                shown_as(row.lower_bound, format_cost),
                 row.variables,
-                shown(row.build_seconds, "{:.2f}".format),
-                shown(row.solve_seconds or row.seconds, "{:.2f}".format),
+                shown_as(row.build_seconds, "{:.2f}".format),
+                shown_as(row.solve_seconds or row.seconds, "{:.2f}".format),
                 row.message
                 if row.status == "error"
                 else "knee"
@@ -156,13 +141,3 @@ def _print_sweep(table: "Sweep") -> None:
             for row, marks in zip(table, table.records(), strict=True)
         ),
     )
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("sweeping", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

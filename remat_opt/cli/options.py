@@ -36,5 +36,12 @@ Overlap = Annotated[
     bool | None, Option("--overlap/--no-overlap", help="Transfers take no time. [default: under energy]")
 ]
 Constraints = Annotated[Path | None, Option(metavar="FILE", help="A JSON list of constraints to keep.")]
+Workers = Annotated[int | None, Option(metavar="N", help="[default: one for each core]")]
+Executor = Annotated[str, Option(metavar="local|ray")]
+RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="The cluster to join.")]
+TableOutput = Annotated[Path | None, Option("--output", metavar="TABLE", help="Write .csv or .json.")]
+Journal = Annotated[
+    Path | None, Option(metavar="FILE", help="Save each cell here, and resume. [default: TABLE.journal]")
+]
 PlanOutput = Annotated[Path | None, Option("--output", metavar="PLAN", help="Write the plan here.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -19,6 +19,10 @@ def _shown(text: object) -> str:
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
+def shown_as(value: float | None, form: Callable[[float], str]) -> str:
+    return "" if value is None else form(value)
+
+
 def print_error(message: str) -> None:
     print(f"error: {_shown(message)}", file=sys.stderr)
 
@@ -89,3 +93,14 @@ def live_progress() -> "Iterator[Callable[[Progress], None] | None]":
                     display.update(task, description=f"cost {cost}  bound {bound}  (Ctrl-C keeps the best)")
 
                 yield show
+
+
+@contextmanager
+def counting_cells() -> Iterator[Callable[[int, int], None]]:
+    """On a terminal, a progress bar."""
+    from rich.console import Console
+    from rich.progress import Progress as Display
+
+    with Display(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("solving", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -59,3 +59,17 @@ def method_from(name: str | None, assignments: list[str] | None, storage: Storag
         if isinstance(fields[option], bool) and not isinstance(changes[option], bool):
             raise OptionError(f"--set {option} is {text!r}. Write {option}=true or {option}=false.")
     return dataclasses.replace(method, **changes)  # type: ignore[type-var]
+
+
+def split_at_commas(values: list[str]) -> list[str]:
+    return [item.strip() for value in values for item in value.split(",")]
+
+
+def journal_for(output: Path | None, journal: Path | None) -> Path | None:
+    """Check the table's path before any work. It implies a journal beside it."""
+    if output is None:
+        return journal
+    from remat_opt.studies.sweeps.table import require_table_path
+
+    require_table_path(output)
+    return journal or output.with_name(f"{output.name}.journal")

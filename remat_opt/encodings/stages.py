@@ -31,18 +31,24 @@ def stages_of(problem: Problem, schedule: Schedule) -> list[Stage]:
     live, stage = set(problem.inputs[count]), count
     stages[-1].kept.update(live)
     runs = runs_of(problem, schedule)
+    paged_in: set[int] = set()  # for this stage, and so at the end of the one before
     for run, is_first in zip(runs[::-1].tolist(), first_runs(problem, runs)[::-1].tolist(), strict=True):
         if is_first:
             stages[stage].kept.update(live)
             stage -= 1
+            stages[stage].paged_in.update(paged_in)
+            live, paged_in = live - paged_in, set()
         if (tensor := problem.indexed.paged_tensor(run)) is None:
             stages[stage].runs.add(run)
             live.difference_update(problem.results[run])
             live.update(problem.inputs[run])
-        else:
+            continue
+        stages[problem.producer[tensor]].paged_out.add(tensor)
+        if stage == count and not stages[stage].runs:  # an output that comes back last of all
             stages[stage].paged_in.add(tensor)
-            stages[problem.producer[tensor]].paged_out.add(tensor)
             live.discard(tensor)
+        else:
+            paged_in.add(tensor)
     return stages
 
 

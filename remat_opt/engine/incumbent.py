@@ -32,10 +32,10 @@ class Incumbent:
     def cost(self) -> float:
         return math.inf if self.best is None else self.best.cost
 
-    def add_plan(self, judged: Replay, found_by: str) -> None:
+    def add_plan(self, judged: Replay, found_by: str, *, wins_ties: bool = False) -> None:
         if judged.valid:
             self._withdraw_bounds_above(judged)
-            if judged.cost < self.cost:
+            if judged.cost < self.cost or (wins_ties and judged.cost == self.cost):
                 self.best, self.found_by = judged, found_by
         elif not judged._complete:
             self.rejected = judged

@@ -17,6 +17,7 @@ class Method(ABC):
     reorders = False  # its plans move first runs, whether or not the user asked
     takes_storage = False
     uses_solver = False
+    alternative: str | None = "adaptive"  # the method to suggest if this one finds nothing
 
     @property
     @abstractmethod

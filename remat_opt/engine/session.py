@@ -115,11 +115,11 @@ class Session:
         if schedule is not None:
             self.enter(replay(self.problem, schedule), found_by)
 
-    def enter(self, judged: Replay, found_by: str) -> None:
+    def enter(self, judged: Replay, found_by: str, *, wins_ties: bool = False) -> None:
         """Like `offer`, for a schedule that has been replayed and needs no screening."""
         with self._updating() as is_open:
             if is_open:
-                self.incumbent.add_plan(judged, found_by)
+                self.incumbent.add_plan(judged, found_by, wins_ties=wins_ties)
 
     def prove(self, bound: Bound) -> None:
         with self._updating() as is_open:
@@ -190,11 +190,15 @@ class Session:
         problem, incumbent = self.problem, self.incumbent
         status, message = decide(incumbent, self.target, settled=self.is_settled, customised=self.customised)
         notes = [message, *self.notes, *incumbent.contradictions]
+        if status == "no_solution" and self.method.alternative and not (self.is_settled or self.customised):
+            notes.append(f"Or try the method {self.method.alternative!r}, which takes any size.")
         if self.clock.interrupted and status in ("feasible", "no_solution"):
             notes.insert(0, "Interrupted.")
         stats = dict(self.stats)
         if self.lower_bound == math.inf:
             stats["none_in_class"] = True
+        if self.clock.ran_out and not self.is_settled:
+            stats["timed_out"] = True
         if incumbent.contradictions:
             stats["contradictions"] = len(incumbent.contradictions)
         worth_stating = self.states_bound or status == "optimal" or problem.rules.reorder

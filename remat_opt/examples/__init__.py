@@ -4,21 +4,62 @@ from collections.abc import Callable
 
 from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError, unknown
-from remat_opt.examples.networks import chain, resnet50, transformer, unet, vgg16
+from remat_opt.examples.edge import edge_resnet, edge_vgg
+from remat_opt.examples.layered import layered
+from remat_opt.examples.networks import (
+    chain,
+    lstm,
+    mobilenet,
+    resnet50,
+    transformer,
+    transformer_7b,
+    unet,
+    vgg16,
+)
 
-__all__ = ["chain", "load", "resnet50", "transformer", "unet", "vgg16"]
+__all__ = [
+    "chain",
+    "edge_resnet",
+    "edge_vgg",
+    "layered",
+    "load",
+    "lstm",
+    "mobilenet",
+    "resnet50",
+    "transformer",
+    "transformer_7b",
+    "unet",
+    "vgg16",
+]
 
-_FIXED = {"vgg16": vgg16, "resnet50": resnet50, "unet": unet}
-_SIZED: dict[str, Callable[[int], Graph]] = {"chain": chain, "transformer": transformer}
+_FIXED: dict[str, Callable[[], Graph]] = {
+    "vgg16": vgg16,
+    "mobilenet": mobilenet,
+    "resnet50": resnet50,
+    "unet": unet,
+    "transformer-7b": transformer_7b,
+    "edge-vgg": edge_vgg,
+    "edge-resnet": edge_resnet,
+}
+_SIZED: dict[str, Callable[[int], Graph]] = {
+    "chain": chain,
+    "transformer": transformer,
+    "lstm": lstm,
+    "layered": layered,
+}
 
 
 def load(name: str) -> Graph:
-    """An example by name: `chain:N`, `vgg16`, `resnet50`, `unet` or `transformer:LAYERS`."""
+    """An example by name, such as `resnet50`, `edge-vgg`, `transformer:LAYERS` or `layered:NODES`."""
     family, _, count = name.partition(":")
     if name in _FIXED:
         return _FIXED[name]()
     if family not in _SIZED:
-        raise GraphError(unknown("example", name, [*_FIXED, "chain:N", "transformer:LAYERS"]))
+        raise GraphError(
+            unknown(
+                "example", name, [*_FIXED, "chain:N", "transformer:LAYERS", "lstm:STEPS", "layered:NODES"]
+            )
+        )
     if not count.isdecimal() or len(count) > 5:
         raise GraphError(f"The example {name!r} needs a length from 1 to 99999, as in {family}:8.")
     return _SIZED[family](int(count))

@@ -1,7 +1,10 @@
 """The example networks. Sizes are float32, and costs are estimated seconds on a GPU."""
 
+import math
+
 from remat_opt._support.units import require_number
 from remat_opt.core.graph import Graph, Node
+from remat_opt.examples.blocks import add, conv, conv_norm, dense, mean, pool, relu, with_loss
 from remat_opt.examples.tape import Activation, Tape
 
 
@@ -20,27 +23,40 @@ def vgg16(batch_size: int = 64) -> Graph:
     x = tape.input
     for channels, repeats in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         for _ in range(repeats):
-            x = _relu(tape, _conv(tape, x, channels))
-        x = _pool(tape, x)
+            x = relu(tape, conv(tape, x, channels))
+        x = pool(tape, x)
     for _ in range(2):
-        x = _relu(tape, _dense(tape, x, 4096))
-    return _with_loss(tape, _dense(tape, x, 1000), "vgg16")
+        x = relu(tape, dense(tape, x, 4096))
+    return with_loss(tape, dense(tape, x, 1000), "vgg16")
+
+
+def mobilenet(batch_size: int = 64) -> Graph:
+    """MobileNet v1 on 224 x 224 images."""
+    tape = _tape(batch_size, (3, 224, 224))
+    x = relu(tape, conv_norm(tape, tape.input, 32, stride=2))
+    for channels in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
+        stride = 2 if 64 < channels != x.shape[0] else 1
+        shape = (x.shape[0], x.shape[1] // stride, x.shape[2] // stride)
+        x = tape.add("depthwise", shape, x, flops=18 * math.prod(shape), weights=9 * shape[0])
+        x = relu(tape, tape.add("norm", shape, x, weights=2 * shape[0]))
+        x = relu(tape, conv_norm(tape, x, channels, kernel=1))
+    return with_loss(tape, dense(tape, mean(tape, x), 1000), "mobilenet")
 
 
 def resnet50(batch_size: int = 64) -> Graph:
     """ResNet-50 on 224 x 224 images."""
     tape = _tape(batch_size, (3, 224, 224))
-    x = _pool(tape, _relu(tape, _conv_norm(tape, tape.input, 64, kernel=7, stride=2)))
+    x = pool(tape, relu(tape, conv_norm(tape, tape.input, 64, kernel=7, stride=2)))
     for width, repeats in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(repeats):
             stride = 2 if block == 0 and width > 64 else 1
-            y = _relu(tape, _conv_norm(tape, x, width, kernel=1))
-            y = _relu(tape, _conv_norm(tape, y, width, stride=stride))
-            y = _conv_norm(tape, y, 4 * width, kernel=1)
-            shortcut = x if block else _conv_norm(tape, x, 4 * width, kernel=1, stride=stride)
-            x = _relu(tape, _sum(tape, y, shortcut))
-    x = tape.add("mean", (x.shape[0],), x, saves_inputs=False)
-    return _with_loss(tape, _dense(tape, x, 1000), "resnet50")
+            y = relu(tape, conv_norm(tape, x, width, kernel=1))
+            y = relu(tape, conv_norm(tape, y, width, stride=stride))
+            y = conv_norm(tape, y, 4 * width, kernel=1)
+            shortcut = x if block else conv_norm(tape, x, 4 * width, kernel=1, stride=stride)
+            x = relu(tape, add(tape, y, shortcut))
+    x = mean(tape, x)
+    return with_loss(tape, dense(tape, x, 1000), "resnet50")
 
 
 def unet(batch_size: int = 16) -> Graph:
@@ -48,25 +64,55 @@ def unet(batch_size: int = 16) -> Graph:
     tape = _tape(batch_size, (3, 256, 256))
 
     def two_convolutions(x: Activation, channels: int) -> Activation:
-        return _relu(tape, _conv(tape, _relu(tape, _conv(tape, x, channels)), channels))
+        return relu(tape, conv(tape, relu(tape, conv(tape, x, channels)), channels))
 
     x, skips = tape.input, []
     for channels in (64, 128, 256, 512):
         skips.append(two_convolutions(x, channels))
-        x = _pool(tape, skips[-1])
+        x = pool(tape, skips[-1])
     x = two_convolutions(x, 1024)
     for skip in reversed(skips):
         channels, weights = skip.shape[0], 4 * x.shape[0] * skip.shape[0]
         x = tape.add("upconv", skip.shape, x, flops=2 * skip.values * x.shape[0], weights=weights)
         x = tape.add("concat", (2 * channels, *skip.shape[1:]), skip, x, saves_inputs=False)
         x = two_convolutions(x, channels)
-    return _with_loss(tape, _conv(tape, x, 2, kernel=1), "unet")
+    return with_loss(tape, conv(tape, x, 2, kernel=1), "unet")
 
 
 def transformer(layers: int = 12, batch_size: int = 8) -> Graph:
     """Pre-norm blocks of width 768 with 12 heads, on 1,024 tokens, with unfused attention."""
     require_number("layers", layers, least=1, whole=True)
-    tokens, width, heads, vocabulary = 1024, 768, 12, 8192
+    return _transformer(
+        f"transformer:{layers}", layers, batch_size, tokens=1024, width=768, heads=12, vocabulary=8192
+    )
+
+
+def transformer_7b(batch_size: int = 1) -> Graph:
+    """32 such blocks of width 4,096, on 2,048 tokens: 6.7 billion parameters."""
+    return _transformer("transformer-7b", 32, batch_size, tokens=2048, width=4096, heads=32, vocabulary=32000)
+
+
+def lstm(steps: int = 32, batch_size: int = 64) -> Graph:
+    """A grid of three LSTM layers of width 1,024, unrolled over `steps`."""
+    require_number("steps", steps, least=1, whole=True)
+    width, tape = 1024, _tape(batch_size, (steps, 1024))
+    weights = 8 * width * width
+    states: list[tuple[Activation, ...]] = [(), (), ()]  # by layer: the hidden state and the cell
+    for step in range(steps):
+        x = Activation((width,), None)
+        for layer, state in enumerate(states):
+            gates = tape.add(
+                "gates", (4 * width,), x, *state[:1], flops=2 * weights, weights=weights, shared=step > 0
+            )
+            cell = tape.add("cell", (width,), gates, *state[1:])
+            x = tape.add("hidden", (width,), gates, cell)
+            states[layer] = (x, cell)
+    return with_loss(tape, dense(tape, x, 1000), f"lstm:{steps}")
+
+
+def _transformer(
+    name: str, layers: int, batch_size: int, *, tokens: int, width: int, heads: int, vocabulary: int
+) -> Graph:
     tape = _tape(batch_size, (tokens,))
 
     def linear(x: Activation, features: int) -> Activation:
@@ -84,44 +130,12 @@ def transformer(layers: int = 12, batch_size: int = 8) -> Graph:
         y = tape.add("scores", (heads, tokens, tokens), query, key, flops=attention_flops)
         y = tape.add("softmax", y.shape, y, saves_inputs=False, saves_result=True)
         y = tape.add("attend", x.shape, y, value, flops=attention_flops)
-        x = _sum(tape, x, linear(y, width))
+        x = add(tape, x, linear(y, width))
         y = linear(norm(x), 4 * width)
-        x = _sum(tape, x, linear(tape.add("gelu", y.shape, y), width))
-    return _with_loss(tape, linear(norm(x), vocabulary), f"transformer:{layers}")
+        x = add(tape, x, linear(tape.add("gelu", y.shape, y), width))
+    return with_loss(tape, linear(norm(x), vocabulary), name)
 
 
 def _tape(batch_size: int, sample_shape: tuple[int, ...]) -> Tape:
     require_number("batch_size", batch_size, least=1, whole=True)
     return Tape(batch_size, sample_shape)
-
-
-def _conv(tape: Tape, x: Activation, channels: int, kernel: int = 3, stride: int = 1) -> Activation:
-    height, width = x.shape[1] // stride, x.shape[2] // stride
-    weights = x.shape[0] * channels * kernel * kernel
-    return tape.add("conv", (channels, height, width), x, flops=2 * weights * height * width, weights=weights)
-
-
-def _conv_norm(tape: Tape, x: Activation, channels: int, kernel: int = 3, stride: int = 1) -> Activation:
-    x = _conv(tape, x, channels, kernel, stride)
-    return tape.add("norm", x.shape, x, weights=2 * channels)
-
-
-def _relu(tape: Tape, x: Activation) -> Activation:
-    return tape.add("relu", x.shape, x, saves_inputs=False, saves_result=True)
-
-
-def _pool(tape: Tape, x: Activation) -> Activation:
-    return tape.add("pool", (x.shape[0], x.shape[1] // 2, x.shape[2] // 2), x)
-
-
-def _dense(tape: Tape, x: Activation, features: int) -> Activation:
-    return tape.add("dense", (features,), x, flops=2 * x.values * features, weights=x.values * features)
-
-
-def _sum(tape: Tape, x: Activation, y: Activation) -> Activation:
-    return tape.add("add", x.shape, x, y, saves_inputs=False)
-
-
-def _with_loss(tape: Tape, prediction: Activation, name: str) -> Graph:
-    tape.add("loss", (), prediction)
-    return tape.training_graph(name)

@@ -1,6 +1,7 @@
 """Recording a forward pass from shapes."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from remat_opt.core.graph import Graph
@@ -22,7 +23,14 @@ class Activation(NamedTuple):
 class Tape:
     """The layers of one network in the order they run. Its input counts as `fixed_ram`."""
 
-    def __init__(self, batch_size: int, sample_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        batch_size: int,
+        sample_shape: tuple[int, ...],
+        estimate: Callable[[float, float], float] = estimate_seconds,
+    ) -> None:
+        """`estimate` gives an operation's seconds from its FLOPs and the bytes that it moves."""
+        self._estimate = estimate
         self.input = Activation(sample_shape, None)
         self._batch_size = batch_size
         self._layers: list[Layer] = []
@@ -35,11 +43,12 @@ class Tape:
         *inputs: Activation,
         flops: int = 0,
         weights: int = 0,
+        shared: bool = False,
         **saves: bool,
     ) -> Activation:
-        """`flops` is for one sample, and `saves` are the flags of a `Layer`."""
+        """`flops` is for one sample. `shared` weights are an earlier layer's. `saves` are for the `Layer`."""
         moved = self._batch_size * (math.prod(shape) + sum(x.values for x in inputs)) + weights
-        seconds = estimate_seconds(self._batch_size * flops, moved * _BYTES_PER_VALUE)
+        seconds = self._estimate(self._batch_size * flops, moved * _BYTES_PER_VALUE)
         layer = Layer(
             name=f"{kind}_{len(self._layers)}",
             size=self._batch_size * math.prod(shape) * _BYTES_PER_VALUE,
@@ -49,7 +58,7 @@ class Tape:
             **saves,
         )
         self._layers.append(layer)
-        self._fixed_values += 2 * weights  # and their gradients
+        self._fixed_values += 0 if shared else 2 * weights  # and their gradients
         return Activation(shape, layer)
 
     def training_graph(self, name: str) -> Graph:

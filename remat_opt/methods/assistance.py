@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from remat_opt.core.bound import ANY_ORDER, GIVEN_ORDER, Bound
 from remat_opt.core.graph import Ints
 from remat_opt.encodings.runs import schedule_from_runs
+from remat_opt.encodings.stages import schedule_from_stages, stages_of
 from remat_opt.engine.session import Session
 from remat_opt.heuristics.exhaustive import search_exhaustively
 from remat_opt.heuristics.greedy import evict_greedily, greedy_ways
@@ -20,11 +21,17 @@ class Assistance:
     exhaustive_tensors: int = 40  # a graph this small is searched through if the relaxation cannot settle it
 
 
-def offer_greedy(session: Session, program: Ints | None, found_by: str) -> None:
+NO_ASSISTANCE = Assistance(greedy=False, repair=False, annealing=False, exhaustive_tensors=0)
+
+
+def offer_greedy(session: Session, program: Ints | None, found_by: str, *, staged: bool = False) -> None:
     """Make `program`, or the given order, fit by each kind of eviction that the session allows."""
     recompute, paging = session.target.reruns, session.target.paging
     for way in greedy_ways(session.problem, recompute=recompute, paging=paging):
-        session.offer(evict_greedily(session.problem, program, **way), found_by)
+        schedule = evict_greedily(session.problem, program, **way)
+        if staged and paging and schedule is not None:  # a stage pages in before its reruns, not among them
+            schedule = schedule_from_stages(session.problem, stages_of(session.problem, schedule))
+        session.offer(schedule, found_by)
         if session.clock.expired and session.incumbent.best is not None:
             return
 

@@ -21,7 +21,7 @@ class InListOrder(Method):
             method.recomputes,
             method.takes_storage,
         )
-        self.uses_solver = method.uses_solver
+        self.uses_solver, self.alternative = method.uses_solver, None
 
     @property
     def name(self) -> str:

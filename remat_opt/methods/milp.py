@@ -9,7 +9,7 @@ from remat_opt.engine.session import Session
 from remat_opt.errors import OptionError, unknown
 from remat_opt.formulations import Formulation
 from remat_opt.formulations.side_constraints import require_writable
-from remat_opt.methods.assistance import Assistance
+from remat_opt.methods.assistance import NO_ASSISTANCE, Assistance, offer_greedy
 from remat_opt.methods.portfolio import run_portfolio
 from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.methods.rounds import Rounds
@@ -34,6 +34,9 @@ class Milp(Method):
         self.bound_class = formulation.bound_class
         self.pages, self.recomputes = formulation.pages, formulation.recomputes
         self.takes_storage = formulation.pages or hasattr(formulation, "paging")  # even if switched off
+        self.alternative = (
+            None if formulation.name == formulation._for_any_size else formulation._for_any_size
+        )
 
     @property
     def name(self) -> str:
@@ -50,12 +53,15 @@ class Milp(Method):
     def run(self, session: Session) -> None:
         model = self.model or PyomoModel(session.problem, self.formulation)
         model.start(session.settings.seed or 0, session.clock)
-        rounds = Rounds(model, self._solver, session, self.assistance)
+        assistance = self.assistance if self.formulation._takes_assistance else NO_ASSISTANCE
+        rounds = Rounds(model, self._solver, session, assistance)
         try:
             self._work(rounds)
         finally:
             rounds.report()
             model.finish()
+        best = session.incumbent.best
+        model.last_plan = None if best is None else best.schedule
 
     def _work(self, rounds: Rounds) -> None:
         session, formulation, model = rounds.session, self.formulation, rounds.model
@@ -69,6 +75,8 @@ class Milp(Method):
             if formulation.bound_class is not None:
                 session.offer(schedule_from_runs(session.problem, given_runs(session.problem)), "given order")
             session.offer(session.warm_start, "warm start")
+            if formulation._starts_greedily and not session.is_settled:
+                offer_greedy(session, None, "greedy", staged=True)
         if session.is_settled:
             return
         if formulation.is_relaxation:

@@ -8,6 +8,7 @@ import pyomo.environ as pyo
 
 from remat_opt._support.clock import Clock
 from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import Schedule
 from remat_opt.errors import OptionError
 from remat_opt.formulations import Context, Formulation
 from remat_opt.formulations.base import BUILT_IN
@@ -44,8 +45,11 @@ class PyomoModel:
             formulation.recomputes,
             _tracks_changes=self._is_variant and self.is_closed,
         )
+        if not (self._is_variant or self.is_from_scratch):
+            self.context._extent = formulation._first_extent(problem.operation_count)
         self.is_built = False
         self.is_lent = False
+        self.last_plan: Schedule | None = None
         self._block = pyo.ConcreteModel(name=formulation.name)
         self._block.context, self._block.problem, self._block.scale = (
             self.context,
@@ -59,14 +63,21 @@ class PyomoModel:
     def block(self) -> pyo.ConcreteModel:
         if not self.is_built:
             with self.rewriting():
-                for component in list(self._block.component_objects(descend_into=False)):
-                    self._block.del_component(component)
+                self.context._clear(self._block)
                 self.formulation.build(self._block, self.problem)
         return self._block
 
+    def whole(self) -> pyo.ConcreteModel:
+        """The model with none of its rows left for later."""
+        if self.context._extent is not None:
+            self.context._extent, self.is_built = None, False
+            if self.last_plan is not None:  # the variables hold the solution, as they do after any solve
+                self.formulation.encode(self.block, self.problem, self.last_plan)
+        return self.block
+
     def lend(self) -> pyo.ConcreteModel:
         """The model for the user, who may change it from now on."""
-        block = self.block
+        block = self.whole()
         if not self.is_lent:
             self.is_lent, self._as_written = True, signature_of(block)
         return block
@@ -97,8 +108,9 @@ class PyomoModel:
 
     @contextmanager
     def rewriting(self) -> Iterator[None]:
-        """Around a formulation's own changes. A relaxation that is stopped halfway is built afresh."""
-        was_changed, is_afresh = any(self._by_user()), not self.is_built or self.formulation.is_relaxation
+        """Around a formulation's own changes. A model that may be rewritten is built afresh if stopped."""
+        was_changed = any(self._by_user())
+        is_afresh = not self.is_built or self.formulation.is_relaxation or self.context._extent is not None
         self.is_built = not is_afresh
         try:
             yield

@@ -80,7 +80,7 @@ class Rounds:
             # A subclass's `refine` may add a row against this very solution, so it is asked first.
             refined = self._refine(decoded, deadline=None) if model.adds_rows_later else None
             if decoded is not None and not (refined and session.customised and not holds(block)):
-                self._enter(decoded)
+                self._enter(decoded, outcome)
         if outcome.note and outcome.note not in session.notes:
             session.notes.append(outcome.note)
         if plan.proves and session.states_bound:
@@ -174,12 +174,16 @@ class Rounds:
             schedule = as_schedule(self.formulation.decode(self.model.block, self.problem))
         return replay(self.problem, schedule)
 
-    def _enter(self, judged: Replay) -> None:
+    def _enter(self, judged: Replay, outcome: Outcome) -> None:
         session, name, schedule = self.session, self.formulation.name, judged.schedule
         if session.customised or not judged._complete:  # a user's row may be about residency, so no tidying
             session.enter(judged, name)
             return
-        session.enter(replay(self.problem, tidy(self.problem, schedule)), name)
+        # A full model that finishes gets the credit for a plan as cheap as its greedy start.
+        wins_ties = (
+            outcome.finished and self.formulation._starts_greedily and session.incumbent.found_by == "greedy"
+        )
+        session.enter(replay(self.problem, tidy(self.problem, schedule)), name, wins_ties=wins_ties)
         if not judged.valid and self.formulation.is_relaxation and self.assistance.repair:
             program = runs_of(self.problem, schedule)
             self.overflowing.append(program)

@@ -3,7 +3,15 @@
 from remat_opt.baselines import ChenGreedy, ChenSqrt, Griewank, GroupMerge, Knapsack, simple
 from remat_opt.engine.method import Method
 from remat_opt.errors import OptionError, unknown
-from remat_opt.formulations import Adaptive, AdaptiveOffload, Checkmate, Formulation, Offload, Rounding
+from remat_opt.formulations import (
+    Adaptive,
+    AdaptiveOffload,
+    AdaptiveRounding,
+    Checkmate,
+    Formulation,
+    Offload,
+    Rounding,
+)
 from remat_opt.methods.milp import Milp
 from remat_opt.methods.search import SearchAlone
 
@@ -14,6 +22,7 @@ _ALL: tuple[Configured, ...] = (
     Adaptive(),
     Checkmate(),
     Rounding(),
+    AdaptiveRounding(),
     AdaptiveOffload(),
     Offload(),
     SearchAlone(),

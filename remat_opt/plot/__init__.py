@@ -1,7 +1,8 @@
 """Plots. Each returns a matplotlib `Figure`, and writes it to `path` (.png, .svg or .pdf) if one is given."""
 
 from remat_opt.plot.plans import lifetimes, matrices, ram
+from remat_opt.plot.profiles import profile
 from remat_opt.plot.structure import dot, graph
 from remat_opt.plot.sweeps import tradeoff
 
-__all__ = ["dot", "graph", "lifetimes", "matrices", "ram", "tradeoff"]
+__all__ = ["dot", "graph", "lifetimes", "matrices", "profile", "ram", "tradeoff"]

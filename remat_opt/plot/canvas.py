@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remat_opt._support.extras import require_extra
-from remat_opt._support.files import PathLike, replacing
+from remat_opt._support.files import PathLike, replacing, require_writable
 from remat_opt._support.units import byte_unit, printable
 from remat_opt.errors import OptionError
 
@@ -42,10 +42,17 @@ def ram_axis(largest: float) -> tuple[str, int]:
     return f"RAM ({name})", factor
 
 
+def require_drawable(path: PathLike) -> None:
+    """Fail now, rather than after a long run, if a figure cannot be written there."""
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise OptionError(f"Cannot tell the format of {path}. End it in one of {', '.join(_SUFFIXES)}.")
+    require_extra("matplotlib", "plot")
+    require_writable(path)
+
+
 def finish(figure: "Figure", path: PathLike | None) -> "Figure":
     if path is not None:
-        if Path(path).suffix.lower() not in _SUFFIXES:
-            raise OptionError(f"Cannot tell the format of {path}. End it in one of {', '.join(_SUFFIXES)}.")
+        require_drawable(path)
         with replacing(path) as scratch:
             figure.savefig(scratch)
     return figure

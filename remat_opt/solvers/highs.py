@@ -39,7 +39,12 @@ class Highs(Adapter):
         matrix = Matrix(model)
         if not matrix.variables:  # HiGHS judges no row of an empty model
             holds = max(matrix.row_lower, default=0) <= 1e-9 and min(matrix.row_upper, default=0) >= -1e-9
-            return Outcome(finished=True, has_solution=holds, bound=matrix.offset if holds else math.inf)
+            return Outcome(
+                finished=True,
+                has_solution=holds,
+                bound=matrix.offset if holds else math.inf,
+                duals=pyo.ComponentMap(),
+            )
         highs = _configured(self.options_for(request, float(min(request.seconds, request.clock.remaining))))
         is_mip = _pass_model(highs, matrix)
         if request.warm_start and is_mip:
@@ -54,7 +59,14 @@ class Highs(Adapter):
         if solution is not None:
             for variable, value in zip(matrix.variables, solution, strict=True):
                 variable.set_value(value, skip_validation=True)
-        return Outcome(finished=finished, has_solution=solution is not None, bound=bound)
+        duals = _duals(highs, matrix) if request.duals and finished and solution is not None else None
+        return Outcome(finished=finished, has_solution=solution is not None, bound=bound, duals=duals)
+
+
+def _duals(highs: highspy.Highs, matrix: Matrix) -> Mapping[Any, float]:
+    solution = highs.getSolution()
+    pairs = zip([*matrix.rows, *matrix.variables], [*solution.row_dual, *solution.col_dual], strict=True)
+    return pyo.ComponentMap((limit, matrix.sign * dual) for limit, dual in pairs if dual)
 
 
 def _configured(options: Mapping[str, Any]) -> highspy.Highs:

@@ -16,6 +16,7 @@ from pyomo.core.expr import (
     NegationExpression,
     SumExpression,
 )
+from pyomo.core.expr.numvalue import is_potentially_variable
 from pyomo.repn import generate_standard_repn
 
 from remat_opt._support.clock import check_time
@@ -33,6 +34,7 @@ class Matrix:
         self.variables: list[Any] = []
         self._columns: dict[int, int] = {}
         self.starts, self.indices, self.values = [0], list[int](), list[float]()
+        self.rows: list[Any] = []
         self.row_lower: list[float] = []
         self.row_upper: list[float] = []
         if any(True for _ in model.component_data_objects(pyo.SOSConstraint, active=True)):
@@ -40,7 +42,8 @@ class Matrix:
         for constraint in model.component_data_objects(pyo.Constraint, active=True):
             check_time()
             relation, terms = constraint.expr, dict[int, float]()
-            if type(relation) in _COMPARISONS:  # left <= right, or left == right
+            # With a constant on the left, Pyomo turns a row round, which decides the sign of its dual.
+            if type(relation) in _COMPARISONS and is_potentially_variable(relation.args[0]):
                 left, right = relation.args
                 constant = self._collect(left, 1.0, terms, constraint)
                 constant += self._collect(right, -1.0, terms, constraint)
@@ -48,6 +51,7 @@ class Matrix:
             else:
                 lower, body, upper = constraint.to_bounded_expression(evaluate_bounds=True)
                 constant = self._collect(body, 1.0, terms, constraint)
+            self.rows.append(constraint)
             self.indices += terms
             self.values += terms.values()
             self.starts.append(len(self.indices))
@@ -56,9 +60,9 @@ class Matrix:
         objectives = list(model.component_data_objects(pyo.Objective, active=True))
         if len(objectives) != 1:
             raise SolverError(f"The model has {len(objectives)} active objectives. Keep exactly one active.")
-        sign = 1 if objectives[0].is_minimizing() else -1
+        self.sign = 1 if objectives[0].is_minimizing() else -1
         costs: dict[int, float] = {}
-        self.offset = self._collect(objectives[0].expr, sign, costs, objectives[0])
+        self.offset = self._collect(objectives[0].expr, self.sign, costs, objectives[0])
         self.costs = [costs.get(column, 0.0) for column in range(len(self.variables))]
 
     def _collect(self, expression: Any, factor: float, terms: dict[int, float], owner: Any) -> float:

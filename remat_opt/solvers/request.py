@@ -24,6 +24,7 @@ class Request:
     seed: int | None = None
     nodes: int | None = None
     warm_start: bool = False  # every variable holds a value to start from
+    duals: bool = False  # wanted, of a model with no integers
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -32,6 +33,7 @@ class Outcome:
     finished: bool = False  # it proved the gap, or that the model has no solution
     has_solution: bool = False  # and loaded it into the variables
     bound: float = -math.inf  # on the objective; infinite for a model with no solution
+    duals: Mapping[Any, float] | None = None  # by row, and by variable its reduced cost
     note: str = ""  # for the user
 
 

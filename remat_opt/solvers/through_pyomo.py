@@ -8,12 +8,14 @@ import threading
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pyomo.environ as pyo
 from pyomo.contrib.solver.common.factory import SolverFactory
 from pyomo.contrib.solver.common.results import TerminationCondition
+from pyomo.contrib.solver.common.util import NoDualsError, NoReducedCostsError
 
 from remat_opt._support.clock import OutOfTime
 from remat_opt.errors import RematError, SolverError
@@ -122,7 +124,13 @@ class ModernAdapter(PyomoAdapter):
         if has_solution:
             results.solution_loader.load_vars()
         finished = ending == TerminationCondition.convergenceCriteriaSatisfied
-        return Outcome(finished=finished, has_solution=has_solution, bound=_finite(results.objective_bound))
+        duals = None
+        if request.duals and finished and has_solution:
+            with suppress(NotImplementedError, NoDualsError, NoReducedCostsError):
+                loader = results.solution_loader
+                duals = pyo.ComponentMap([*loader.get_duals().items(), *loader.get_reduced_costs().items()])
+        bound = _finite(results.objective_bound)
+        return Outcome(finished=finished, has_solution=has_solution, bound=bound, duals=duals)
 
 
 class LegacyAdapter(PyomoAdapter):
@@ -135,6 +143,24 @@ class LegacyAdapter(PyomoAdapter):
         return ending
 
     def call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome:
+        if not request.duals:
+            return self._call(model, request, seconds)
+        # These interfaces hand duals to suffixes of these names, which the user may have added already.
+        added = [name for name in ("dual", "rc") if model.component(name) is None]
+        for name in added:
+            model.add_component(name, pyo.Suffix(direction=pyo.Suffix.IMPORT))
+        try:
+            outcome = self._call(model, request, seconds)
+            is_solved = outcome.finished and outcome.has_solution
+            return replace(
+                outcome,
+                duals=pyo.ComponentMap([*model.dual.items(), *model.rc.items()]) if is_solved else None,
+            )
+        finally:
+            for name in added:
+                model.del_component(name)
+
+    def _call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome:
         solver, options = (
             self.instance or pyo.SolverFactory(self.pyomo_name),
             self.options_for(request, seconds),

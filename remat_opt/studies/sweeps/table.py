@@ -27,7 +27,7 @@ _FROM_RESULT = (
     "seconds",
     "message",
 )
-_FROM_STATS = ("variables", "constraints", "build_seconds", "solve_seconds")
+_FROM_STATS = ("variables", "constraints", "build_seconds", "solve_seconds", "timed_out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,19 +54,21 @@ class Row:
     seconds: float | None = None
     message: str = ""
     covers: str | None = None  # the schedules that the status and the bound hold for
+    lp_bound: float | None = None  # from `bench`, where the relaxation was solved in time
+    timed_out: bool | None = None
     plan: Result | None = field(default=None, repr=False, compare=False)
 
     def _filled(self, plan: Result) -> "Row":
         values = {name: getattr(plan, name) for name in _FROM_RESULT}
         values |= {name: plan.stats.get(name) for name in _FROM_STATS}
-        values["covers"] = plan.covers and str(plan.covers)
+        values |= {"covers": plan.covers and str(plan.covers), "lp_bound": plan.stats.get("relaxed")}
         return replace(
             self, **values, overhead=None if plan.overhead == math.inf else plan.overhead, plan=plan
         )
 
 
 _COLUMNS = [spec.name for spec in fields(Row) if spec.name != "plan"]
-_OPTIONAL = ("covers",)  # a file may lack these
+_OPTIONAL = ("covers", "lp_bound", "timed_out")  # a file may lack these
 
 
 class Sweep(Sequence[Row]):

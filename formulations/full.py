@@ -1,0 +1,27 @@
+"""What the full formulations share: a greedy start, and lazy rows on a large graph."""
+
+import pyomo.environ as pyo
+
+from remat_opt.formulations.base import Formulation, built_in
+from remat_opt.formulations.staged import StagedModel, layout, lazy
+
+
+@built_in
+class FullFormulation(Formulation):
+    bare: bool
+
+    @property
+    def _starts_greedily(self) -> bool:
+        return not self.bare
+
+    def _first_extent(self, operations: int) -> layout.Extent | None:
+        return None if self.bare or operations <= layout.MAX_WRITTEN_AT_ONCE else layout.Extent()
+
+    def _write_lazy_rows(self, block: pyo.Block) -> bool:
+        m = StagedModel.of(block)
+        if (extent := lazy.needed_extent(m)) is None:
+            return False
+        m.context._extent = extent
+        m.context._clear(block)
+        self.build(block, m.problem)
+        return True

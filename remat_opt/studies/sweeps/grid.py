@@ -1,0 +1,40 @@
+"""Reading the axes of a sweep or a benchmark."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from remat_opt.errors import OptionError
+from remat_opt.methods.table import METHODS, Choice, Configured
+from remat_opt.solvers import Solver
+
+
+def listed(name: str, given: Any) -> list[Any]:
+    many = isinstance(given, Sequence) and not isinstance(given, str)
+    items = list(given) if many or hasattr(given, "__array__") or hasattr(given, "__next__") else [given]
+    if not items:
+        raise OptionError(f"There are no {name}. Give at least one.")
+    return items
+
+
+def solver_names(solvers: Sequence[str]) -> list[Any]:
+    names = listed("solvers", solvers)
+    for name in names:
+        if not isinstance(name, str):
+            raise OptionError("A solver object cannot be sent to a worker. Give its name.")
+        Solver(name)  # an unknown or missing one is refused before any work
+    return names
+
+
+def travelling(method: Configured) -> Choice:
+    """A method with its default options travels as its name."""
+    return method.name if METHODS.get(method.name) == method else method
+
+
+def distinct(names: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    labels = []
+    for name in names:
+        seen[name] += 1
+        labels.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return labels
