@@ -2,6 +2,8 @@
 
 from statistics import geometric_mean
 
+import pytest
+
 import remat_opt as ro
 
 ROUNDED = ("keras_vgg16", "keras_vgg19", "keras_unet", "keras_fcn8", "keras_segnet")
@@ -27,7 +29,9 @@ def test_offload_rows(targets, once, report):
 
 def test_rounding(targets, once, report):
     rows = [row for row in targets("proven") if row.name in ROUNDED]
-    results = once(lambda: [ro.solve(row.graph(), row.budget, "rounding") for row in rows])
+    results = once(
+        lambda: [ro.solve(row.graph(), row.budget, ro.formulations.Rounding(bare=True)) for row in rows]
+    )
     assert {result.found_by for result in results} == {"rounding"}
     ratios = [result.cost / row.best_known for row, result in zip(rows, results, strict=True)]
     report(
@@ -48,3 +52,39 @@ def test_largest_batch(targets, once, report):
             f"the paper has {BATCHES[name][1]}"
         )
         assert ro.simulate(answer.graph, answer.plan).valid
+
+
+def test_merged_rounding(targets, once, report):
+    rows = targets("proven")
+    results = once(lambda: [ro.solve(row.graph(), row.budget, "adaptive-rounding") for row in rows])
+    assert {result.found_by for result in results} == {"adaptive-rounding"}
+    ratios = [result.cost / row.best_known for row, result in zip(rows, results, strict=True)]
+    report(
+        f"adaptive-rounding: {len(rows)} rows, geometric mean {geometric_mean(ratios):.4f} of the optimum, "
+        f"worst {max(ratios):.4f}, longest {max(r.seconds for r in results):.1f} s, "
+        f"{sum(r.stats['repaired'] for r in results)} from a repaired sample"
+    )
+    assert geometric_mean(ratios) <= 1.02
+
+
+@pytest.mark.parametrize("name", ["resnet50", "unet", "transformer:12"])
+def test_the_full_models_at_size(name, once, report):
+    graph, storages = ro.examples.load(name), {"checkmate": None, "rounding": None, "offload": "pcie"}
+    results = once(
+        lambda: [ro.solve(graph, "60%", form, storage=s, time_limit=19) for form, s in storages.items()]
+    )
+    for result in results:
+        excess = result.cost / ro.solve(graph, "60%", storage=result.storage).cost - 1
+        report(
+            f"{name} at 60%, {result.method}: {excess:.3%} above the optimum, found by {result.found_by}, "
+            f"gap {result.gap:.2%}, {result.seconds:.1f} s"
+        )
+        assert ro.simulate(graph, result).valid
+        assert excess <= 0.005
+
+
+def test_the_full_lp(targets, once, report):
+    row = next(row for row in targets("proven") if str(row) == "keras_resnet50-80%")
+    relaxation = once(lambda: ro.build_model(row.graph(), row.budget, "checkmate").relax())
+    report(f"{row}: the full LP is {relaxation.lower_bound:.1f}, in {relaxation.seconds:.1f} s")
+    assert relaxation.status == "optimal"

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 import remat_opt.torch as rt
+from remat_opt.constraints import Matching, NeverRecompute
 from tests.support.torch_checks import WIDTH, assert_identical, batch, gradients
 from tests.support.torch_models import MODELS, step
 
@@ -160,3 +161,29 @@ def test_a_wrapped_method():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_constraint_is_kept_by_the_step_that_runs():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32), nn.GELU(), nn.Tanh())))
+    x, calls = torch.randn(512, 32), []
+
+    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls.append(func.__name__.partition(".")[0])
+            return func(*args, **(kwargs or {}))
+
+    def reruns_of(**options):
+        wrapped = rt.wrap(model, "80%", x, costs="estimate", **options)
+        loss = wrapped(x).sum()
+        calls.clear()
+        with Counting():
+            loss.backward()
+        return {"gelu", "tanh", "addmm"} & set(calls)
+
+    assert reruns_of() == {"addmm"}
+    assert reruns_of(constraints=[NeverRecompute(Matching(kind="addmm"))]) in (
+        {"gelu"},
+        {"tanh"},
+        {"gelu", "tanh"},
+    )

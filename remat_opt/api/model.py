@@ -121,7 +121,7 @@ class Model:
     ) -> Relaxation:
         """Solve the model's LP relaxation, with your rows and constraints: its bound, duals and prices.
 
-        An adaptive model is taken as it stands, so solving it first gives a tighter bound.
+        An adaptive model is taken as it stands, with any points that a solve has added.
         """
         settings = Settings(time_limit=time_limit, options=options)
         clock, chosen = Clock(settings.seconds), Solver(solver)

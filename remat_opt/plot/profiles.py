@@ -30,6 +30,7 @@ def profile(sweep: Sweep, path: PathLike | None = None) -> "Figure":
     with_plans = {case for rows in entries.values() for case, row in rows.items() if row.cost is not None}
     planned = {name: {c: row for c, row in rows.items() if c in with_plans} for name, rows in entries.items()}
     _panel(plans, planned, lambda row: row.cost, lambda ratio: 100 * (ratio - 1), 0.1)
+    plans.set_xscale("symlog", linthresh=0.01)
     plans.set(xlabel="cost above the cheapest plan (%)")
     figure.legend(*proofs.get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=3)
     return finish(figure, path)
