@@ -7,7 +7,7 @@ import numpy as np
 
 from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.bound import GIVEN_ORDER, Bound, ScheduleClass
-from remat_opt.core.graph import Bools, IndexedGraph, Ints
+from remat_opt.core.graph import Bools, Graph, IndexedGraph, Ints, numbered
 from remat_opt.core.problem import Problem
 from remat_opt.engine.verdict import other_remedies
 
@@ -42,6 +42,18 @@ def prove_by_counting(problem: Problem, target: ScheduleClass) -> Bound | None:
             least = problem.graph.fixed_ram + int((needs + stuck[-1]).max())
             return Bound(math.inf, count.covers, "Counting", _explain(problem, count, beside, least))
     return None
+
+
+def fullest_moment(graph: Graph) -> tuple[int, list[int]]:
+    """The most bytes that the given order cannot do without at one moment, and the tensors among them."""
+    indexed = numbered(graph)
+    arrays, stays = indexed.arrays, ~indexed.arrays.recomputable[indexed.arrays.producer]
+    needs = indexed.footprints + _stuck_bytes(indexed, stays)
+    moment = int(needs.argmax())
+    stuck = np.flatnonzero(stays & (arrays.producer < moment) & (moment <= arrays.last_read)).tolist()
+    return graph.fixed_ram + int(needs[moment]), sorted(
+        {*stuck, *indexed.inputs[moment], *indexed.results[moment]}
+    )
 
 
 def _explain(problem: Problem, count: _Count, stuck: Ints, least: int) -> str:

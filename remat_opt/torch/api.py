@@ -69,6 +69,8 @@ def wrap(
     accumulate_gradients: bool = False,
     reserve: int | str = 0,
     page_directory: PathLike | None = None,
+    split: bool | None = None,
+    optimizer_in_backward: bool = False,
     device: torch.device | str | None = None,
     **options: Any,
 ) -> Any:
@@ -77,6 +79,9 @@ def wrap(
     budget: a size, a share of each step's activation peak, "auto" for what the device has free, or "min".
     plan: a saved plan to follow in place of solving. One made for another graph is refused.
     page_directory: where paged tensors go; by default the temporary folder, or host memory from a GPU.
+    split: run a large head and its cross entropy in chunks, which changes rounding. None does so only where
+        the budget cannot be met otherwise.
+    optimizer_in_backward: count on each gradient being freed by its parameter's post-accumulate hook.
     options: those of `remat_opt.solve`; here the defaults are at most 10 seconds and a gap of 0.001.
     The rest are those of `trace`.
     """
@@ -87,6 +92,8 @@ def wrap(
         accumulate_gradients=accumulate_gradients,
         reserve=reserve,
         page_directory=page_directory,
+        split=split,
+        optimizer_in_backward=optimizer_in_backward,
         device=device,
     )
     runner, args = Runner(_planner(budget, plan, options), settings), _positional(args)
@@ -130,6 +137,7 @@ def backend(budget: Budget, **options: Any) -> _Backend:
     settings = Settings(
         **{spec.name: options.pop(spec.name) for spec in fields(Settings) if spec.name in options}
     )
+    settings.require_traceable()
     return _Backend(_planner(budget, plan, options), settings)
 
 

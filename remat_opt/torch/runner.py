@@ -100,6 +100,8 @@ class Runner:
             )
         parameter = None if model is None else next(model.parameters(), None)
         has_no_values = parameter is not None and (parameter.is_meta or isinstance(parameter, FakeTensor))
+        if self.needs_trace or has_no_values:
+            self._settings.require_traceable()
         return self.needs_trace or has_no_values
 
     def _turn_to_trace(
@@ -109,7 +111,9 @@ class Runner:
 
         It never takes over from a tape that has run a step, since some of its kernels round differently.
         """
-        if model is not None and failure.is_undone and self._tape.plan is None:
+        # A trace holds the logits whole and all the gradients, so it cannot beat a tape that does not.
+        has_chance = not (failure.was_split or self._settings.optimizer_in_backward)
+        if model is not None and failure.is_undone and self._tape.plan is None and has_chance:
             try:
                 self._traced.prepare(model, forward, *arguments)
             except NoPlanError:
@@ -120,7 +124,7 @@ class Runner:
                 logger.info("Only a trace meets the budget, and now stands in for %s", type(model).__name__)
                 self._latest = self._traced
                 return
-        raise failure.error from None
+        raise self._tape.error_for(failure) from None
 
     def __reduce__(self) -> Any:
         return Runner, (self._planner, self._settings)  # a copy plans again

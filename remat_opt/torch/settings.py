@@ -20,10 +20,14 @@ class Settings:
     reserve: int | str = 0
     device: torch.device | str | None = None  # what a model on the meta device stands for
     page_directory: PathLike | None = None
+    split: bool | None = None
+    optimizer_in_backward: bool = False
 
     def __post_init__(self) -> None:
         if self.costs not in (None, *_COSTS):
             raise OptionError(unknown("costs", self.costs, _COSTS))
+        if self.split is not None and not isinstance(self.split, bool):
+            raise OptionError(f"split is {self.split!r}. Give True, False, or None for where it is needed.")
         require_number("optimizer_states", self.optimizer_states, least=0, whole=True)
         if not isinstance(parse_budget(self.reserve), int):
             raise OptionError(f"reserve is {self.reserve!r}. Give a size, such as '1GiB'.")
@@ -31,6 +35,14 @@ class Settings:
             torch.device(self.device or "cpu")
         except (RuntimeError, TypeError):
             raise OptionError(f"device is {self.device!r}. Name one, such as 'cuda' or 'cpu'.") from None
+
+    def require_traceable(self) -> None:
+        for name in ("split", "optimizer_in_backward"):
+            if getattr(self, name):
+                raise OptionError(
+                    f"{name}=True needs the tape, and this call needs the traced executor: for the meta "
+                    "device, reordering, constraints, a traced plan or torch.compile. Leave one out."
+                )
 
     def reserved_bytes(self, trained: int) -> int:
         """The room to leave, where the trained parameters take `trained` bytes."""

@@ -53,9 +53,15 @@ Pricing = Callable[
 
 
 class Predictor:
-    """If `adds_to_existing`, a parameter that has a gradient needs no room for another."""
+    """If `adds_to_existing`, a parameter that has a gradient needs no room for another.
 
-    def __init__(self, tape: Tape, graph: AutogradGraph, price: Pricing, *, adds_to_existing: bool) -> None:
+    If `hooks_free`, nor does one whose hook takes the optimizer's step.
+    """
+
+    def __init__(
+        self, tape: Tape, graph: AutogradGraph, price: Pricing, *, adds_to_existing: bool, hooks_free: bool
+    ) -> None:
+        self._hooks_free = hooks_free
         self._tape, self._graph, self._price, self._adds = tape, graph, price, adds_to_existing
         self._backward = Backward()
         self._waiting: dict[Node, dict[int, _Gradient]] = {}
@@ -151,7 +157,8 @@ class Predictor:
         is_alike = leaf.layout != torch.strided or is_laid_out_like(gradient.layout, Layout.of(leaf))
         if is_shared or (is_whole and not is_alike) or 0 in gradient.layout.strides:
             storage = self._allocate_for(gradient.layout)
-        self._backward.stored.add(storage)
+        if not (self._hooks_free and leaf._post_accumulate_grad_hooks):
+            self._backward.stored.add(storage)
 
     def _allocate_for(self, layout: Layout) -> int:
         size = torch.Size(layout.shape).numel() * layout.dtype.itemsize

@@ -12,14 +12,16 @@ import torch
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, RematError, TraceError
-from remat_opt.frontends.planner import Planner
+from remat_opt.frontends.planner import LEAST, Planner
 from remat_opt.torch.costs import CostTable, cost_table
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Pager
 from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.calls import Calls
 from remat_opt.torch.tape.cells import Saved
+from remat_opt.torch.tape.floor import explain_floor
 from remat_opt.torch.tape.ledger import Ledger
 from remat_opt.torch.tape.members import leaves_of
 from remat_opt.torch.tape.memo import KnownStep, Look
@@ -43,12 +45,15 @@ class TapeFailure(Exception):
 
     def __init__(self, error: RematError, *, is_undone: bool, forward_peak: int) -> None:
         self.error, self.is_undone, self.forward_peak = error, is_undone, forward_peak
+        self.was_split = False
+        self.graph: Graph | None = None  # that no plan fits
 
 
 class TapeExecutor:
     def __init__(self, planner: Planner, settings: Settings) -> None:
         self._settings, self._has_saved_plan = settings, planner.saved is not None
-        self._planner = StepPlanner(planner, settings)
+        self._splitter = Splitter(settings.split, wants_least=planner.budget == LEAST)
+        self._planner = StepPlanner(planner, settings, self._splitter)
         self._limits, self._memo = self._planner.limits, self._planner.memo
         self._calls: dict[CostTable | None, Calls] = {}
         self._latest: KnownStep | None = None
@@ -75,6 +80,32 @@ class TapeExecutor:
         is_rehearsal: bool = False,
     ) -> Any:
         """`model` is None for a function. A rehearsal restores buffers, arguments and generators."""
+        while True:
+            try:
+                return self._run(model, forward, args, kwargs, is_rehearsal)
+            except TapeFailure as failure:
+                failure.was_split = self._splitter.avoided > 0
+                lacks_room = isinstance(failure.error, NoPlanError)
+                if not (lacks_room and failure.is_undone and self._splitter.try_harder()):
+                    failure.graph = self._planner.latest_graph if lacks_room else None
+                    raise
+
+    def error_for(self, failure: TapeFailure) -> RematError:
+        """With the floor explained, which takes seconds and so waits until nothing else can be tried."""
+        if failure.graph is None:
+            return failure.error
+        return NoPlanError(
+            f"{failure.error} {explain_floor(failure.graph, self._settings, self._splitter.is_logits)}"
+        )
+
+    def _run(
+        self,
+        model: torch.nn.Module | None,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        is_rehearsal: bool,
+    ) -> Any:
         leaves, modules = leaves_of((args, kwargs)), [root() for root in self._roots]
         start = Start(
             model, forward, leaves, modules, self._settings, notices_gradients=not self._has_saved_plan
@@ -84,6 +115,12 @@ class TapeExecutor:
             start.device, start.footprint, sum(x.live for x in self._peers())
         )
         call = partial(forward, *args, **kwargs)
+        room = None if start.budget is None else start.budget - start.footprint.total
+        if (catcher := self._splitter.for_step(start.members.parameters.values(), leaves, room)) is not None:
+            call, start.look = (
+                partial(catcher.call, call),
+                start.look._replace(pattern=(start.look.pattern, catcher.key)),
+            )
         for known in () if is_rehearsal or self._credit < 0 else self._memo.at_least_as_large(start.look):
             if known.fits_as_it_is and self._limits.always_fits:
                 self._latest = known

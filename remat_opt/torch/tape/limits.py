@@ -6,17 +6,20 @@ from fractions import Fraction
 import torch
 
 from remat_opt._support.units import parse_budget
-from remat_opt.core.graph import Graph
+from remat_opt.core.graph import Graph, numbered
 from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.planning import automatic_budget
+from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.footprint import Footprint
+from remat_opt.torch.tape.lowering import TURN
 from remat_opt.torch.tape.memo import KnownStep
 
 
 class Limits:
     """All live steps share an absolute budget. A share, or "min", is each one's own."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, splitter: Splitter) -> None:
+        self._splitter = splitter
         budget, saved = planner.budget, planner.saved
         if saved is not None and budget in (None, LEAST):
             budget = saved.budget or saved.peak_ram or 0
@@ -46,10 +49,18 @@ class Limits:
         """The share of the largest step so far."""
         return graph.fixed_ram + self._most
 
+    def _eager_peak(self, graph: Graph) -> int:
+        """A share is of the step as eager would run it, whose loss holds the logits several times."""
+        peak, avoided = graph.base_peak - graph.fixed_ram, self._splitter.avoided
+        if not avoided:
+            return peak
+        saved = int(numbered(graph).unplanned_ram[graph.operation_index(TURN)]) - self._splitter.held
+        return max(peak, saved + avoided)
+
     def relative(self, graph: Graph, forward_peak: int) -> int | str:
         """A step that turns out short may have used more than its own share, but not the largest step's."""
         if not isinstance(self._amount, Fraction):
             return LEAST
-        share = math.floor(self._amount * (graph.base_peak - graph.fixed_ram))
+        share = math.floor(self._amount * self._eager_peak(graph))
         self._most = max(self._most, share)
         return graph.fixed_ram + (self._most if share < forward_peak <= self._most else share)

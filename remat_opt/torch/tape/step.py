@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from remat_opt.torch.splitting import DeferredLogits
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Backward, Predictor
 from remat_opt.torch.tape.calls import Calls
@@ -113,6 +114,7 @@ class Step:
 
     def autograd_graph(self, returned: Any, *, loss_only: bool) -> AutogradGraph:
         results = [x for x in leaves_of(returned) if isinstance(x, torch.Tensor)]
+        results = [x.gradient_target() if isinstance(x, DeferredLogits) else x for x in results]
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
         survivors, self._survivors = [*results, *self._survivors], []
         return AutogradGraph(self.start, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
@@ -124,7 +126,9 @@ class Step:
         totals = tape.footprint.total, tape.footprint.gradients, tape.copies
         return tuple(tape.entries), tuple(tape.sizes), tuple(tape.ledger.releases), saved, graph.key(), totals
 
-    def predict(self, graph: AutogradGraph, capacity: float, *, adds_to_existing: bool) -> Backward:
+    def predict(
+        self, graph: AutogradGraph, capacity: float, *, adds_to_existing: bool, hooks_free: bool
+    ) -> Backward:
         """Price the step, and measure what is new in it within `capacity`."""
         ledger = self.tape.ledger
 
@@ -136,9 +140,9 @@ class Step:
             with Pricer(self.calls, ledger.device, make_room) as pricer:
                 pricer.may_run_nodes = not self.recorder.saw_other_hooks  # unpacking would run their code
                 pricer.settle(self.recorder.examples)
-                return Predictor(self.tape, graph, pricer.price, adds_to_existing=adds_to_existing).predict(
-                    self.saved()
-                )
+                return Predictor(
+                    self.tape, graph, pricer.price, adds_to_existing=adds_to_existing, hooks_free=hooks_free
+                ).predict(self.saved())
         finally:
             self._unpacker.makes_up = False
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from remat_opt._support.units import format_bytes
+from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError
 from remat_opt.frontends.planner import Planner
 from remat_opt.torch.planning import warn
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.directions import Directions, directions_for
 from remat_opt.torch.tape.limits import Limits
@@ -22,9 +24,10 @@ from remat_opt.torch.tape.step import Step
 
 
 class StepPlanner:
-    def __init__(self, planner: Planner, settings: Settings) -> None:
+    def __init__(self, planner: Planner, settings: Settings, splitter: Splitter) -> None:
         self._planner, self._settings = planner, settings
-        self.limits, self.plans, self.memo = Limits(planner), PlanLibrary(planner), Memo()
+        self.limits, self.plans, self.memo = Limits(planner, splitter), PlanLibrary(planner), Memo()
+        self.latest_graph: Graph | None = None  # that a plan was sought for
 
     def plan(self, start: Start, step: Step, returned: Any, guide: KnownStep | None) -> KnownStep:
         """`guide` is the step whose plan the forward pass followed."""
@@ -69,11 +72,13 @@ class StepPlanner:
         capacity = -math.inf if start.budget is None else start.budget - start.footprint.total
         # A relative budget grows by the gradients that are kept, so they do not change its plan.
         adds = start.budget is not None and self._planner.saved is None
-        backward = step.predict(graph, capacity, adds_to_existing=adds)
+        backward = step.predict(
+            graph, capacity, adds_to_existing=adds, hooks_free=self._settings.optimizer_in_backward
+        )
         return lower(step.tape, backward, start.name, step.start, pages=self._planner.pages)
 
     def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: KnownStep | None) -> KnownStep:
-        graph = lowered.graph
+        graph = self.latest_graph = lowered.graph
         budget = self.limits.relative(graph, step.forward_peak()) if start.budget is None else start.budget
         followed = None if guide is None else guide.plan
         if start.budget is None and isinstance(budget, int) and budget < self.limits.most(graph):

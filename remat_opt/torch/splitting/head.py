@@ -1,0 +1,92 @@
+"""A linear head that has not been run, and what has been done to its result since."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from remat_opt.errors import TraceError
+from remat_opt.torch.splitting.kernel import Step
+
+
+class Head:
+    """Once any of its logits are read, all that are alive are computed, and they are eager's from then on."""
+
+    def __init__(
+        self,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        tied: torch.Tensor,
+        rows: int,
+    ) -> None:
+        """`tied` is the weight as a split loss is to use it, and `rows` the size of a chunk."""
+        self.operands, self.tied, self.rows = (hidden, weight, bias), tied, rows
+        self._device = hidden.device.type
+        self._is_autocast = torch.is_autocast_enabled(self._device) and weight.dtype != torch.float64
+        self.dtype = torch.get_autocast_dtype(self._device) if self._is_autocast else weight.dtype
+        self._versions = self._versions_now()
+        self._members: list[weakref.ref[Logits]] = []
+        self.is_read = self.is_in_a_loss = False
+
+    def add(self, logits: "Logits") -> None:
+        self._members.append(weakref.ref(logits))
+
+    def product(self, *operands: torch.Tensor | None) -> torch.Tensor:
+        with torch.autocast(self._device, self.dtype if self._is_autocast else None, self._is_autocast):
+            return torch.nn.functional.linear(*operands)
+
+    def require_unchanged(self) -> None:
+        if self._versions_now() != self._versions:
+            raise TraceError(
+                "The logits were never computed whole, to keep the budget, and the weights or the input that "
+                "they come from have changed since. Read them before the optimizer's step, or use "
+                "split=False."
+            )
+
+    def read(self) -> None:
+        if not self.is_read:
+            self.require_unchanged()
+            with torch.inference_mode(False), torch.enable_grad():
+                for logits in filter(None, (member() for member in self._members)):
+                    parent = logits.parent
+                    logits.value = (
+                        self.product(*self.operands) if parent is None else logits.redo(parent.value)
+                    )
+                    logits.version = logits.value._version
+            self.is_read = True
+
+    def _versions_now(self) -> list[int]:
+        return [x._version for x in self.operands if x is not None]
+
+
+@dataclass(eq=False)
+class Logits:
+    """The head's result after some steps. `hidden` has had those that move rows; `steps` are the rest."""
+
+    head: Head
+    hidden: torch.Tensor
+    axis: int  # of the classes, which in `hidden` is that of the features
+    dtype: torch.dtype
+    steps: tuple[Step, ...] = ()
+    parent: "Logits | None" = None  # `redo` makes this one's value from that one's
+    redo: Callable[[torch.Tensor], torch.Tensor] = field(default=lambda value: value)
+    value: torch.Tensor = None
+    version: int = 0
+
+    def __post_init__(self) -> None:
+        self.head.add(self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = list(self.hidden.shape)
+        sizes[self.axis] = len(self.head.tied)
+        return tuple(sizes)
+
+    def recomputed(self, *operands: torch.Tensor | None) -> torch.Tensor:
+        return (
+            self.head.product(*operands)
+            if self.parent is None
+            else self.redo(self.parent.recomputed(*operands))
+        )

@@ -1,0 +1,120 @@
+"""The tensor that stands for logits that have not been computed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from remat_opt.errors import TraceError
+from remat_opt.torch.splitting import steps
+from remat_opt.torch.splitting.head import Logits
+
+# What can be told without the values.
+_PROPERTIES = (
+    "shape dtype device ndim layout requires_grad grad_fn output_nr is_leaf is_cuda is_cpu is_meta is_sparse"
+)
+_METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex __len__ __hash__"
+_DESCRIPTIONS = {getattr(torch.Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_nested")}
+_DESCRIPTIONS |= {getattr(torch.Tensor, name) for name in _METHODS.split()} | {
+    torch.is_floating_point,
+    torch.numel,
+}
+_GRADIENT_HOOKS = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
+
+
+class DeferredLogits(torch.Tensor):
+    """Cross entropy runs on it in chunks. Any use that is not a row-wise step computes it, as eager would."""
+
+    _logits: Logits
+
+    @staticmethod
+    def of(logits: Logits) -> "DeferredLogits":
+        return _Deferred.apply(logits, *logits.head.operands)
+
+    def gradient_target(self) -> torch.Tensor:
+        """Where the gradient of a loss on these logits will arrive."""
+        head = self._logits.head
+        return self._logits.value if head.is_read else head.operands[0]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], cls) and not args[0]._logits.head.is_read:
+            logits = args[0]._logits
+            if func in _DESCRIPTIONS:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if func is torch.nn.functional.cross_entropy:
+                if (loss := steps.cross_entropy(logits, *args[1:], **kwargs)) is not None:
+                    return loss
+            elif torch.is_grad_enabled() and (later := steps.after_step(logits, func, args[1:], kwargs)):
+                return cls.of(later)
+        if func in _GRADIENT_HOOKS and args[0]._logits.head.is_in_a_loss:
+            raise TraceError(
+                "The loss was split, so the logits get no gradient. Pass split=False to see one."
+            )
+        if not any(isinstance(x, cls) for x in tree_leaves((args, kwargs))):
+            with torch._C.DisableTorchFunctionSubclass():  # it is in a container that cannot be opened
+                return func(*args, **kwargs)
+        args, kwargs = tree_map_only(cls, _computed, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Code that goes round `__torch_function__` gets the values, and its gradient reaches `_Deferred`."""
+        if func._schema.is_mutable or not all(
+            x._logits.head.is_read for x in tree_leaves(args) if isinstance(x, cls)
+        ):
+            raise TraceError(
+                f"{func} was called on logits that a split loss has left uncomputed. Call logits.clone() "
+                "first, or pass split=False."
+            )
+        args, kwargs = tree_map_only(cls, lambda x: x._logits.value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _computed(tensor: DeferredLogits) -> torch.Tensor:
+    tensor._logits.head.read()
+    return tensor._logits.value
+
+
+class _Deferred(torch.autograd.Function):
+    """Gives the tensor a place in autograd's graph, for a custom function that takes it as an input."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Logits, *_: torch.Tensor | None) -> DeferredLogits:
+        ctx.set_materialize_grads(False)
+        ctx.logits = logits
+        tensor = torch.Tensor._make_wrapper_subclass(
+            DeferredLogits, logits.shape, dtype=logits.dtype, device=logits.hidden.device
+        )
+        tensor._logits = logits
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        logits: Logits = ctx.logits
+        if incoming is None:
+            return None, None, None, None
+        logits.head.require_unchanged()
+        if torch.is_grad_enabled() or _was_changed(logits):
+            raise TraceError(
+                "A custom function took logits that were changed in place, or is differentiated twice. Pass "
+                "it logits.clone(), or pass split=False."
+            )
+        operands = [
+            x if x is None else x.detach().requires_grad_(x.requires_grad) for x in logits.head.operands
+        ]
+        trained = [x for x in operands if x is not None and x.requires_grad]
+        with torch.enable_grad():
+            found = iter(torch.autograd.grad(logits.recomputed(*operands), trained, incoming))
+        return None, *(next(found) if x is not None and x.requires_grad else None for x in operands)
+
+
+def _was_changed(logits: Logits | None) -> bool:
+    if logits is None or not logits.head.is_read:
+        return False
+    return logits.value._version != logits.version or _was_changed(logits.parent)

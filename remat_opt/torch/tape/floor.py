@@ -1,0 +1,57 @@
+"""Saying what makes a step's least budget, and which option would lower it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from remat_opt._support.units import format_bytes
+from remat_opt.core.graph import Graph, Node, numbered
+from remat_opt.engine.counting import fullest_moment
+from remat_opt.studies.least_memory import min_memory
+from remat_opt.torch.settings import Settings
+
+_LAYERS_SHOWN = 4
+_SECONDS, _GAP = 1.5, 0.02  # for each figure
+_WORTH_NAMING = 0.95  # of the floor
+
+
+def explain_floor(graph: Graph, settings: Settings, logits: Callable[[int], bool]) -> str:
+    """`logits` tells whether a tensor of so many bytes is a head's result that was left whole."""
+    floor, resident = fullest_moment(graph)
+    by_layer: Counter[str] = Counter()
+    for tensor in resident:
+        node, maker = graph.nodes[tensor], graph.operations[numbered(graph).producer[tensor]]
+        kind = "gradients" if node.backward else "results" if node.output else "activations"
+        by_layer[f"{kind} of {maker.extra.get('layer') or 'the top module'}"] += node.cost_ram
+    shown = by_layer.most_common(_LAYERS_SHOWN)
+    parts = [f"{format_bytes(graph.fixed_ram)} of parameters, inputs and reserves"]
+    parts += [f"{format_bytes(size)} of {what}" for what, size in shown if size]
+    if rest := floor - graph.fixed_ram - sum(size for _, size in shown):
+        parts.append(f"{format_bytes(rest)} of other tensors and workspace")
+    remedies = []
+    for option, change in _options(settings, logits):
+        lighter = Graph(map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram)
+        if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
+            least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
+            remedies.append(f" {option} would need about {format_bytes(least)}.")
+    return f"At its fullest the step cannot do without {', '.join(parts)}.{''.join(remedies)}"
+
+
+def _options(
+    settings: Settings, logits: Callable[[int], bool]
+) -> Iterator[tuple[str, Callable[[Node], Node]]]:
+    """Each with what it would do to a node."""
+
+    def without_logits(node: Node) -> Node:
+        size, workspace = (0 if logits(size) else size for size in (node.cost_ram, node.workspace))
+        return replace(node, cost_ram=size, workspace=workspace)
+
+    if settings.split is False:
+        yield "Leaving out split=False", without_logits
+    if not settings.optimizer_in_backward:
+        option = "Stepping the optimizer in gradient hooks, with optimizer_in_backward=True,"
+        yield option, lambda node: replace(node, output=node.output and not node.backward)
+    yield (
+        "Returning the loss alone (no cache, as with use_cache=False)",
+        lambda node: replace(node, output=node.output and node.backward),
+    )

@@ -1,0 +1,327 @@
+"""A split loss is eager's to within rounding, and logits that are read are eager's or an error."""
+
+import copy
+import itertools
+import warnings
+
+import pytest
+
+import remat_opt as ro
+from tests.support.checks import need_module
+
+need_module("torch")
+need_module("transformers")
+
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+import remat_opt.torch as rt
+from tests.support.torch_checks import assert_identical, gradients
+from tests.support.torch_models import measured_peak, peak_of, resident_bytes, step
+
+pytestmark = pytest.mark.usefixtures("seeded_torch")
+
+CLASSES, WIDTH, SHAPE = 500, 8, (4, 40)
+
+
+def flat(logits, labels, **options):
+    return functional.cross_entropy(logits.view(-1, CLASSES), labels.view(-1), **options)
+
+
+class Language(nn.Module):
+    def __init__(self, loss=flat, *, tied=True, bias=False, dtype=torch.float64):
+        super().__init__()
+        self.embed = nn.Embedding(CLASSES, WIDTH, padding_idx=3)
+        self.body = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())
+        self.head, self.loss = nn.Linear(WIDTH, CLASSES, bias=bias), loss
+        if tied:
+            self.head.weight = self.embed.weight
+        self.to(dtype)
+
+    def forward(self, tokens, labels=None):
+        logits = self.head(self.body(self.embed(tokens)))
+        return logits if labels is None else {"loss": self.loss(logits, labels), "logits": logits}
+
+
+def batch():
+    tokens, labels = torch.randint(8, SHAPE), torch.randint(CLASSES, SHAPE)
+    return {"tokens": tokens, "labels": labels.masked_fill(torch.rand(SHAPE) < 0.3, -100)}
+
+
+def was_split(wrapped):
+    return any("split_cross_entropy" in str(node) for node in wrapped.graph.order)
+
+
+def compare(model, script, *, tolerance=1e-12, budget="100%", **options):
+    """Three steps, so that the first recording and the shortcuts both run."""
+    wrapped, results = (
+        rt.wrap(copy.deepcopy(model), budget, **{"split": True, "costs": "estimate", **options}),
+        [],
+    )
+    for each in (wrapped, model):
+        torch.manual_seed(1)
+        results.append(
+            [
+                (each.zero_grad(), script(each), [g if g is None else g.clone() for g in gradients(each)])
+                for _ in range(3)
+            ]
+        )
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return wrapped
+
+
+def train(model):
+    loss = model(**batch())["loss"]
+    (3 * loss).sum().backward() if loss.dim() == 0 else loss.backward(torch.rand_like(loss))
+    return loss.detach()
+
+
+@pytest.mark.parametrize(
+    ("reduction", "weighted", "smoothing", "bias"),
+    list(itertools.product(["mean", "sum", "none"], [False, True], [0.0, 0.2], [False, True])),
+)
+def test_every_form_of_cross_entropy(reduction, weighted, smoothing, bias):
+    weight = torch.rand(CLASSES, dtype=torch.float64) if weighted else None
+    criterion = nn.CrossEntropyLoss(weight, reduction=reduction, label_smoothing=smoothing)
+    model = Language(
+        lambda logits, labels: criterion(logits.flatten(0, 1), labels.flatten()), bias=bias, tied=not bias
+    )
+    assert was_split(compare(model, train))
+
+
+ROW_WISE = {
+    "shifted": lambda x, y: flat(x[..., :-1, :].contiguous(), y[..., 1:].contiguous()),
+    "soft cap": lambda x, y: flat(torch.tanh(x / 0.7) * 0.7, y),
+    "two caps": lambda x, y: flat(2 * (x.tanh().tanh() * 3).div(0.5), y),
+    "classes first": lambda x, y: functional.cross_entropy(x.transpose(1, 2), y, reduction="none"),
+    "permuted": lambda x, y: functional.cross_entropy(x.permute(1, 2, 0), y.T),
+    "masked": lambda x, y: functional.cross_entropy(x[y >= 0], y[y >= 0]),
+    "one sequence": lambda x, y: functional.cross_entropy(x[1].unsqueeze(0).squeeze(0), y[1]),
+    "another ignored label": lambda x, y: flat(x, y.clamp(min=0), ignore_index=0),
+    "nothing counted": lambda x, y: flat(x, torch.full_like(y, -100)),
+    "two losses": lambda x, y: flat(x, y) + flat(x * 0.5, y.roll(1), reduction="sum"),
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_row_wise_steps_leave_the_logits_uncomputed(name):
+    wrapped = compare(Language(ROW_WISE[name]), train)
+    assert was_split(wrapped)
+    assert max(node.cost_ram for node in wrapped.graph.nodes) < 8 * CLASSES * SHAPE[1]
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def changed_through_a_view(x, y):
+    copied, view = x * 2, x.view(-1, CLASSES)
+    x[..., 0] = -5
+    x /= 3
+    return flat(view, y) + flat(copied, y)
+
+
+OTHER_USES = {
+    "read first": lambda x, y: x.logsumexp(-1).square().mean() + flat(x, y),
+    "read after": lambda x, y: flat(x, y) + x.logsumexp(-1).square().mean(),
+    "in place": changed_through_a_view,
+    "some classes": lambda x, y: functional.cross_entropy(
+        x[..., :100].flatten(0, 1), y.flatten().clamp(max=99)
+    ),
+    "one class": lambda x, y: x[:, :, 0].sum() + x[None, 0, 1].sum(),
+    "across rows": lambda x, y: functional.cross_entropy(x.view(-1, 2 * CLASSES), y.flatten()[::2]),
+    "rows as classes": lambda x, y: functional.cross_entropy(
+        x, torch.zeros(SHAPE[0], CLASSES, dtype=torch.long)
+    ),
+    "soft labels": lambda x, y: functional.cross_entropy(x.flatten(0, 1), torch.rand(160, CLASSES).double()),
+    "a tensor's scale": lambda x, y: flat(x * torch.rand(CLASSES), y),
+    "reciprocal": lambda x, y: flat(1 / (x * 0.01).exp(), y),
+    "in a list": lambda x, y: flat(torch.cat([x, x])[:4], y),
+    "custom function": lambda x, y: flat(Doubled.apply(x / 2), y),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_any_other_use_gives_eagers_result(name):
+    compare(Language(OTHER_USES[name], bias=True), train)
+
+
+@pytest.mark.parametrize("frozen", ["head", "body", "all but the head"])
+def test_frozen_parts(frozen):
+    model = Language(tied=frozen != "all but the head", bias=True)
+    for part in [model.embed, model.body] if frozen == "all but the head" else [getattr(model, frozen)]:
+        part.requires_grad_(False)
+    assert was_split(compare(model, train))
+
+
+@pytest.mark.parametrize("kind", ["autocast", "bfloat16"])
+def test_low_precision_is_no_further_from_the_truth_than_eager(kind):
+    truth, arguments = Language(lambda x, y: flat(x.float(), y), bias=True, dtype=torch.float32), batch()
+    plain = copy.deepcopy(truth).to(torch.float32 if kind == "autocast" else torch.bfloat16)
+    wrapped, errors = rt.wrap(copy.deepcopy(plain), "100%", split=True), []
+    step(truth, arguments)
+    for model in (wrapped, plain):
+        with torch.autocast("cpu", enabled=kind == "autocast"):
+            result = model(**arguments)
+        result["loss"].backward()
+        assert (result["loss"].dtype, result["logits"].dtype) == (torch.float32, torch.bfloat16)
+        errors.append(
+            sum((a - b).norm() / b.norm() for a, b in zip(gradients(model), gradients(truth), strict=True))
+        )
+    assert was_split(wrapped)
+    assert errors[0] <= 1.5 * errors[1]
+
+
+def test_a_loss_outside_the_model_is_split_too():
+    def script(model):
+        arguments = batch()
+        flat(model(arguments["tokens"]), arguments["labels"]).backward()
+
+    model = Language()
+    wrapped = compare(model, script)
+    assert peak_of(lambda: script(wrapped)) < 0.3 * peak_of(lambda: script(model))
+
+
+def test_a_wrapped_function_with_two_passes_and_a_graph_that_is_retained():
+    model, twin, first, second = Language(), Language(), batch(), batch()
+    twin.load_state_dict(model.state_dict())
+
+    def both(model):
+        return model(**first)["loss"] + model(**second)["loss"]
+
+    wrapped = rt.wrap(both, "100%", split=True)
+    for loss in (wrapped(model), both(twin)):
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert was_split(wrapped)
+    torch.testing.assert_close(gradients(model), gradients(twin), rtol=1e-12, atol=1e-12)
+
+
+def test_logits_are_right_until_the_weights_change():
+    model, arguments = Language(), batch()
+    wrapped = rt.wrap(model, "100%", split=True)
+    first, second = wrapped(**arguments), wrapped(**arguments)
+    first["loss"].backward()
+    assert (first["logits"].shape, first["logits"].dtype) == ((*SHAPE, CLASSES), torch.float64)
+    assert_identical(first["logits"].detach(), model(**arguments)["logits"].detach())
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    with pytest.raises(ro.TraceError, match="before the optimizer's step"):
+        second["logits"].argmax(-1)
+
+
+def test_what_a_split_loss_cannot_give_is_an_error():
+    wrapped = rt.wrap(Language(), "100%", split=True)
+    with pytest.raises(ro.TraceError, match="logits get no gradient"):
+        wrapped(**batch())["logits"].retain_grad()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ro.BudgetWarning)
+        with pytest.raises(ro.TraceError, match="second derivative"):
+            torch.autograd.grad(wrapped(**batch())["loss"], list(wrapped.parameters()), create_graph=True)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        wrapped(torch.zeros(SHAPE, dtype=torch.long), torch.full(SHAPE, CLASSES))
+
+
+SIZES = {
+    "vocab_size": 4000,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+DECODER = {**SIZES, "num_key_value_heads": 2, "head_dim": 16, "use_cache": False}
+LANGUAGE_MODELS = {
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**DECODER, tie_word_embeddings=True)
+    ),
+    "gemma2": lambda: transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**DECODER)),
+    "qwen3": lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**DECODER)),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(
+            vocab_size=4000, n_embd=32, n_layer=2, n_head=2, n_positions=128, use_cache=False
+        )
+    ),
+    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
+}
+
+
+def language_model(name="llama"):
+    tokens = torch.randint(4000, (4, 128))
+    return LANGUAGE_MODELS[name]().train(), {"input_ids": tokens, "labels": tokens.clone()}
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_by_default_a_language_model_trains_in_less_than_its_logits(name):
+    model, arguments = language_model(name)
+    budget = resident_bytes(model, arguments) + 4 * 128 * 4000 * 4 // 2
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ro.BudgetWarning)
+        wrapped = compare(
+            model, lambda m: step(m, arguments), tolerance=2e-6, budget=budget, split=None, costs=None
+        )
+    assert measured_peak(wrapped, arguments) <= budget
+
+
+def test_by_default_it_splits_only_where_it_must():
+    model, arguments = language_model()
+    fixed, eager = resident_bytes(model, arguments), measured_peak(model, arguments)
+    for budget in (int(1.02 * eager), "100%"):
+        assert not was_split(
+            compare(model, lambda m: step(m, arguments), tolerance=0, budget=budget, split=None)
+        )
+    half = compare(model, lambda m: step(m, arguments), tolerance=2e-6, budget="50%", split=None)
+    assert was_split(half)
+    assert 0.3 * (eager - fixed) <= half.plan.budget - fixed <= 0.5 * (eager - fixed)
+
+
+def test_a_tied_weight_has_one_gradient_at_the_end():
+    model, arguments = language_model()
+    wrapped, weight = rt.wrap(model, "min"), model.lm_head.weight
+    for _ in range(2):
+        step(wrapped, arguments)
+    assert measured_peak(wrapped, arguments) - resident_bytes(model, arguments) < 2.9 * weight.nbytes
+
+
+def test_a_budget_that_cannot_be_met_names_the_layers_and_the_option():
+    model, arguments = language_model()
+    with pytest.raises(
+        ro.NoPlanError,
+        match=r"MiB of results of lm_head.* Leaving out split=False would need about [2-5]\.\d+ MiB",
+    ):
+        rt.wrap(model, "8MiB", split=False, optimizer_in_backward=True)(**arguments)
+
+
+def test_a_trace_cannot_split():
+    with pytest.raises(ro.OptionError, match="needs the tape"):
+        rt.wrap(Language(), "50%", kwargs=batch(), split=True, reorder=True)
+
+
+def stepping_in_hooks(model):
+    for parameter in model.parameters():
+        optimizer = torch.optim.SGD([parameter], 0.1)
+        parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step() or o.zero_grad())
+    return model
+
+
+def test_with_the_optimizer_in_the_backward_pass_no_gradient_is_kept():
+    plain = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.GELU())))
+    model, x = stepping_in_hooks(copy.deepcopy(plain)), torch.randn(128, 256)
+    fixed = resident_bytes(stepping_in_hooks(plain), {"x": x})
+
+    def peaks(each):
+        return [fixed + peak_of(lambda: each(x).sum().backward()) for _ in range(3)]
+
+    eager = peaks(plain)[0]
+    budget = fixed + int(0.7 * (eager - fixed))
+    with pytest.raises(ro.NoPlanError, match="optimizer_in_backward=True, would need about"):
+        rt.wrap(model, budget)(x)
+    wrapped = rt.wrap(model, budget, x, optimizer_in_backward=True)
+    assert max(peaks(wrapped)) <= budget
+    assert_identical(list(wrapped.parameters()), list(plain.parameters()))
