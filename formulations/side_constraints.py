@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyomo.environ as pyo
 
 from remat_opt.core.constraint import Constraint
@@ -50,6 +51,9 @@ class Counts:
             self._rows.add(pyo.Constraint.Infeasible if relation is False else relation)
 
     def _impose(self, limits: Limits) -> None:
+        # What a cap forbids outright has no variable, so no dual tells what allowing it would save.
+        if not limits.kept and np.isfinite(limits.pressure).all():
+            self._m.limit_rows[-1] = self._m.limit_rows[-1] or []
         for cap in limits.caps:
             amounts = [self._totals.seen("reruns", k) for k in cap.reruns]
             amounts += [self._totals.seen("page_outs", i) for i in cap.page_outs]
@@ -68,8 +72,7 @@ class Counts:
 
     def _add_limit(self, relation: Relation, unit: float) -> None:
         self.add(relation)
-        rows = self._m.limit_rows[-1] = self._m.limit_rows[-1] or []
-        if relation is not True:
+        if relation is not True and (rows := self._m.limit_rows[-1]) is not None:
             rows.append((self._rows[len(self._rows)], unit))
 
 

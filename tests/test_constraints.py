@@ -163,6 +163,7 @@ LAYERED = ro.Graph(
     [
         (Matching(kind="convolution"), ["a", "a.1"]),
         (Matching(kind="conv*", backward=False), ["a", "a.1", "conv_3"]),
+        (Matching(kind="aten.relu"), [7]),
         (Matching(kind="conv"), ["conv_3"]),
         (Matching(layer="blocks.1"), ["a", "a.1"]),
         (Matching(layer="blocks.*", kind="relu"), [7]),
@@ -190,6 +191,12 @@ def test_patterns(pattern, ids):
 def test_mistakes_are_named(make, message):
     with pytest.raises(ro.OptionError, match=message):
         ro.solve(LAYERED, "100%", constraints=make())
+
+
+def test_a_phase_is_the_same_from_either_end():
+    plan = ro.solve(CHAIN, 6)  # it holds 6 B at operation 5 alone
+    for ends in (("[12]", "[45]"), ("[45]", "[12]")):
+        assert not ro.simulate(CHAIN, plan, constraints=[PhaseBudget(5, *ends)]).valid
 
 
 ALL_SIX = [
@@ -225,7 +232,9 @@ def test_a_plan_file_holds_its_constraints_and_check_judges_them(cli, tmp_path):
 )
 def test_the_commands_take_a_file(command, read, expected, cli, tmp_path):
     (tmp_path / "c.json").write_text('[{"type": "Linear", "reruns": {"0": 1}, "at_most": 0}]')
-    _, out, _ = cli(*command.split(), "example:chain:4", "--constraints", tmp_path / "c.json", "--json")
+    (tmp_path / "d.json").write_text('{"type": "MaxReruns", "count": 99}')
+    files = [word for name in ("c.json", "d.json") for word in ("--constraints", tmp_path / name)]
+    _, out, _ = cli(*command.split(), "example:chain:4", *files, "--json")
     assert read(json.loads(out)) == expected
 
 

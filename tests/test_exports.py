@@ -85,6 +85,14 @@ def test_a_constraints_price_is_in_its_own_unit(form):
     assert weighted.constraint_prices == pytest.approx((1.0,))
 
 
+def test_a_cap_that_forbids_outright_has_no_price_and_a_slack_phase_has_none_to_pay():
+    constraints = [MaxReruns(0, "a"), PhaseBudget(9 * SIZE, "x", "y")]
+    assert ro.build_model(WAITING, int(5.5 * SIZE), constraints=constraints).relax().constraint_prices == (
+        None,
+        0,
+    )
+
+
 def test_no_lp_bound_is_above_exhaustive_search():
     for seed in range(60):
         graph, budget = random_case(seed)
@@ -211,6 +219,7 @@ def test_a_solution_that_does_not_fit_is_no_success(tmp_path):
     ("text", "message"),
     [
         ("Infeasible - objective value 0\n", "names no variable"),
+        ("Infeasible - objective value 0\n 0 R(5_0) 0.5 0\n", "no integer solution"),
         ("R(99_3) 1\n", "this model lacks"),
         ("R(5_0) 1\nS(3_0)", "the value ''"),
         ("R(5_0) 1\nR(5_0) 0\n", "two values"),

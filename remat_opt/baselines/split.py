@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from remat_opt.baselines.checkpoints import droppable, runs_keeping
 from remat_opt.baselines.estimate import Level, estimate_backward, nearest_candidates
-from remat_opt.core.graph import Graph, NodeId
+from remat_opt.core.graph import NodeId
 from remat_opt.core.problem import Problem
 from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.errors import OptionError
+from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.simulator import Replay, replay
 
 if TYPE_CHECKING:
@@ -43,13 +44,13 @@ def saved_candidates(problem: Problem) -> list[int]:
 
 
 def evaluate_split(
-    graph: Graph,
+    graph: GraphSource,
     saved: Iterable[NodeId],
     recomputed: Iterable[NodeId],
     candidates: Iterable[NodeId] | None = None,
 ) -> Split:
     """Replay a split, which must name each candidate once."""
-    problem = Problem(graph)
+    problem = Problem(graph := as_graph(graph))
     kept, dropped = ([graph.tensor_index(node) for node in nodes] for nodes in (saved, recomputed))
     named, expected = Counter(kept + dropped), _candidates(problem, candidates)
     for fault, tensors in (
@@ -72,10 +73,10 @@ def evaluate_split(
 
 
 def candidate_graph(
-    graph: Graph, candidates: Iterable[NodeId] | None = None, *, through_paths: bool = False
+    graph: GraphSource, candidates: Iterable[NodeId] | None = None, *, through_paths: bool = False
 ) -> "nx.DiGraph":
     """The candidates alone, with their direct edges, or with one for each path through no third candidate."""
-    problem = Problem(graph)
+    problem = Problem(graph := as_graph(graph))
     chosen = _candidates(problem, candidates)
     reduced = graph.to_networkx().subgraph(problem.indexed.ids[tensor] for tensor in chosen).copy()
     ids = problem.indexed.ids

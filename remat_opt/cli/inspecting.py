@@ -19,7 +19,7 @@ def check(
         str | None, typer.Option(metavar="B", help="In place of the plan's own budget.")
     ] = None,
     constraints: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="In place of the plan's own constraints.")
+        list[Path] | None, typer.Option(metavar="FILE", help="In place of the plan's own constraints.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

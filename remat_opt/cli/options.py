@@ -35,7 +35,9 @@ SecondsPerCost = Annotated[
 Overlap = Annotated[
     bool | None, Option("--overlap/--no-overlap", help="Transfers take no time. [default: under energy]")
 ]
-Constraints = Annotated[Path | None, Option(metavar="FILE", help="A JSON list of constraints to keep.")]
+Constraints = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="A JSON list of constraints; may be repeated.")
+]
 Workers = Annotated[int | None, Option(metavar="N", help="[default: one for each core]")]
 Executor = Annotated[str, Option(metavar="local|ray")]
 RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="The cluster to join.")]

@@ -28,12 +28,12 @@ def storage_from(name: str | None, capacity: str | None, seconds_per_cost: float
     )
 
 
-def constraints_from(path: Path | None) -> Any:
-    if path is None:
+def constraints_from(paths: list[Path] | None) -> Any:
+    if not paths:
         return None
     from remat_opt.constraints import read_constraints
 
-    return read_constraints(path)
+    return [constraint for path in paths for constraint in read_constraints(path)]
 
 
 def method_from(name: str | None, assignments: list[str] | None, storage: Storage | None) -> Any:

@@ -122,7 +122,8 @@ class PhaseBudget(BuiltIn):
 
     def _limits(self, graph: Graph) -> Limits:
         """A pattern for `first` stands for its earliest match, and one for `last` for its latest."""
-        ends = sorted((operations_of(graph, [self.first])[0], operations_of(graph, [self.last])[-1]))
+        first, last = (operations_of(graph, [end]) for end in (self.first, self.last))
+        ends = (first[0], last[-1]) if first[0] <= last[-1] else (last[0], first[-1])
         return Limits(
             numbered(graph), phases=(Phase(graph.budget_bytes(self.budget) - graph.fixed_ram, *ends),)
         )

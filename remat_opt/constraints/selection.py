@@ -42,6 +42,8 @@ class Matching:
 
     def nodes(self, graph: Graph) -> list[NodeId]:
         """The ids that it picks from a graph. A further result has its operation's kind and layer."""
+        if not isinstance(graph, Graph):
+            raise OptionError(f"{graph!r:.100} is not a Graph. Load it with read_graph or examples.load.")
         makers = numbered(graph).producer
         return [
             node.id
@@ -58,7 +60,7 @@ class Matching:
         return (
             self.backward in (None, operation.backward)
             and _any_fits(self.id, [str(node.id), node.label])
-            and _any_fits(self.kind, [kind, *re.split(r"[.,]\s*", kind)])
+            and _any_fits(self.kind, [kind, *_dotted_parts(kind)])
             and _any_fits(self.layer, [layer[: end.start()] for end in re.finditer(r"\.|$", layer) if layer])
         )
 
@@ -114,6 +116,12 @@ def _nodes(graph: Graph, pick: Pick) -> list[NodeId]:
 
 def _any_fits(pattern: str | None, texts: list[str]) -> bool:
     return pattern is None or any(text == pattern or fnmatchcase(text, pattern) for text in texts)
+
+
+def _dotted_parts(kind: str) -> list[str]:
+    """Every run of parts of each name in it. Operations that were joined are listed with commas."""
+    names = [name.split(".") for name in kind.split(", ")]
+    return [".".join(x[i:j]) for x in names for i in range(len(x)) for j in range(i + 1, len(x) + 1)]
 
 
 def _kind(operation: Node) -> str:

@@ -188,7 +188,13 @@ class Session:
 
     def _result(self) -> Result:
         problem, incumbent = self.problem, self.incumbent
-        status, message = decide(incumbent, self.target, settled=self.is_settled, customised=self.customised)
+        status, message = decide(
+            incumbent,
+            self.target,
+            settled=self.is_settled,
+            customised=self.customised,
+            timed_out=self.clock.ran_out,
+        )
         notes = [message, *self.notes, *incumbent.contradictions]
         if status == "no_solution" and self.method.alternative and not (self.is_settled or self.customised):
             notes.append(f"Or try the method {self.method.alternative!r}, which takes any size.")

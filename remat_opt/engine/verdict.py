@@ -14,7 +14,7 @@ TRY_REORDERING = "let operations move (reorder=True, --reorder)"
 
 
 def decide(
-    incumbent: Incumbent, target: ScheduleClass, *, settled: bool, customised: bool
+    incumbent: Incumbent, target: ScheduleClass, *, settled: bool, customised: bool, timed_out: bool
 ) -> tuple[Status, str]:
     if incumbent.best is not None:
         return "optimal" if settled else "feasible", _remarks_on_plan(incumbent, target, customised)
@@ -23,7 +23,11 @@ def decide(
     if proof.value < math.inf and incumbent.rejected is not None and incumbent.lowest is None:
         return "no_solution", f"The method's schedule cannot be run. {incumbent.rejected.message}"
     if proof.value < math.inf:
-        remedy = "Allow more RAM or time" + ("" if problem.rules.reorder else f", or {TRY_REORDERING}")
+        remedy = (
+            "Allow more RAM"
+            + " or time" * timed_out
+            + ("" if problem.rules.reorder else f", or {TRY_REORDERING}")
+        )
         return "no_solution", f"No schedule that fits in {limits} was found. {reached} {remedy}."
     if proof.reason:
         return "infeasible", proof.reason

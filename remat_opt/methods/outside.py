@@ -9,9 +9,10 @@ from remat_opt._support.files import PathLike, replacing
 from remat_opt.core.schedule import as_schedule
 from remat_opt.engine.method import Method
 from remat_opt.engine.session import Session
-from remat_opt.errors import OptionError
+from remat_opt.errors import OptionError, PlanError
 from remat_opt.io.solutions import read_values
 from remat_opt.methods.pyomo_model import PyomoModel
+from remat_opt.simulator import replay
 from remat_opt.solvers import holds
 
 _MODEL_SUFFIXES = (".lp", ".mps", ".nl")
@@ -60,4 +61,9 @@ class OutsideSolution(Method):
                 session.notes.append("The values break a row of the model as it is now.")
                 return
         schedule = as_schedule(self.model.formulation.decode(block, session.problem))
-        session.offer(schedule, "an outside solver")
+        if not (judged := replay(session.problem, schedule))._complete:
+            raise PlanError(
+                f"{self.path} holds no integer solution of this model: its values are no schedule. "
+                f"{judged.message} Check the solver's status, and that the file is for this model."
+            )
+        session.enter(judged, "an outside solver")

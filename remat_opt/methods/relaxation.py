@@ -23,7 +23,8 @@ class Relaxation:
         rows written so far, if any. None where the objective is not a schedule's cost.
     price_per_byte: the cost that one more byte of budget saves.
     constraint_prices: for each of `constraints`, the cost saved by raising its limit by one rerun, unit of
-        weight or byte. None for `Keep` and your own, whose rows are in `duals` as `constraint_N[row]`.
+        weight or byte. None for `Keep`, for a cap that forbids a rerun or a page-out outright, and for
+        your own, whose rows are in `duals` as `constraint_N[row]`.
     duals: by row name, where not zero: how the value changes for each unit added to the row's constant.
     The last three are None unless the LP is solved, by a solver that gives duals.
     """
