@@ -12,6 +12,7 @@ _FIGURES = []
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=Path, default=DEFAULT_GRAPHS, help="the folder of graph files")
     parser.addoption("--targets", type=Path, default=DEFAULT_TARGETS, help="the CSV file of targets")
+    parser.addoption("--plot", type=Path, help="where to draw the Llama's peak against its step time")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -7,7 +7,7 @@ from statistics import median
 import remat_opt as ro
 from benchmarks.targets import DEFAULT_GRAPHS, DEFAULT_TARGETS, read_targets, warm_up
 
-METHODS = ("adaptive", "search", "checkmate", "rounding")
+METHODS = ("adaptive", "search")
 # Overhead in percent / seconds, as their authors report them on their own machines.
 PUBLISHED = {
     "keras_resnet50-80%": "Checkmate 0.3 / 485; Moccasin 0.3 / 69; FastSA 0.4 / 11",
