@@ -94,8 +94,9 @@ def draw(points, path):
     ):
         axis.plot(*point, marker, ms=8, color="#D55E00", mfc="none", label=name)
     axis.set(
-        xlabel="peak above the parameters (MiB)", ylabel="step time / eager's", xlim=(0, None), ylim=(0, None)
+        xlabel="peak above the parameters (MiB)", ylabel="step time / eager's", xlim=(0, None)
     )
+    axis.set_ylim(0, 1.1 * max(time for _, time in points.values()))
     axis.set_title("Llama of width 128, with 16,000 tokens, on 2 x 512")
     axis.grid(alpha=0.25)
     axis.legend(frameon=False, loc="lower right")
