@@ -93,9 +93,7 @@ def draw(points, path):
         (x for x in points.items() if not x[0].startswith("wrap")), "s^Dv", strict=False
     ):
         axis.plot(*point, marker, ms=8, color="#D55E00", mfc="none", label=name)
-    axis.set(
-        xlabel="peak above the parameters (MiB)", ylabel="step time / eager's", xlim=(0, None)
-    )
+    axis.set(xlabel="peak above the parameters (MiB)", ylabel="step time / eager's", xlim=(0, None))
     axis.set_ylim(0, 1.1 * max(time for _, time in points.values()))
     axis.set_title("Llama of width 128, with 16,000 tokens, on 2 x 512")
     axis.grid(alpha=0.25)
@@ -133,7 +131,8 @@ def test_at_the_peak_of_the_hand_recipe(name, once, report):
     seconds = once(lambda: interleaved_medians({"hand": hand, "ours": wrapped}, batch, STEPS))
     report(
         f"{name}: eager {(measured_peak(model, batch) - fixed) / MIB:.1f} MiB, "
-        f"hand {(peak - fixed) / MIB:.1f}, ours {(ours - fixed) / MIB:.1f} in {seconds['ours'] / seconds['hand']:.2f} of its time"
+        f"hand {(peak - fixed) / MIB:.1f}, ours {(ours - fixed) / MIB:.1f} "
+        f"in {seconds['ours'] / seconds['hand']:.2f} of its time"
     )
     assert ours <= peak
 

@@ -12,6 +12,7 @@ def _compiled():
     """Compile the kernels first, so that no test's time limit is spent on it."""
     ro.solve("example:chain:4", 3, time_limit=float("inf"))
     ro.solve("example:chain:4", 3, "search", work_limit=0.01)
+    ro.solve("example:chain:4", 3, "search", work_limit=0.01, constraints=[ro.constraints.MaxReruns(9)])
 
 
 @pytest.fixture(scope="session", autouse=True)

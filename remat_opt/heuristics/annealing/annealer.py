@@ -77,7 +77,9 @@ class Annealer:
         if self._cramped or not 0.75 < _SLOTS_PER_RUN * (count + BLOCK) / len(self._current) < 1.25:
             self._resize(self._profile.weight)
         self._current[:count] = self.runs
-        caps = new_caps(self.problem.limits, self.runs, self._cap_weight)
+        # With None, Numba compiles a kernel that has no trace of caps, and is a tenth faster.
+        limits = self.problem.limits
+        caps = new_caps(limits, self.runs, self._cap_weight) if limits.caps else None
         count, best_count = _walk(
             self._graph,
             self._board,
@@ -97,7 +99,9 @@ class Annealer:
         self.runs = self._current[: abs(count)].copy()
         if best_count:
             self.best = self._best[:best_count].copy()
-        self._cramped, self._cap_weight = count < 0, float(caps.totals[WEIGHT])
+        self._cramped = count < 0
+        if caps is not None:
+            self._cap_weight = float(caps.totals[WEIGHT])
 
     def _resize(self, weight: Floats) -> None:
         blocks = _SLOTS_PER_RUN * (len(self.runs) + BLOCK) // BLOCK
@@ -127,7 +131,7 @@ def _walk(
     board: Board,
     profile: Profile,
     mover: Mover,
-    caps: Caps,
+    caps: Caps | None,
     prices: Floats,
     capacity: int,
     runs: Ints,
@@ -146,17 +150,14 @@ def _walk(
         batch = min(moves, 20 * count + 1000)
         tick = min(count, 1000) // 10 + len(profile.weight) // 8 + 50
         for move in range(batch):
-            if profile.total[0] == 0 and costs[_COST] < costs[_BEST_COST] * (1 - 1e-12) and are_kept(caps):
+            if profile.total[0] == 0 and costs[_COST] < costs[_BEST_COST] * (1 - 1e-12) and _keeps(caps):
                 best_count, costs[_BEST_COST] = gather(board, best), costs[_COST]
             try_move(graph, board, profile, mover)
             if board.counters[EDITS]:
                 costs[_COST] += _judge(graph, board, profile, mover, caps, prices, temperature)
             if move % tick == tick - 1:
                 _adapt(profile, 1e-3 * first_weight, 1e18 * first_weight)
-                step = _RELAX if are_kept(caps) else _RAISE
-                caps.totals[WEIGHT] = min(
-                    max(caps.totals[WEIGHT] * step, 1e-3 * temperature), 1e18 * temperature
-                )
+                _adapt_caps(caps, temperature)
         moves -= batch
         count = gather(board, runs)
     return count, best_count
@@ -168,7 +169,7 @@ def _judge(
     board: Board,
     profile: Profile,
     mover: Mover,
-    caps: Caps,
+    caps: Caps | None,
     prices: Floats,
     temperature: float,
 ) -> float:
@@ -177,14 +178,14 @@ def _judge(
     for index in range(board.counters[EDITS]):
         change += prices[board.edits[index, 1]] * (2 * board.edits[index, 2] - 1)
     allowance = -temperature * math.log(1 - uniform(mover))
-    if len(caps.left):
+    if caps is not None:
         allowance -= count_move(caps, board, 1.0)
     if change <= allowance or profile.total[0] > 0:
         sort_changes(profile)
         if change + penalty_change(profile) <= allowance:
             commit(profile)
             return change
-    if len(caps.left):
+    if caps is not None:
         count_move(caps, board, -1.0)
     undo(graph, board)
     return 0.0
@@ -195,3 +196,17 @@ def _adapt(profile: Profile, least: float, most: float) -> None:
     for block in range(len(profile.weight)):
         step = _RELAX if profile.total[0] == 0 else _RAISE if profile.excess[block] > 0 else _FADE
         profile.weight[block] = min(max(profile.weight[block] * step, least), most)
+
+
+@inner
+def _adapt_caps(caps: Caps | None, temperature: float) -> None:
+    if caps is not None:
+        weight = caps.totals[WEIGHT] * (_RELAX if are_kept(caps) else _RAISE)
+        caps.totals[WEIGHT] = min(max(weight, 1e-3 * temperature), 1e18 * temperature)
+
+
+@inner
+def _keeps(caps: Caps | None) -> bool:
+    if caps is None:
+        return True
+    return are_kept(caps)

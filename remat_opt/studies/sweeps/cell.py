@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from remat_opt.api.model import build_model
 from remat_opt.api.solve import solve
+from remat_opt.constraints import MaxReruns
 from remat_opt.core.graph import Graph
 from remat_opt.core.problem import Rules
 from remat_opt.core.result import Result
@@ -66,7 +67,7 @@ def run_cell(cell: Cell) -> Outcome:
 
 
 def _measure(graph: Graph, cell: Cell) -> Result:
-    _warm_up(cell.solver)
+    _warm_up(cell.solver, bool(cell.options["constraints"]))
     limits = dict(cell.options)
     rules = {spec.name: limits.pop(spec.name) for spec in dataclasses.fields(Rules)}
     model = build_model(graph, cell.budget, cell.method, **rules)
@@ -81,7 +82,7 @@ def _measure(graph: Graph, cell: Cell) -> Result:
 
 
 @cache
-def _warm_up(solver: str | None) -> None:
+def _warm_up(solver: str | None, has_constraints: bool) -> None:
     """Load the kernels and the solver, so that no measurement pays for it."""
-    solve(chain(4), 3, "search", work_limit=0.01)
+    solve(chain(4), 3, "search", work_limit=0.01, constraints=[MaxReruns(9)] * has_constraints)
     solve(chain(4), 3, "rounding", solver=solver, time_limit=math.inf)

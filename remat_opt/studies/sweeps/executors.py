@@ -51,7 +51,9 @@ def run_locally(cells: Sequence[Cell], workers: int) -> Finished:
 
 
 def _new_worker() -> Any:
-    return loky.ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),))
+    # loky takes the memory that a large model leaves behind for a leak, and would restart with a warning.
+    environment = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
+    return loky.ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),), env=environment)
 
 
 def _submit(worker: Any, cell: Cell) -> "Future[Outcome]":
