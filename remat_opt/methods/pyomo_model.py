@@ -51,11 +51,9 @@ class PyomoModel:
         self.is_lent = False
         self.last_plan: Schedule | None = None
         self._block = pyo.ConcreteModel(name=formulation.name)
-        self._block.context, self._block.problem, self._block.scale = (
-            self.context,
-            problem,
-            self.context.scale,
-        )
+        self._block.context = self.context
+        self._block.problem = problem
+        self._block.scale = self.context.scale
         self._by_subclass = Changes()
         self._as_written: Signature | None = None
 

@@ -36,9 +36,8 @@ class Rounds:
         self.done = False
         self.count = 0
         self.work = 0.0  # a repeatable measure of the effort so far
-        self.overflowing: deque[Ints] = deque(
-            maxlen=1
-        )  # the latest such solution, for a search to start from
+        # The latest solution that was over the budget, for a search to start from.
+        self.overflowing: deque[Ints] = deque(maxlen=1)
         # A solver that takes no warm start loses all its work when a slice ends.
         self._slice = _FIRST_SLICE if solver.honours("warm_start") else 10 * _FIRST_SLICE
         self._hurried = False  # a round ran out of its slice, so the next ones settle for a wider gap
