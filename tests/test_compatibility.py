@@ -76,6 +76,5 @@ def test_a_version_1_journal_resumes_and_gives_the_version_1_sweep(tmp_path):
     methods = ["adaptive", forms.Checkmate(perturbation=0.01), forms.Rounding(samples=5)]
     methods += [forms.Offload(recompute=False), ro.baselines.Knapsack(algorithm="greedy")]
     table = ro.sweep("example:chain:4", [4], methods, storage="nvme", seed=1, journal=journal)
-    assert list(table) == list(
-        ro.read_sweep(RELEASED / "sweep-v1.json")
-    )  # the seconds too, so none ran again
+    # The seconds are equal too, so none ran again.
+    assert list(table) == list(ro.read_sweep(RELEASED / "sweep-v1.json"))

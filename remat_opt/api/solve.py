@@ -76,8 +76,6 @@ def new_session(problem: Problem, method: Method, settings: Settings, clock: Clo
 def pose(graph: GraphSource, budget: Budget, *rules: Any) -> Problem:
     graph = as_graph(graph)
     problem = Problem(graph, graph.budget_bytes(budget), make_rules(*rules))
-    _ = (
-        problem.prices,
-        problem.limits,
-    )  # missing data and unknown nodes are refused here, not in the middle of a solve
+    # Missing data and unknown nodes are refused here, not in the middle of a solve.
+    _ = problem.prices, problem.limits
     return problem

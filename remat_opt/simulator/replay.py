@@ -44,9 +44,8 @@ class Replay:
     timeline: Ints = field(repr=False)
     schedule: Schedule = field(repr=False)
     _problem: Problem = field(repr=False)
-    _complete: bool = field(
-        repr=False
-    )  # valid but for the constraints and the limits on RAM, storage and time
+    # Valid but for the constraints and the limits on RAM, storage and time.
+    _complete: bool = field(repr=False)
     _runs: Ints = field(repr=False)  # by operation
     _page_outs: Ints = field(repr=False)  # by tensor
 

@@ -25,10 +25,8 @@ from remat_opt.torch.tape.fitting import follow, followable, reruns_in, result_o
 from remat_opt.torch.tape.lowering import is_marker
 
 _SHARE_OF_TIME = 0.03  # for improving on plans that already fit
-_FIRST_STEPS, _FIRST_SECONDS = (
-    3,
-    0.5,
-)  # the first solve of a graph takes this many steps' time, and at least this
+_FIRST_STEPS = 3  # the first solve of a graph takes this many steps' time
+_FIRST_SECONDS = 0.5  # and at least this
 _SIMILAR = 1.5  # the ratio of peaks within which a plan is tried on another graph
 _ANY_GAP = 0.99  # the first plan that fits ends the solve
 _TRIED = 6
