@@ -217,6 +217,47 @@ def test_logits_are_right_until_the_weights_change():
         second["logits"].argmax(-1)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: torch.optim.AdamW(m.parameters(), fused=True).step(),
+        lambda m: m.head.weight.data[-1].add_(1),
+    ],
+    ids=["fused", "data"],
+)
+def test_a_change_that_moves_no_version_is_noticed(change):
+    model = Language()
+    result = rt.wrap(model, "100%", split=True)(**batch())
+    result["loss"].backward()
+    change(model)
+    with pytest.raises(ro.TraceError, match="before the optimizer's step"):
+        result["logits"].argmax(-1)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda loss, logits: logits.grad_fn.register_prehook(print),
+        lambda loss, logits: torch.autograd.grad(loss, [logits], allow_unused=True),
+        lambda loss, logits: loss.backward(inputs=[logits]) or logits.grad,
+    ],
+    ids=["grad_fn", "grad", "inputs"],
+)
+def test_the_gradient_of_split_logits_is_refused_and_never_none(ask):
+    result = rt.wrap(Language(), "100%", split=True)(**batch())
+    with pytest.raises(ro.TraceError, match="logits get no gradient"):
+        ask(result["loss"], result["logits"])
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_a_hook_on_the_heads_node_is_called():
+    model = Language()
+    model.head.register_backward_hook(
+        lambda _, gradients, __: tuple(x if x is None else 2 * x for x in gradients)
+    )
+    compare(model, train)
+
+
 def test_what_a_split_loss_cannot_give_is_an_error():
     wrapped = rt.wrap(Language(), "100%", split=True)
     with pytest.raises(ro.TraceError, match="logits get no gradient"):
@@ -298,6 +339,16 @@ def test_a_budget_that_cannot_be_met_names_the_layers_and_the_option():
         rt.wrap(model, "8MiB", split=False, optimizer_in_backward=True)(**arguments)
 
 
+def test_logits_that_the_budget_cannot_hold_name_their_reader():
+    arguments, model = batch(), Language(lambda x, y: -x.log_softmax(-1)[..., 0].mean(), dtype=torch.float32)
+    budget = resident_bytes(model, arguments) + 4 * 40 * CLASSES * 4 // 2
+    with pytest.raises(ro.NoPlanError, match="computed whole for `log_softmax`"):
+        rt.wrap(model, budget)(**arguments)
+    logits = rt.wrap(model, budget)(arguments["tokens"])
+    with pytest.warns(ro.BudgetWarning, match="`argmax` computes 312.50 KiB of logits outside"):
+        logits.argmax(-1)
+
+
 def test_a_trace_cannot_split():
     with pytest.raises(ro.OptionError, match="needs the tape"):
         rt.wrap(Language(), "50%", kwargs=batch(), split=True, reorder=True)
@@ -325,3 +376,25 @@ def test_with_the_optimizer_in_the_backward_pass_no_gradient_is_kept():
     wrapped = rt.wrap(model, budget, x, optimizer_in_backward=True)
     assert max(peaks(wrapped)) <= budget
     assert_identical(list(wrapped.parameters()), list(plain.parameters()))
+
+
+class Target(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(200, 64, padding_idx=0)  # so a step leaves its first bytes as they were
+        self.body = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.Tanh())))
+
+    def forward(self, tokens):
+        return (self.body(self.embed(tokens).detach()) - self.embed(tokens.roll(1))).square().sum()
+
+
+@pytest.mark.parametrize("reorder", [False, True], ids=["tape", "traced"])
+def test_a_rerun_never_reads_a_weight_that_a_fused_optimizer_has_stepped(reorder):
+    model, tokens = Target(), torch.randint(1, 200, (4096,))
+    wrapped = rt.wrap(model, "60%", tokens, reorder=reorder, costs="estimate", time_limit=1)
+    for _ in range(3):
+        wrapped(tokens).backward()
+    loss = wrapped(tokens)
+    torch.optim.SGD(model.embed.parameters(), 0.1, fused=True).step()
+    with pytest.raises((ro.TraceError, RuntimeError), match="modified by an inplace operation"):
+        loss.backward()

@@ -533,6 +533,12 @@ def test_what_is_harmless_is_traced(kind):
     assert_no_stand_ins(model, cached_mask(4))
 
 
+def test_a_log_filter_may_read_the_clock():
+    logger = logging.getLogger("timed")
+    logger.addFilter(lambda record: time.time() > 0)
+    assert_like_eager(Traced(nested(lambda m, y: logger.warning("running") or y)))
+
+
 def test_a_flag_is_set_by_the_step_and_not_by_preparing():
     def action(module, y):
         first, module.started = not module.started, True

@@ -85,7 +85,8 @@ class Limits:
         """By run: the share of its caps that one takes, which is infinite if a cap forbids it."""
         matrix = self.matrix
         limit = matrix.at_most[matrix.cap]
-        share = np.where(matrix.weight > limit, np.inf, matrix.weight / np.maximum(limit, 1e-300))
+        share = np.minimum(matrix.weight, limit) / np.maximum(limit, 1e-300)
+        share[matrix.weight > limit] = np.inf
         runs = np.repeat(np.arange(len(matrix.start) - 1), np.diff(matrix.start))
         return np.bincount(runs, share, len(matrix.start) - 1).astype(np.float64)
 

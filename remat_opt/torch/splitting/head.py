@@ -1,13 +1,16 @@
 """A linear head that has not been run, and what has been done to its result since."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
-from remat_opt.errors import TraceError
+from remat_opt.errors import BudgetWarning, TraceError
 from remat_opt.torch.splitting.kernel import Step
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Head:
@@ -27,8 +30,11 @@ class Head:
         self._is_autocast = torch.is_autocast_enabled(self._device) and weight.dtype != torch.float64
         self.dtype = torch.get_autocast_dtype(self._device) if self._is_autocast else weight.dtype
         self._versions = self._versions_now()
+        self._sums = self._sums_now()
         self._members: list[weakref.ref[Logits]] = []
         self.is_read = self.is_in_a_loss = False
+        self.reader = ""  # the function that made it compute the logits
+        self.overrun = ""  # the warning for one that does so once the budget no longer counts them
 
     def add(self, logits: "Logits") -> None:
         self._members.append(weakref.ref(logits))
@@ -38,16 +44,19 @@ class Head:
             return torch.nn.functional.linear(*operands)
 
     def require_unchanged(self) -> None:
-        if self._versions_now() != self._versions:
+        if self._versions_now() != self._versions or self._sums_now() != self._sums:
             raise TraceError(
                 "The logits were never computed whole, to keep the budget, and the weights or the input that "
                 "they come from have changed since. Read them before the optimizer's step, or use "
                 "split=False."
             )
 
-    def read(self) -> None:
+    def read(self, reader: str) -> None:
         if not self.is_read:
             self.require_unchanged()
+            self.reader = reader
+            if self.overrun:
+                warnings.warn(f"`{reader}` {self.overrun}", BudgetWarning, stacklevel=1)
             with torch.inference_mode(False), torch.enable_grad():
                 for logits in filter(None, (member() for member in self._members)):
                     parent = logits.parent
@@ -59,6 +68,12 @@ class Head:
 
     def _versions_now(self) -> list[int]:
         return [x._version for x in self.operands if x is not None]
+
+    def _sums_now(self) -> list[int]:
+        """Of the weights' bits: fused optimizers and writes through `.data` move no version."""
+        with torch._C._DisableTorchDispatch():  # it is no part of the step
+            bits = [x.detach().view(_INTEGERS[x.element_size()]) for x in self.operands[1:] if x is not None]
+            return [int(x.sum(dtype=x.dtype)) for x in bits]
 
 
 @dataclass(eq=False)

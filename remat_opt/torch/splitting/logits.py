@@ -12,7 +12,7 @@ from remat_opt.torch.splitting.head import Logits
 
 # What can be told without the values.
 _PROPERTIES = (
-    "shape dtype device ndim layout requires_grad grad_fn output_nr is_leaf is_cuda is_cpu is_meta is_sparse"
+    "shape dtype device ndim layout requires_grad output_nr is_leaf is_cuda is_cpu is_meta is_sparse"
 )
 _METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex __len__ __hash__"
 _DESCRIPTIONS = {getattr(torch.Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_nested")}
@@ -20,7 +20,8 @@ _DESCRIPTIONS |= {getattr(torch.Tensor, name) for name in _METHODS.split()} | {
     torch.is_floating_point,
     torch.numel,
 }
-_GRADIENT_HOOKS = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
+_WAYS_TO_THE_GRADIENT = {torch.Tensor.register_hook, torch.Tensor.retain_grad}
+_WAYS_TO_THE_GRADIENT |= {getattr(torch.Tensor, name).__get__ for name in ("grad", "grad_fn")}
 
 
 class DeferredLogits(torch.Tensor):
@@ -52,14 +53,16 @@ class DeferredLogits(torch.Tensor):
                     return loss
             elif torch.is_grad_enabled() and (later := steps.after_step(logits, func, args[1:], kwargs)):
                 return cls.of(later)
-        if func in _GRADIENT_HOOKS and args[0]._logits.head.is_in_a_loss:
+        if any(
+            isinstance(x, cls) and x._logits.head.is_in_a_loss for x in _differentiated_by(func, args, kwargs)
+        ):
             raise TraceError(
                 "The loss was split, so the logits get no gradient. Pass split=False to see one."
             )
         if not any(isinstance(x, cls) for x in tree_leaves((args, kwargs))):
             with torch._C.DisableTorchFunctionSubclass():  # it is in a container that cannot be opened
                 return func(*args, **kwargs)
-        args, kwargs = tree_map_only(cls, _computed, (args, kwargs))
+        args, kwargs = tree_map_only(cls, lambda x: _computed(x, func), (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -76,9 +79,21 @@ class DeferredLogits(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def _computed(tensor: DeferredLogits) -> torch.Tensor:
-    tensor._logits.head.read()
+def _differentiated_by(func: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+    """The tensors whose gradient the call asks for."""
+    if func in (torch.autograd.grad, torch.autograd.backward):
+        return tree_leaves((args[1:], kwargs.get("inputs")))
+    return [args[0]] if func in _WAYS_TO_THE_GRADIENT else []
+
+
+def _computed(tensor: DeferredLogits, func: Callable[..., Any]) -> torch.Tensor:
+    tensor._logits.head.read(_name_of(func))
     return tensor._logits.value
+
+
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
 class _Deferred(torch.autograd.Function):

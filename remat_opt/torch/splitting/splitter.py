@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from remat_opt._support.units import format_bytes
 from remat_opt.errors import OptionError
 from remat_opt.torch.splitting.functions import TiedEmbedding
 from remat_opt.torch.splitting.head import Head, Logits
@@ -19,6 +20,8 @@ _MANY_CLASSES = 30_000  # or it has this many
 _ROOM_PER_CHUNK = 6  # a chunk's scores exist two or three times, beside the activations
 _LEAST_ROWS, _MOST_ROWS, _LEAST_CHUNKS = 8, 2048, 4
 _SHRINKING, _LEAST_SHARE = 4, 1 / 16
+
+_HOW_TO_SPLIT = "To have the loss split, give them to cross_entropy alone, which can also smooth labels."
 
 _linear, _embedding = torch.nn.functional.linear, torch.nn.functional.embedding
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -77,6 +80,12 @@ class Splitter:
         )
 
     @property
+    def obstacle(self) -> str:
+        """Why the latest step's logits were computed after all. Empty if they were not."""
+        reader = "" if self._latest is None else self._latest.reader
+        return reader and f"The logits had to be computed whole for `{reader}`. {_HOW_TO_SPLIT}"
+
+    @property
     def avoided(self) -> int:
         """The bytes that eager's loss would have held at once in the latest step, and that were not made."""
         return 0 if self._latest is None else _COPIES * self._latest.avoided
@@ -94,6 +103,7 @@ class _Catcher(TorchFunctionMode):
         self._tied: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a weight, and what stands for it
         self._heads: list[tuple[Head, int]] = []
         self.avoided = self.held = 0
+        self.reader = ""
         self.key = (share, is_forced)  # steps that differ in it run other operations
 
     def call(self, forward: Callable[[], Any]) -> Any:
@@ -106,6 +116,13 @@ class _Catcher(TorchFunctionMode):
                 x for head, _ in self._heads if head.is_in_a_loss for x in head.operands if x is not None
             )
             self.held = sum(_SCORE_BYTES * x.numel() for x in early if x.requires_grad)
+            self.reader = next((head.reader for head, _ in self._heads if head.is_read), "")
+            for head, size in self._heads:
+                if self._room is not None and size > self._room:
+                    head.overrun = (
+                        f"computes {format_bytes(size)} of logits outside the wrapped call, more than "
+                        f"the budget leaves. {_HOW_TO_SPLIT}"
+                    )
             self._tied, self._heads = {}, []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

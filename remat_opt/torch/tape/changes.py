@@ -4,6 +4,7 @@ import ctypes
 
 import torch
 
+from remat_opt.torch.optimizers import steps_so_far, was_stepped
 from remat_opt.torch.tensors import bytes_of
 
 _SAMPLE_BYTES = 256
@@ -53,17 +54,18 @@ def _sample(storage: torch.UntypedStorage, offset: int) -> bytes:
 
 
 class Seal:
-    """On a storage that others can reach: its tensor's version and, on the CPU, its first bytes.
+    """On a storage that others can reach: its version, optimizers' steps and, on the CPU, its first bytes.
 
     The bytes catch a write through `.data` or NumPy, which leaves the version as it was. With no tensor
     to ask, the whole storage is summed.
     """
 
-    __slots__ = ("_offset", "_sample", "_sum", "_version", "tensor")
+    __slots__ = ("_offset", "_sample", "_steps", "_sum", "_version", "tensor")
 
     def __init__(self, storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> None:
         self.tensor = None if tensor is None or tensor.is_inference() else tensor
         self._version = 0 if self.tensor is None else self.tensor._version
+        self._steps = steps_so_far()
         self._sum = checksum(storage) if tensor is None else None
         self._offset = 0 if tensor is None else tensor.storage_offset() * tensor.element_size()
         self._sample = _sample(storage, self._offset) if tensor is not None and tensor.is_cpu else None
@@ -76,6 +78,7 @@ class Seal:
     def is_broken(self, storage: torch.UntypedStorage) -> bool:
         return (
             (self.tensor is not None and self.tensor._version != self._version)
+            or was_stepped(storage, self._steps)
             or (self._sample is not None and _sample(storage, self._offset) != self._sample)
             or (self._sum is not None and not torch.equal(checksum(storage), self._sum))
         )

@@ -94,9 +94,8 @@ class TapeExecutor:
         """With the floor explained, which takes seconds and so waits until nothing else can be tried."""
         if failure.graph is None:
             return failure.error
-        return NoPlanError(
-            f"{failure.error} {explain_floor(failure.graph, self._settings, self._splitter.is_logits)}"
-        )
+        floor = explain_floor(failure.graph, self._settings, self._splitter.is_logits)
+        return NoPlanError(f"{failure.error} {floor} {self._splitter.obstacle}".rstrip())
 
     def _run(
         self,

@@ -52,6 +52,6 @@ def _options(
         option = "Stepping the optimizer in gradient hooks, with optimizer_in_backward=True,"
         yield option, lambda node: replace(node, output=node.output and not node.backward)
     yield (
-        "Returning the loss alone (no cache, as with use_cache=False)",
+        "Returning the loss alone, with no logits or cache,",
         lambda node: replace(node, output=node.output and node.backward),
     )

@@ -177,5 +177,6 @@ def other_result_error(name: Name) -> TraceError:
 def changed_error(reader: Name | None) -> TraceError:
     return TraceError(
         f"{'An operation' if reader is None else label(reader)} must be rerun, and a tensor that it read has "
-        "since been modified by an inplace operation. Change it after the backward pass, or change a clone."
+        "since been modified by an inplace operation. Change it after the backward pass, or change a clone. "
+        "An optimizer that steps in a gradient hook is such a change."
     )

@@ -54,7 +54,10 @@ def objection(function: Any, frame: FrameType) -> tuple[str, str] | None:
 
 
 def _is_for_the_user(frame: FrameType) -> bool:
-    for module in map(module_of, callers(frame)):
+    modules = [module_of(each) for each in callers(frame)]
+    if "logging" in modules:  # it calls anyone's handlers and record factories
+        return False
+    for module in modules:
         if not is_foreign(module):
             return True
         if package_of(module) in _REPORTING or not (is_standard(module) or module.startswith(_ON_BEHALF)):

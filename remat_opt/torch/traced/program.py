@@ -15,6 +15,7 @@ from remat_opt.core.result import Result
 from remat_opt.core.schedule import Step
 from remat_opt.errors import TraceError
 from remat_opt.torch.generators import Seeds
+from remat_opt.torch.optimizers import steps_so_far, was_stepped
 from remat_opt.torch.paging import Page, Pager
 from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 from remat_opt.torch.traced.capture import Joint, is_random, may_draw
@@ -182,6 +183,7 @@ class _Planned(torch.autograd.Function):
         shared = [run.given[node] for node in program.inputs_read_later]
         shared += [run.resident[name] for name in program.lowered.held if name in run.resident]
         ctx.run, ctx.versions = run, [(tensor, tensor._version) for tensor in shared]
+        ctx.steps = steps_so_far()
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(x for x, wanted in zip(results, joint.outline.differentiable, strict=True) if not wanted)
@@ -200,7 +202,10 @@ class _Planned(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True the first time."
             )
-        if any(tensor._version != version for tensor, version in ctx.versions):
+        if any(
+            x._version != version or was_stepped(x.untyped_storage(), ctx.steps)
+            for x, version in ctx.versions
+        ):
             raise RuntimeError(
                 "A parameter, argument or result was modified by an inplace operation before backward."
             )
