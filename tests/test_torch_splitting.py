@@ -93,6 +93,7 @@ def test_every_form_of_cross_entropy(reduction, weighted, smoothing, bias):
 
 ROW_WISE = {
     "shifted": lambda x, y: flat(x[..., :-1, :].contiguous(), y[..., 1:].contiguous()),
+    "offset": lambda x, y: flat((x + torch.arange(CLASSES, dtype=x.dtype).sin()[None]) * 2, y),
     "soft cap": lambda x, y: flat(torch.tanh(x / 0.7) * 0.7, y),
     "two caps": lambda x, y: flat(2 * (x.tanh().tanh() * 3).div(0.5), y),
     "classes first": lambda x, y: functional.cross_entropy(x.transpose(1, 2), y, reduction="none"),
@@ -178,6 +179,15 @@ def test_low_precision_is_no_further_from_the_truth_than_eager(kind):
         )
     assert was_split(wrapped)
     assert errors[0] <= 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("shape", [(CLASSES,), (40, CLASSES), (1, 1, 1, CLASSES), (40, 1), ()])
+@pytest.mark.parametrize("scale", [None, 2])
+def test_a_constant_added_to_logits_that_have_a_bias(shape, scale):
+    offset = torch.randn(shape, dtype=torch.float64)
+    model = Language(lambda x, y: flat((x if scale is None else x * scale) + offset, y), bias=True)
+    wrapped = compare(model, train)
+    assert was_split(wrapped) == (shape == (CLASSES,) and scale is None)
 
 
 def test_a_loss_outside_the_model_is_split_too():

@@ -85,6 +85,7 @@ class Logits:
     axis: int  # of the classes, which in `hidden` is that of the features
     dtype: torch.dtype
     steps: tuple[Step, ...] = ()
+    offset: torch.Tensor | None = None  # by class: a constant that has been added, before any other step
     parent: "Logits | None" = None  # `redo` makes this one's value from that one's
     redo: Callable[[torch.Tensor], torch.Tensor] = field(default=lambda value: value)
     value: torch.Tensor = None

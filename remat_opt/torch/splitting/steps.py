@@ -27,6 +27,9 @@ def after_step(
         if not (is_last and _leaves_last_axis(indices, hidden.dim())):
             return None
         args = (tuple(x.clone() if isinstance(x, torch.Tensor) else x for x in indices),)
+    elif name in ("add", "__add__") and len(args) == 1 and not kwargs and _is_offset(args[0], logits):
+        offset = args[0].flatten().clone()
+        return replace(logits, parent=logits, redo=lambda value: value + offset, offset=offset)
     elif any(isinstance(x, torch.Tensor) for x in (*args, *kwargs.values())):
         return None
 
@@ -60,6 +63,22 @@ def after_step(
         marked = [1 + (axis == logits.axis) for axis in range(hidden.dim())]
         return changed(hidden=redo(hidden), axis=redo(torch.empty(marked, device="meta")).shape.index(2))
     return None
+
+
+def _is_offset(tensor: Any, logits: Logits) -> bool:
+    """Whether adding it is the same as adding it to the head's bias."""
+    shape = logits.shape
+    return (
+        type(tensor) is torch.Tensor
+        and logits.axis == len(shape) - 1
+        and not logits.steps
+        and logits.offset is None
+        and (tensor.dtype, tensor.device, tensor.layout)
+        == (logits.dtype, logits.hidden.device, torch.strided)
+        and not tensor.requires_grad
+        and tensor.dim() <= len(shape)
+        and tensor.shape[-1:] == shape[-1:] == (tensor.numel(),)
+    )
 
 
 def _leaves_last_axis(indices: Sequence[Any], rank: int) -> bool:
@@ -96,6 +115,8 @@ def cross_entropy(
     head.require_unchanged()
     head.is_in_a_loss = True
     hidden, bias, labels = logits.hidden.movedim(1, -1).flatten(0, -2), head.operands[2], target.flatten()
+    if logits.offset is not None:
+        bias = logits.offset if bias is None else bias + logits.offset
     wanted = [
         x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, head.tied, bias)
     ]
