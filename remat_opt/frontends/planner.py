@@ -11,7 +11,7 @@ from remat_opt.analysis.simulate import simulate
 from remat_opt.api.solve import solve
 from remat_opt.core.constraint import as_constraints
 from remat_opt.core.graph import Graph
-from remat_opt.core.result import Result
+from remat_opt.core.result import PLAN_FIELDS, Result
 from remat_opt.core.schedule import PAGE_OUT
 from remat_opt.errors import BudgetError, NoPlanError, OptionError, PlanError, unknown
 from remat_opt.io.plans import read_plan
@@ -60,6 +60,10 @@ class Planner:
         return cls(budget, plan if plan is None or isinstance(plan, Result) else read_plan(plan), options)
 
     @property
+    def is_in_bytes(self) -> bool:
+        return self.budget not in (None, AUTO, LEAST) and isinstance(parse_budget(self.budget or 0), int)
+
+    @property
     def pages(self) -> bool:
         if self.saved is not None:
             return self.saved.storage is not None or _pages(self.saved)
@@ -102,6 +106,25 @@ class Planner:
         if result.schedule is None:
             raise NoPlanError(f"{result.message} A smaller batch needs less.")
         return result
+
+
+def carried_over(plan: Result, graph: Graph, budget: Budget | None) -> Result | None:
+    """A plan's schedule as a plan for this graph and budget, if it is valid here. Its proof stays behind."""
+    judged = simulate(graph, replace(plan, fingerprint=None, budget=None), budget)
+    if not judged.valid:
+        return None
+    return replace(
+        plan,
+        **{name: getattr(judged, name) for name in PLAN_FIELDS},
+        status="feasible",
+        budget=judged.peak_ram if budget is None else graph.budget_bytes(budget),
+        base_cost=graph.base_cost,
+        lower_bound=None,
+        bound_class=None,
+        covers=None,
+        graph_name=graph.name,
+        fingerprint=graph.fingerprint,
+    )
 
 
 def _least(graph: Graph, options: Mapping[str, Any]) -> Result:

@@ -12,5 +12,8 @@ require_extra("torch", "torch")
 
 from remat_opt.torch.api import backend, trace, wrap  # noqa: E402
 from remat_opt.torch.module import PlannedModule  # noqa: E402
+from remat_opt.torch.pickling import put_pyomo_last  # noqa: E402
+
+put_pyomo_last()
 
 __all__ = ["PlannedModule", "backend", "trace", "wrap"]

@@ -16,7 +16,7 @@ from remat_opt.torch.function import PlannedFunction
 from remat_opt.torch.module import plain_method, unwrapped, wrapper_of
 from remat_opt.torch.runner import Runner
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.traced import TracedExecutor, trace_step
+from remat_opt.torch.traced import Backend, trace_step
 
 
 def trace(
@@ -71,6 +71,7 @@ def wrap(
     page_directory: PathLike | None = None,
     split: bool | None = None,
     optimizer_in_backward: bool = False,
+    compile: bool = False,
     device: torch.device | str | None = None,
     **options: Any,
 ) -> Any:
@@ -82,6 +83,7 @@ def wrap(
     split: run a large head and its cross entropy in chunks, which changes rounding. None does so only where
         the budget cannot be met otherwise.
     optimizer_in_backward: count on each gradient being freed by its parameter's post-accumulate hook.
+    compile: trace the step, and run its plan through Inductor, which fuses kernels and changes rounding.
     options: those of `remat_opt.solve`; here the defaults are at most 10 seconds and a gap of 0.001.
     The rest are those of `trace`.
     """
@@ -94,6 +96,7 @@ def wrap(
         page_directory=page_directory,
         split=split,
         optimizer_in_backward=optimizer_in_backward,
+        compile=compile,
         device=device,
     )
     runner, args = Runner(_planner(budget, plan, options), settings), _positional(args)
@@ -113,32 +116,14 @@ def wrap(
     return PlannedFunction(function, runner)
 
 
-class _Backend:
-    """`plans` holds the latest plan of each graph that `torch.compile` has handed over."""
-
-    def __init__(self, planner: Planner, settings: Settings) -> None:
-        self._planner, self._settings = planner, settings
-        self._executors: list[TracedExecutor] = []
-
-    @property
-    def plans(self) -> list[Result]:
-        return [executor.plan for executor in self._executors if executor.plan is not None]
-
-    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        _ = graph.code  # Dynamo writes it on first use, which tracing would take for a side effect
-        executor = TracedExecutor(self._planner, self._settings, guarded=False)
-        self._executors.append(executor)
-        return lambda *args: executor.run(graph, graph, args, {}) if torch.is_grad_enabled() else graph(*args)
-
-
-def backend(budget: Budget, **options: Any) -> _Backend:
-    """A backend for `torch.compile`, with the options of `wrap`. Each graph gets the budget to itself."""
+def backend(budget: Budget, **options: Any) -> Backend:
+    """A backend for `torch.compile`, with the options of `wrap`. All graphs of a step share the budget."""
     plan = options.pop("plan", None)
     settings = Settings(
         **{spec.name: options.pop(spec.name) for spec in fields(Settings) if spec.name in options}
     )
     settings.require_traceable()
-    return _Backend(_planner(budget, plan, options), settings)
+    return Backend(_planner(budget, plan, options), settings)
 
 
 def _planner(budget: Budget | None, plan: Result | PathLike | None, options: Mapping[str, Any]) -> Planner:

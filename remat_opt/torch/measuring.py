@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -43,18 +44,35 @@ class Meter:
 
     def measure(self, name: str, prepare: Callable[[], Run], summarise: Callable[[Any], Any]) -> Measurement:
         """`prepare` makes the inputs and returns the call. `summarise` takes what is kept of its result."""
+        return self._apart(name, partial(self._measure, prepare, summarise))
+
+    def peak(self, run: Run) -> int:
+        """Of compiled code, which allocates past the dispatcher. An accelerator's peak statistic is reset."""
+        return self._apart("a compiled segment", partial(self._compiled_peak, run))
+
+    def _apart(self, name: str, job: Callable[[], Any]) -> Any:
         try:
             if self.device.type != "cpu" or not torch.autograd._profiler_enabled():
                 with _disable_current_modes():
-                    return self._measure(prepare, summarise)
+                    return job()
             # The CPU allocator reports only to a profiler, and a thread can have only one.
             self._thread = self._thread or self._exit.enter_context(
                 ThreadPoolExecutor(1, "remat-opt-meter", torch.init_num_threads)
             )
-            return self._thread.submit(self._measure, prepare, summarise).result()
+            return self._thread.submit(job).result()
         except torch.OutOfMemoryError:
             pass  # raised below, once its traceback no longer holds the inputs
         raise NoPlanError(f"The device ran out of memory on {name} alone. A smaller batch needs less.")
+
+    def _compiled_peak(self, run: Run) -> int:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            if self.device.type == "cpu":
+                return _cpu_peak(run)[0]
+            run()  # a first call tunes its kernels
+            torch.accelerator.reset_peak_memory_stats(self.device)
+            before = torch.accelerator.memory_allocated(self.device)
+            run()
+            return int(torch.accelerator.max_memory_allocated(self.device) - before)
 
     def _measure(self, prepare: Callable[[], Run], summarise: Callable[[Any], Any]) -> Measurement:
         on_cpu = self.device.type == "cpu"

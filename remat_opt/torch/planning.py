@@ -14,8 +14,8 @@ import torch
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import BudgetWarning
-from remat_opt.frontends.planner import AUTO, Planner
+from remat_opt.errors import BudgetWarning, NoPlanError
+from remat_opt.frontends.planner import AUTO, LEAST, Planner, carried_over
 from remat_opt.torch.devices import free_bytes
 
 logger = logging.getLogger("remat_opt.torch")
@@ -47,15 +47,29 @@ def showing(text: str) -> Iterator[None]:
 
 
 def plan_graph(
-    planner: Planner, graph: Graph, device: torch.device, *, resident: int, **limits: Any
+    planner: Planner, graph: Graph, device: torch.device, *, resident: int, spare: float = 0, **limits: Any
 ) -> Result:
-    """`resident` is the part of `fixed_ram` that is allocated already. `limits` replace the defaults."""
+    """`resident` is the part of `fixed_ram` that is allocated already. `limits` replace the defaults.
+
+    `spare` is the share of the room for activations that the plan leaves unused, if it can.
+    """
     if planner.budget == AUTO:
         planner = replace(planner, budget=automatic_budget(device, resident))
     with showing(f"planning {len(graph.operations):,} operations of {graph.name}"):
-        plan = planner.plan(graph, **limits)
+        plan = (spare and _sparing(planner, graph, spare, limits)) or planner.plan(graph, **limits)
     log_plan(plan, "Planned" if planner.saved is None else "Checked the saved plan of")
     return plan
+
+
+def _sparing(planner: Planner, graph: Graph, spare: float, limits: dict[str, Any]) -> Result | None:
+    if planner.budget is None or planner.budget == LEAST or planner.saved is not None:
+        return None
+    budget = graph.budget_bytes(planner.budget)
+    tighter = budget - int(spare * max(0, budget - graph.fixed_ram))
+    try:
+        return carried_over(replace(planner, budget=tighter).plan(graph, **limits), graph, budget)
+    except NoPlanError:
+        return None
 
 
 def warn(message: str) -> None:

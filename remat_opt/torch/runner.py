@@ -16,7 +16,7 @@ from remat_opt.frontends.planner import Planner
 from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape import TapeExecutor, TapeFailure, is_tape_plan
-from remat_opt.torch.traced import TracedExecutor, is_recording
+from remat_opt.torch.traced import USE_THE_TAPE, TracedExecutor, is_recording
 
 Forward = Callable[..., Any]
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -36,6 +36,9 @@ class Runner:
             planner.reorders or planner.is_constrained or (given is not None and not is_tape_plan(given))
         )
         self._latest: TapeExecutor | TracedExecutor = self._tape
+        self._compiles = settings.compile
+        if settings.compile:
+            settings.require_traceable()
 
     @property
     def plan(self) -> Result | None:
@@ -54,6 +57,12 @@ class Runner:
                 self._latest = self._traced
                 self._traced.prepare(model, forward, args, kwargs)
                 return
+            if self._compiles:
+                try:
+                    self._latest = self._traced
+                    return self._traced.prepare(model, forward, args, kwargs)
+                except (TraceError, NoPlanError) as error:
+                    self._stop_compiling(error)
             try:
                 with _attributes_restored(model):
                     self._tape.run(model, forward, args, kwargs, is_rehearsal=True)
@@ -75,6 +84,12 @@ class Runner:
             if self._is_traced(model):
                 self._latest = self._traced
                 return self._traced.run(model, forward, args, kwargs)
+            if self._compiles:
+                try:
+                    self._latest = self._traced
+                    return self._traced.run(model, forward, args, kwargs)
+                except (TraceError, NoPlanError) as error:
+                    self._stop_compiling(error)
             if self._latest is self._traced:
                 try:
                     return self._traced.run(model, forward, args, kwargs)
@@ -93,10 +108,17 @@ class Runner:
                 )
             return self._traced.run(model, forward, args, kwargs)
 
+    def _stop_compiling(self, cause: RematError) -> None:
+        """The budget comes first, and the tape keeps it for more models and at smaller sizes."""
+        reason = "No compiled plan fits the budget." if isinstance(cause, NoPlanError) else str(cause)
+        warn(f"The model runs uncompiled from here on. {reason.replace(f', or {USE_THE_TAPE}', '')}")
+        self._compiles, self._latest = False, self._tape
+
     def _is_traced(self, model: torch.nn.Module | None) -> bool:
-        if model is None and self.needs_trace:
+        if model is None and (self.needs_trace or self._compiles):
             raise OptionError(
-                "Reordering, and a traced graph's plan, need a module. Put the function in one's forward."
+                "Reordering, compile=True and a traced graph's plan need a module. Put the function in one's "
+                "forward."
             )
         parameter = None if model is None else next(model.parameters(), None)
         has_no_values = parameter is not None and (parameter.is_meta or isinstance(parameter, FakeTensor))
@@ -112,7 +134,7 @@ class Runner:
         It never takes over from a tape that has run a step, since some of its kernels round differently.
         """
         # A trace holds the logits whole and all the gradients, so it cannot beat a tape that does not.
-        has_chance = not (failure.was_split or self._settings.optimizer_in_backward)
+        has_chance = not (failure.was_split or self._settings.optimizer_in_backward or self._settings.compile)
         if model is not None and failure.is_undone and self._tape.plan is None and has_chance:
             try:
                 self._traced.prepare(model, forward, *arguments)

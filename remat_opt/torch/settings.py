@@ -22,12 +22,15 @@ class Settings:
     page_directory: PathLike | None = None
     split: bool | None = None
     optimizer_in_backward: bool = False
+    compile: bool = False
 
     def __post_init__(self) -> None:
         if self.costs not in (None, *_COSTS):
             raise OptionError(unknown("costs", self.costs, _COSTS))
         if self.split is not None and not isinstance(self.split, bool):
             raise OptionError(f"split is {self.split!r}. Give True, False, or None for where it is needed.")
+        if not isinstance(self.compile, bool):
+            raise OptionError(f"compile is {self.compile!r}. Give True or False.")
         require_number("optimizer_states", self.optimizer_states, least=0, whole=True)
         if not isinstance(parse_budget(self.reserve), int):
             raise OptionError(f"reserve is {self.reserve!r}. Give a size, such as '1GiB'.")
@@ -41,7 +44,8 @@ class Settings:
             if getattr(self, name):
                 raise OptionError(
                     f"{name}=True needs the tape, and this call needs the traced executor: for the meta "
-                    "device, reordering, constraints, a traced plan or torch.compile. Leave one out."
+                    "device, reordering, constraints, a traced plan, compile=True or torch.compile. Leave "
+                    "one out."
                 )
 
     def reserved_bytes(self, trained: int) -> int:

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from remat_opt.torch.devices import device_of
 from remat_opt.torch.traced.sites import Sites
+from remat_opt.torch.traced.sizes import Sizes
 from remat_opt.torch.traced.switches import switches
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
@@ -89,6 +90,17 @@ class Call:
         return Sites(self.modules, self.forward)
 
     @cached_property
+    def sizes(self) -> Sizes:
+        """The shapes to trace for: its own, unless others are set."""
+        return Sizes(self.tensors)
+
+    @property
+    def trained(self) -> list[torch.Tensor]:
+        """Dynamo passes a model's parameters as arguments."""
+        arguments = (x for x in self.tensors[self.state :] if isinstance(x, torch.nn.Parameter))
+        return [x for x in (*self.tensors[: self.parameters], *arguments) if x.requires_grad]
+
+    @cached_property
     def device(self) -> torch.device:
         if self._stands_for is not None and any(x.is_meta for x in self.tensors):
             return torch.device(self._stands_for)
@@ -127,11 +139,11 @@ class Call:
         ]
 
     def key(self) -> tuple[Any, ...]:
-        """Equal for calls that one trace serves, while its guards hold."""
+        """Equal for calls that one trace serves, if it has their sizes and its guards hold."""
         return (
             id(self.model),
             self.forward if isinstance(self.forward, MethodType) else id(self.forward),
-            tuple((x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in self.tensors),
+            tuple((x.dim(), x.dtype, x.device, x.requires_grad) for x in self.tensors),
             tuple((slot.layer, slot.name, slot.position) for slot in self.slots),
             tuple(None if isinstance(leaf, torch.Tensor) else (type(leaf), leaf) for leaf in self._leaves),
             (self._structure, self._keywords, self._aliases),

@@ -1,7 +1,9 @@
 """Recording the forward and the backward pass, from fake tensors, as one graph of pure operations."""
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import fx
 from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.origins import Origins, site_of
 from remat_opt.torch.traced.recording import record
+from remat_opt.torch.traced.sizes import Sizes, detach_sizes
 from remat_opt.torch.traced.step import Observer, Outline, run_step
 
 ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -27,6 +30,22 @@ class Joint:
     tangents: dict[int, fx.Node]  # the gradients that arrive, whose nodes start the backward pass
     gradients: dict[int, fx.Node]
     outline: Outline
+    sizes: Sizes
+    compiled: dict[Any, Any] = field(default_factory=dict)  # segments, by their steps
+
+    @cached_property
+    def constants(self) -> dict[fx.Node, Any]:
+        nodes = self.module.graph.find_nodes(op="get_attr")
+        return {node: operator.attrgetter(str(node.target))(self.module) for node in nodes}
+
+    @cached_property
+    def feeds(self) -> dict[fx.Node, frozenset[int]]:
+        """For each node that depends on arriving gradients, the results that they are for."""
+        feeds = {node: frozenset([position]) for position, node in self.tangents.items()}
+        for node in self.module.graph.nodes:
+            if sources := [feeds[source] for source in node.all_input_nodes if source in feeds]:
+                feeds.setdefault(node, frozenset().union(*sources))
+        return feeds
 
 
 def capture(call: Call, observer: Observer, *, loss_only: bool) -> Joint:
@@ -43,6 +62,7 @@ def capture(call: Call, observer: Observer, *, loss_only: bool) -> Joint:
 
 def _read(module: fx.GraphModule, call: Call, outline: Outline) -> Joint:
     graph = module.graph
+    detach_sizes(graph)
     for alias in [node for node in graph.nodes if node.target in ALIASES]:
         alias.replace_all_uses_with(alias.all_input_nodes[0])
         graph.erase_node(alias)
@@ -72,11 +92,18 @@ def _read(module: fx.GraphModule, call: Call, outline: Outline) -> Joint:
     updates = {position: finals[position] for position in changed}
     graph.output_node().args = ([*results, *updates.values(), *tangents.values(), *gradients.values()],)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
-    return Joint(module, inputs, results, updates, snapshots, tangents, gradients, outline)
+    return Joint(module, inputs, results, updates, snapshots, tangents, gradients, outline, call.sizes)
 
 
 def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def draws(node: fx.Node) -> bool:
+    """Attention kernels are tagged as random even without dropout."""
+    names = (argument.name for argument in node.target._schema.arguments)
+    rate = (dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p", 0)
+    return is_random(node) and ("attention" not in str(node.target) or rate != 0)
 
 
 def may_draw(node: fx.Node) -> bool:

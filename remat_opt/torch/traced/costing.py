@@ -10,6 +10,31 @@ from remat_opt.torch.costs import Cost, Kernel, cost_table, estimate, measure
 from remat_opt.torch.measuring import Meter
 from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 
+_FUSED_SHARE = 0.3  # of its time alone: fused, an operation neither allocates nor goes to memory
+_ALSO_FUSED = (
+    "_to_copy",
+    "clone",
+    "cat",
+    "sum",
+    "mean",
+    "softmax",
+    "_norm",
+    "slice_backward",
+    "embedding",
+    "nll_loss",
+)
+
+
+def is_fusible(node: fx.Node) -> bool:
+    """Whether Inductor writes the kernel itself, and can merge it with its neighbours."""
+    name = node.target.overloadpacket.__name__
+    is_simple = torch.Tag.pointwise in node.target.tags or any(part in name for part in _ALSO_FUSED)
+    return node.target.namespace == "aten" and (is_simple or name.endswith("u_backward"))
+
+
+def fused_cost(node: fx.Node, cost: Cost) -> Cost:
+    return cost._replace(seconds=_FUSED_SHARE * cost.seconds) if is_fusible(node) else cost
+
 
 def estimated_costs(nodes: Sequence[fx.Node]) -> list[Cost]:
     return [estimate(_kernel(node), node.meta.get("val")) for node in nodes]

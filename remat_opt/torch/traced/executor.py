@@ -1,31 +1,31 @@
-"""Keeping a traced program for each kind of call."""
+"""Running a model's calls by traced programs, each planned as a step of its own."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
-from remat_opt._support.units import parse_budget
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.frontends.planner import AUTO, LEAST, Planner
-from remat_opt.torch.planning import logger, plan_graph, showing
+from remat_opt.errors import NoPlanError, PlanError
+from remat_opt.frontends.planner import AUTO, LEAST, Planner, carried_over
+from remat_opt.torch.planning import plan_graph, showing
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.call import Call
-from remat_opt.torch.traced.capture import Joint, capture
 from remat_opt.torch.traced.effects import capture_guarded
-from remat_opt.torch.traced.guards import Guards
-from remat_opt.torch.traced.lowering import Lowered, lower
-from remat_opt.torch.traced.overlap import require_apart
+from remat_opt.torch.traced.function import apply
 from remat_opt.torch.traced.overruns import kept_gradients, warn_of_overrun
 from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.recording import is_recording
-from remat_opt.torch.traced.step import Observer
-from remat_opt.torch.traced.watch import Change
+from remat_opt.torch.traced.run import Run
+from remat_opt.torch.traced.segments import SPARE, fuse
+from remat_opt.torch.traced.sizes import Values
+from remat_opt.torch.traced.traces import Fit, Trace, Traces, lower_call
 
-_MOST_PROGRAMS = 32
+_HEADROOM = 1.25  # a length that has grown is planned for as this much longer, if that fits
 
 
 def trace_step(
@@ -33,36 +33,24 @@ def trace_step(
 ) -> Graph:
     call = Call(model, model, args, kwargs, settings.device)
     with showing(f"tracing and measuring {type(model).__name__}"):
-        return _lower(capture_guarded(call, loss_only=settings.loss_only).joint, call, settings).graph
-
-
-@dataclass(eq=False)
-class _Trace:
-    key: tuple[Any, ...] | None
-    program: Program
-    guards: Guards | None
-    changes: list[Change]  # to the Python state, which the step that it stands for would make
-    forward: Callable[..., Any]  # held, since the key has only its identity
-    modules: list[torch.nn.Module]
+        return lower_call(capture_guarded(call, loss_only=settings.loss_only).joint, call, settings).graph
 
 
 class TracedExecutor:
-    """Runs `forward(*args, **kwargs)`, which uses the parameters and buffers of `model`, by a trace.
-
-    `guarded=False` is for a graph that Dynamo hands over, and guards itself.
-    """
+    """Runs `forward(*args, **kwargs)`, which uses the parameters and buffers of `model`, by a trace."""
 
     def __init__(self, planner: Planner, settings: Settings, *, guarded: bool = True) -> None:
-        self._planner, self._settings, self._guarded = planner, settings, guarded
-        self._traces: list[_Trace] = []  # the latest used comes last
+        self._planner, self._settings = planner, settings
+        self._traces = Traces(planner, settings, guarded=guarded)
+        self.latest: Program | None = None
 
     @property
     def plan(self) -> Result | None:
-        return self._traces[-1].program.plan if self._traces else None
+        return None if self.latest is None else self.latest.plan
 
     @property
     def graph(self) -> Graph | None:
-        return self._traces[-1].program.lowered.graph if self._traces else None
+        return None if self.latest is None else self.latest.lowered.graph
 
     def prepare(
         self,
@@ -72,7 +60,7 @@ class TracedExecutor:
         kwargs: Mapping[str, Any],
     ) -> None:
         """Trace and plan, and change nothing."""
-        self._trace_for(Call(model, forward, args, kwargs, self._settings.device))
+        self.ready(Call(model, forward, args, kwargs, self._settings.device))
 
     def run(
         self,
@@ -86,81 +74,81 @@ class TracedExecutor:
         call = Call(model, forward, args, kwargs, self._settings.device)
         if not any(tensor.requires_grad for tensor in call.tensors):
             return forward(*args, **kwargs)
-        trace = self._trace_for(call)
-        self._check_room(call, trace.program)
-        result = trace.program(call.tensors)
+        trace, program, values = self.ready(call)
+        if self._planner.is_in_bytes:  # a share, or "min", is of one step alone
+            program.is_strict = True
+            programs = (each for trace in self._traces for fit in trace.fits for each in fit.programs)
+            waiting = sum(run.bytes for each in programs for run in each.runs)
+            warn_of_overrun(program.plan, waiting, "An earlier forward pass", "Wrap a module that runs both")
+        result = apply(Run(program, values), call.tensors)
         for change in trace.changes:
             change.make()
         if trace.changes:  # they hold objects that now belong to the model, so they serve once
             trace.key = None
         return result
 
-    def _check_room(self, call: Call, program: Program) -> None:
-        """A share, or "min", is of one step alone. Bytes are for all that is alive."""
-        budget = self._planner.budget
-        if budget is None or budget in (AUTO, LEAST) or not isinstance(parse_budget(budget), int):
-            return
-        program.is_strict = True
-        if not self._settings.accumulate_gradients:
-            warn_of_overrun(
-                program.plan,
-                kept_gradients(call),
-                "Gradients kept from an earlier step",
-                "Pass accumulate_gradients=True",
+    def locate(self, call: Call) -> tuple[Trace, Fit, Values]:
+        """The call's trace and graph, with no plan yet."""
+        trace, values = self._traces.find(call)
+        extra = trace.joint.sizes.copied_bytes(call.tensors) + kept_gradients(
+            call, self._planner, self._settings
+        )
+        return trace, self._traces.fit(trace, call, values, extra), values
+
+    def ready(self, call: Call) -> tuple[Trace, Program, Values]:
+        """With a program for the call as a step of its own."""
+        while True:
+            trace, fit, values = self.locate(call)
+            kept = kept_gradients(call, self._planner, self._settings)
+            try:
+                program = self._program(call, trace, fit)
+            except (NoPlanError, PlanError):
+                if not kept:
+                    raise
+                copies = trace.joint.sizes.copied_bytes(call.tensors)
+                program = self._program(call, trace, self._traces.fit(trace, call, values, copies))
+                fit.programs.append(program)  # so that the search is not made again
+            if program.lowered is not fit.lowered:
+                warn_of_overrun(program.plan, kept, "Gradients kept from an earlier step", "Raise the budget")
+            if self._settings.compile:
+                fuse(program, call.tensors)
+            if trace.joint.sizes.allow(values):  # compiling may have assumed more
+                self.latest = program
+                return trace, program, values
+
+    def _program(self, call: Call, trace: Trace, fit: Fit) -> Program:
+        if not fit.programs:
+            plan = self._reused(trace, fit) or self._with_headroom(call, trace, fit)
+            plan = plan or self._solved(call, fit.lowered.graph)
+            fit.programs.append(
+                Program(trace.joint, fit.lowered, plan, fit.values, call.device, self._settings)
             )
-        waiting = sum(run.bytes for trace in self._traces for run in trace.program.runs)
-        warn_of_overrun(program.plan, waiting, "An earlier forward pass", "Wrap a module that runs both")
+        return fit.programs[0]
 
-    def _trace_for(self, call: Call) -> _Trace:
-        key = call.key()
-        trace = self._known(key) or self._trace(call, key)
-        require_apart(call, trace.program.joint, trace.program.constants.values())
-        self._traces = [*(other for other in self._traces if other is not trace), trace][-_MOST_PROGRAMS:]
-        return trace
+    def _reused(self, trace: Trace, fit: Fit) -> Result | None:
+        if self._planner.saved is not None:
+            return None
+        # A changed number, such as a scale, leaves the graph as it was.
+        for other in () if self._planner.budget == AUTO else self._traces:
+            for program in (program for each in other.fits for program in each.programs):
+                if program.lowered.graph.fingerprint == fit.lowered.graph.fingerprint:
+                    return replace(program.plan)
+        # The schedule for another length is compiled already.
+        others = (each.programs[0].plan for each in reversed(trace.fits) if each.programs and each.values)
+        return next(filter(None, (self._carried_over(plan, fit.lowered.graph) for plan in others)), None)
 
-    def _known(self, key: tuple[Any, ...]) -> _Trace | None:
-        reasons = []
-        for trace in reversed(self._traces):
-            if trace.key == key:
-                if (reason := trace.guards and trace.guards.broken()) is None:
-                    return trace
-                reasons.append(reason)
-        if reasons:
-            logger.info("Tracing again, since %s has changed", reasons[0])
+    def _with_headroom(self, call: Call, trace: Trace, fit: Fit) -> Result | None:
+        values = tuple(math.ceil(_HEADROOM * value) for value in fit.values)
+        if values and self._planner.is_in_bytes and trace.joint.sizes.allow(values):
+            with suppress(NoPlanError):
+                roomy = self._solved(call, self._traces.lower(trace, call, values, fit.extra).graph)
+                return self._carried_over(roomy, fit.lowered.graph)
         return None
 
-    def _trace(self, call: Call, key: tuple[Any, ...]) -> _Trace:
-        planner, settings = self._planner, self._settings
-        guards: Guards | None = None
-        changes: list[Change] = []
-        with showing(f"tracing and measuring {type(call.model).__name__}"):
-            if self._guarded:
-                joint, guards, changes = capture_guarded(call, loss_only=settings.loss_only)
-            else:
-                joint = capture(call, Observer(), loss_only=settings.loss_only)
-            lowered = _lower(joint, call, settings, pages=planner.pages, reorders=planner.reorders)
-        plan = self._plan(call, lowered.graph)
-        program = Program(joint, lowered, plan, call.device, settings.page_directory)
-        modules = [module for _, module in call.modules]
-        # An older trace would keep a removed layer, and its weights, alive.
-        present = set(map(id, modules))
-        self._traces = [trace for trace in self._traces if present.issuperset(map(id, trace.modules))]
-        return _Trace(key, program, guards, changes, call.forward, modules)
+    def _carried_over(self, plan: Result, graph: Graph) -> Result | None:
+        budget = plan.budget if self._planner.budget == AUTO else self._planner.budget
+        return carried_over(plan, graph, None if budget == LEAST else budget)
 
-    def _plan(self, call: Call, graph: Graph) -> Result:
-        """A changed number, such as a scale, leaves the graph as it was, and needs no new plan."""
-        if self._planner.saved is None and self._planner.budget != AUTO:
-            for trace in reversed(self._traces):
-                if trace.program.lowered.graph.fingerprint == graph.fingerprint:
-                    return replace(trace.program.plan)
-        return plan_graph(self._planner, graph, call.device, resident=sum(x.nbytes for x in call.tensors))
-
-
-def _lower(
-    joint: Joint, call: Call, settings: Settings, *, pages: bool = False, reorders: bool = False
-) -> Lowered:
-    has_values = not any(x.is_meta or is_fake(x) for x in call.tensors)
-    trained = sum(x.nbytes for x in call.tensors[: call.parameters] if x.requires_grad)
-    measured = has_values if settings.costs is None else settings.costs == "measure"
-    reserve = settings.reserved_bytes(trained)
-    return lower(joint, call, measured=measured, reserve=reserve, pages=pages, reorders=reorders)
+    def _solved(self, call: Call, graph: Graph) -> Result:
+        resident, spare = sum(x.nbytes for x in call.tensors), SPARE * self._settings.compile
+        return plan_graph(self._planner, graph, call.device, resident=resident, spare=spare)

@@ -14,8 +14,9 @@ from remat_opt.torch.generators import STATE_BYTES
 from remat_opt.torch.tensors import storage_bytes, tensors_in
 from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.capture import Joint, has_effect, is_random, may_draw
-from remat_opt.torch.traced.costing import estimated_costs, measured_costs
+from remat_opt.torch.traced.costing import estimated_costs, fused_cost, measured_costs
 from remat_opt.torch.traced.origins import site_of
+from remat_opt.torch.traced.sizes import is_size
 
 # Node names that no traced operation can have.
 TURN = "<backward starts>"
@@ -29,9 +30,12 @@ class Lowered:
     results: dict[str, list[str | None]]  # by operation: a tensor's id for each thing that it returns
     owned: dict[fx.Node, str]  # the nodes that are a tensor of the graph, and no view
     held: set[str]  # the tensors that the caller holds, whatever the plan does
+    gradients: dict[int, list[str]]  # by input: the tensors that own its gradient's storage
 
 
-def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool, reorders: bool) -> Lowered:
+def lower(
+    joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool, reorders: bool, fused: bool
+) -> Lowered:
     nodes = list(joint.module.graph.nodes)
     tangents = list(joint.tangents.values())
     owners, owned, results = _find_owners(nodes, tangents)
@@ -40,6 +44,8 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
     costs = dict(
         zip(work, measured_costs(work, call.device) if measured else estimated_costs(work), strict=True)
     )
+    if fused:
+        costs = {node: fused_cost(node, cost) for node, cost in costs.items()}
 
     def reads(sources: list[fx.Node]) -> list[str]:
         return [tensor for source in sources for tensor in owners.get(source, ())]
@@ -71,7 +77,7 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
             once |= has_effect(node) and (reorders or not may_draw(node) or not results[node.name])
             tensors += _operation(node, results[node.name], costs[node], backward=backward, once=once)
             edges += [(tensor, node.name) for tensor in reads(node.all_input_nodes)]
-    copied = _copied_bytes(joint, call)
+    copied = _copied_bytes(joint)
     tensors.append(
         Node(END, 0, 0, workspace=copied, backward=True, recomputable=False, extra=_names("", END))
     )
@@ -79,12 +85,15 @@ def lower(joint: Joint, call: Call, *, measured: bool, reserve: int, pages: bool
     outputs = held.union(gradients)
     tensors = [replace(node, output=True) if node.id in outputs else node for node in tensors]
     constants = [x for node in nodes if node.op == "get_attr" for x in tensors_in(node.meta.get("val"))]
-    fixed_ram = reserve + library_bytes(call.device) + sum(x.nbytes for x in [*call.tensors, *constants])
+    given = [node.meta["val"] for node in joint.inputs]
+    fixed_ram = reserve + library_bytes(call.device) + sum(x.nbytes for x in [*given, *constants])
     if pages:  # paging out what the caller holds would free nothing
         fixed_ram += sum(node.cost_ram for node in tensors if node.id in held)
         tensors = [replace(node, cost_ram=0) if node.id in held else node for node in tensors]
     graph = Graph(tensors, edges, name=type(call.model).__name__, fixed_ram=fixed_ram)
-    return Lowered(graph, operations, results, owned, held)
+    return Lowered(
+        graph, operations, results, owned, held, {i: reads([x]) for i, x in joint.gradients.items()}
+    )
 
 
 def _find_owners(
@@ -95,7 +104,7 @@ def _find_owners(
     owned: dict[fx.Node, str] = {}
     results: dict[str, list[str | None]] = {}
     for node in nodes:
-        if node.op != "call_function":
+        if node.op != "call_function" or is_size(node):
             continue
         sources, value = node.all_input_nodes, node.meta.get("val")
         if any(tensor.layout != torch.strided for tensor in tensors_in(value)):
@@ -147,7 +156,7 @@ def _require_pure(node: fx.Node) -> None:
 def _operation(
     node: fx.Node, results: list[str | None], cost: Cost, *, backward: bool, once: bool
 ) -> list[Node]:
-    if backward and is_random(node) and _draws(node):
+    if backward and is_random(node) and "attention" not in str(node.target):  # whose gradient reuses a seed
         raise site_of(node).refusal(
             f"the backward pass draws random numbers ({node.target}), as under torch.utils.checkpoint",
             "Switch the model's own checkpointing off",
@@ -179,16 +188,11 @@ def _names(layer: str, tensor: str) -> dict[str, str]:
     return {"layer": layer, "name": f"{layer}/{tensor}" if layer else tensor}
 
 
-def _draws(node: fx.Node) -> bool:
-    """Attention kernels are tagged as random even without dropout, and their gradients reuse a seed."""
-    return "attention" not in str(node.target)
-
-
-def _copied_bytes(joint: Joint, call: Call) -> int:
+def _copied_bytes(joint: Joint) -> int:
     """Autograd copies a gradient that two inputs share, or that is laid out unlike its input."""
     seen, shared, largest = set(), 0, 0
     for position, node in joint.gradients.items():
-        gradient, source = node.meta["val"], call.tensors[position]
+        gradient, source = node.meta["val"], joint.inputs[position].meta["val"]
         storage, size = StorageWeakRef(gradient.untyped_storage()), source.nbytes
         strides = zip(source.shape, source.stride(), gradient.stride(), strict=True)
         if storage in seen or storage_bytes(gradient) < size:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
@@ -20,7 +19,7 @@ from remat_opt.torch.traced.kernels import traceable_kernels
 from remat_opt.torch.traced.origins import Origins
 from remat_opt.torch.traced.outside import POINTERS
 
-_LOCK = threading.RLock()  # tracing patches classes and flags that all threads share
+TRACING_LOCK = threading.RLock()  # tracing patches classes and flags that all threads share
 _THREAD = threading.local()
 
 
@@ -43,12 +42,10 @@ def record(call: Call, function: Callable[[Sequence[torch.Tensor], Origins], lis
         torch.set_autocast_cache_enabled(caches_casts)
         return function(inputs, Origins(call.sites, get_proxy_mode().tracer))
 
-    with _LOCK, _explained(call), _tracing(call), FakeTensorMode(allow_non_fake_inputs=True):
+    with TRACING_LOCK, _explained(call), _tracing(call), call.sizes.mode:
         fakes = [
-            torch.empty_strided(
-                x.shape, x.stride(), dtype=x.dtype, device=call.device if x.is_meta else x.device
-            )
-            for x in call.tensors
+            call.sizes.stand_in(position, x, call.device if x.is_meta else x.device)
+            for position, x in enumerate(call.tensors)
         ]
         with enable_python_dispatcher():
             return make_fx(dispatch_functionalize(traced, _Functional()), DECOMPOSITIONS)(*fakes)

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils import _pytree as pytree
 
-from remat_opt.torch.traced.call import PLAIN, Call
+from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.origins import Origins
-
-TENSOR = object()
+from remat_opt.torch.traced.returned import Returned
 
 
 class Observer:
@@ -29,8 +27,7 @@ class Observer:
 class Outline:
     """What a step's tensors stand for. Positions are among the inputs or the results."""
 
-    leaves: list[Any]  # of what the model returns, with `TENSOR` in place of each result
-    structure: pytree.TreeSpec
+    returned: Returned
     differentiable: list[bool]  # by result
     reached: dict[int, set[int]]  # for each result that takes a gradient, the inputs that it goes to
     wanted: list[int]
@@ -53,9 +50,8 @@ def run_step(
     with observer.observing(args, kwargs), call.holding(copies):
         returned = call.forward(*args, **kwargs)
         finals = _finals(call, copies, observer)
-        leaves, structure = pytree.tree_flatten(returned)
-        results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        leaves = [_checked_leaf(call, leaf) for leaf in leaves]
+        template = Returned(call, returned)
+        results, template.tensors = template.tensors, []
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
         reached = {
             i: _reached(x, sources, origins)
@@ -67,7 +63,7 @@ def run_step(
             raise entry.refusal(
                 "nothing that the model returns needs a gradient", "Unfreeze it, call it under no_grad"
             )
-        outline = Outline(leaves, structure, [x.requires_grad for x in results], reached, wanted)
+        outline = Outline(template, [x.requires_grad for x in results], reached, wanted)
         versions = [x._version for x in finals]
         tangents = [torch.empty_like(results[i], memory_format=torch.contiguous_format) for i in reached]
         with torch.autocast(call.device.type, enabled=False):
@@ -108,16 +104,6 @@ def _finals(call: Call, copies: list[torch.Tensor], observer: Observer) -> list[
             )
         finals[slot.position] = value
     return finals
-
-
-def _checked_leaf(call: Call, leaf: object) -> object:
-    if isinstance(leaf, torch.Tensor):
-        return TENSOR
-    if not isinstance(leaf, PLAIN):
-        kind = type(leaf).__name__
-        remedy = "Pass use_cache=False" if "Cache" in kind else "Return tensors in tuples or dicts"
-        raise call.sites.entry.refusal(f"the result holds a {kind}, which a plan cannot rebuild", remedy)
-    return leaf
 
 
 def _reached(result: torch.Tensor, sources: list[torch.Tensor], origins: Origins) -> set[int]:

@@ -1,0 +1,134 @@
+"""`compile=True` gives eager's results to rounding, within the budget, at every length."""
+
+import copy
+import shutil
+
+import pytest
+
+import remat_opt as ro
+from tests.support.checks import need_module
+
+need_module("torch")
+need_module("transformers")
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import remat_opt.torch as rt
+from remat_opt.torch.traced import segments
+from tests.support import torch_models
+from tests.support.torch_checks import Stack, batch, bytes_for, gradients, is_on_tape, step_peak, train_step
+from tests.support.torch_models import measured_peak, resident_bytes, step
+
+pytestmark = [
+    pytest.mark.usefixtures("seeded_torch"),
+    pytest.mark.filterwarnings("error::remat_opt.BudgetWarning"),
+    pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="Inductor needs C++"),
+]
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    made, compile_steps = [], segments.compile_steps
+    monkeypatch.setattr(segments, "compile_steps", lambda *args: made.append(1) or compile_steps(*args))
+    return made
+
+
+def assert_like_eager(wrapped, model, run):
+    results = []
+    for each in (wrapped, model):
+        each.zero_grad()
+        torch.manual_seed(1)
+        results.append([run(each), gradients(each), [*each.buffers()], torch.rand(1)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_language_model_at_changing_lengths(compilations):
+    model, whole = torch_models.llama(1, use_cache=True)
+    fixed = resident_bytes(model, whole)
+    budget = fixed + int(0.8 * (measured_peak(model, whole) - fixed))
+    wrapped = rt.wrap(copy.deepcopy(model), budget, compile=True)
+    counts = []
+    for length in (128, 120, 57, 100, 122):
+        part = {name: x[:, :length] for name, x in whole.items()}
+        assert_like_eager(wrapped, model, lambda each, part=part: step(each, part))
+        assert measured_peak(wrapped, part) <= budget
+        counts.append(len(compilations))
+    assert 0 < counts[0] < counts[1] == counts[-1]
+    ours, theirs = (each(**whole).past_key_values for each in (wrapped, model))
+    torch.testing.assert_close(ours.layers[0].keys, theirs.layers[0].keys)
+
+
+def test_reruns_draw_what_eager_draws(compilations):
+    model, x = Stack(lambda _, hidden: functional.dropout(hidden, 0.2), depth=4), batch()
+    budget = bytes_for(0.7, model, x)
+    wrapped = rt.wrap(copy.deepcopy(model), budget, compile=True)
+    assert_like_eager(wrapped, model, lambda each: train_step(each, x))
+    assert compilations
+    assert wrapped.plan.overhead > 0
+    assert step_peak(wrapped, x) <= budget
+
+
+def test_a_segment_that_takes_too_much_is_halved(monkeypatch):
+    def wasteful(program, steps):
+        segment, is_long = compile_steps(program, steps), len(steps) > 12
+
+        def kernel(arguments):
+            waste = torch.empty(2**22 * is_long)
+            return segment.kernel(arguments) if waste is not None else None
+
+        return segments.Segment(kernel, *list(vars(segment).values())[1:])
+
+    compile_steps = segments.compile_steps
+    monkeypatch.setattr(segments, "compile_steps", wasteful)
+    model, x = Stack(depth=2), batch()
+    budget = bytes_for(1.2, model, x)
+    wrapped = rt.wrap(copy.deepcopy(model), budget, compile=True)
+    assert_like_eager(wrapped, model, lambda each: train_step(each, x))
+    assert step_peak(wrapped, x) <= budget
+
+
+class TwoResults(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(16, 16), nn.BatchNorm1d(16)
+
+    def forward(self, x):
+        hidden = self.norm(self.layer(x)).relu()
+        return hidden.sum(), (0 * hidden).sqrt()  # the second has an infinite slope
+
+
+def test_the_backend_compiles_and_a_result_without_a_gradient_spoils_none(compilations):
+    torch.compiler.reset()
+    model, counts = TwoResults(), []
+    compiled = torch.compile(copy.deepcopy(model), backend=rt.backend("1GiB", compile=True), dynamic=True)
+    for rows in (64, 48, 31, 50):
+        x = batch(rows)
+        assert_like_eager(compiled, model, lambda each, x=x: each(x)[0].backward())
+        counts.append(len(compilations))
+    assert 0 < counts[1] == counts[-1]
+
+
+def test_code_that_cannot_be_traced_runs_on_the_tape_with_a_warning():
+    model, x = Stack(lambda _, hidden: hidden if hidden.sum() > 0 else -hidden), batch()
+    budget = bytes_for(0.6, model, x)
+    wrapped = rt.wrap(copy.deepcopy(model), budget, compile=True)
+    with pytest.warns(ro.BudgetWarning, match="uncompiled.*test_torch_compiled.py"):
+        assert_like_eager(wrapped, model, lambda each: train_step(each, x))
+    assert is_on_tape(wrapped)
+    assert step_peak(wrapped, x) <= budget
+
+
+def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+        wrapped = rt.wrap(Stack(lambda _, hidden: hidden.cosh(), depth=1), "1GiB", compile=True)
+        with pytest.raises(ro.OptionError, match=r"C\+\+ compiler.*Leave compile out"):
+            wrapped(batch())
+
+
+@pytest.mark.parametrize("options", [{"compile": "yes"}, {"compile": True, "split": True}])
+def test_bad_options(options):
+    with pytest.raises(ro.OptionError, match="compile"):
+        rt.wrap(Stack(), "50%", **options)
