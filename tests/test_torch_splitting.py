@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 import warnings
 
 import pytest
@@ -18,6 +19,7 @@ from torch import nn
 from torch.nn import functional
 
 import remat_opt.torch as rt
+from remat_opt.torch.splitting.head import Head
 from tests.support.torch_checks import assert_identical, gradients
 from tests.support.torch_models import measured_peak, peak_of, resident_bytes, step
 
@@ -244,6 +246,33 @@ def test_a_change_that_moves_no_version_is_noticed(change):
         result["logits"].argmax(-1)
 
 
+def test_the_weights_bits_are_summed_once_unless_a_call_could_have_changed_them(monkeypatch):
+    sums, count = Head._sums_now, []
+    monkeypatch.setattr(Head, "_sums_now", lambda head: count.append(1) or sums(head))
+    model = Language()
+    wrapped, alias = rt.wrap(model, "100%", split=True), model.head.weight.data[-1]
+    train(wrapped)
+    assert len(count) == 1
+    wrapped.loss = model.loss = lambda x, y: (alias.add_(1), flat(x, y))[1]
+    with pytest.raises(ro.TraceError, match="have changed since"):
+        train(wrapped)
+
+
+def test_a_split_loss_under_distributed_data_parallel(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    model, store = Language(bias=True), torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    wrapped = rt.wrap(copy.deepcopy(model), "100%", split=True, costs="estimate")
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(wrapped)
+        for arguments in (batch() for _ in range(3)):
+            torch.testing.assert_close(step(parallel, arguments), step(model, arguments), rtol=0, atol=1e-12)
+            torch.testing.assert_close(gradients(wrapped), gradients(model), rtol=0, atol=1e-12)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert was_split(wrapped)
+
+
 @pytest.mark.parametrize(
     "ask",
     [
@@ -347,6 +376,13 @@ def test_a_budget_that_cannot_be_met_names_the_layers_and_the_option():
         match=r"MiB of results of lm_head.* Leaving out split=False would need about [2-5]\.\d+ MiB",
     ):
         rt.wrap(model, "8MiB", split=False, optimizer_in_backward=True)(**arguments)
+
+
+def test_the_losss_own_tensors_are_called_logits():
+    arguments, model = batch(), Language()
+    budget = resident_bytes(model, arguments) + 8 * 160 * CLASSES
+    with pytest.raises(ro.NoPlanError, match="KiB of logits"):
+        rt.wrap(model, budget, split=False, optimizer_in_backward=True)(**arguments)
 
 
 def test_logits_that_the_budget_cannot_hold_name_their_reader():

@@ -1,6 +1,6 @@
-"""Running a large linear head and its cross entropy in chunks, so that the logits never exist whole."""
+"""Running a large head and its loss, or a wide MLP, in chunks of rows, so that neither exists whole."""
 
-from remat_opt.torch.splitting.logits import DeferredLogits
 from remat_opt.torch.splitting.splitter import Splitter
+from remat_opt.torch.splitting.wide import gradient_target
 
-__all__ = ["DeferredLogits", "Splitter"]
+__all__ = ["Splitter", "gradient_target"]

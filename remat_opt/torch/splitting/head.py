@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -33,6 +33,8 @@ class Head:
         self._sums = self._sums_now()
         self._members: list[weakref.ref[Logits]] = []
         self.is_read = self.is_in_a_loss = False
+        # Every call since the sums were taken has been seen, and none had the weights.
+        self.is_watched = False
         self.reader = ""  # the function that made it compute the logits
         self.overrun = ""  # the warning for one that does so once the budget no longer counts them
 
@@ -43,8 +45,18 @@ class Head:
         with torch.autocast(self._device, self.dtype if self._is_autocast else None, self._is_autocast):
             return torch.nn.functional.linear(*operands)
 
+    def notice(self, arguments: Iterable[object]) -> None:
+        """A call that is given the weights' memory, by any tensor, may write to it unseen."""
+        weights = [x for x in self.operands[1:] if x is not None]
+        for x in arguments:
+            if isinstance(x, torch.Tensor) and not hasattr(x, "_logits"):
+                is_dense = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+                if not is_dense or any(torch._C._is_alias_of(x, weight) for weight in weights):
+                    self.is_watched = False
+
     def require_unchanged(self) -> None:
-        if self._versions_now() != self._versions or self._sums_now() != self._sums:
+        has_same_bits = self.is_watched or self._sums_now() == self._sums
+        if self._versions_now() != self._versions or not has_same_bits:
             raise TraceError(
                 "The logits were never computed whole, to keep the budget, and the weights or the input that "
                 "they come from have changed since. Read them before the optimizer's step, or use "

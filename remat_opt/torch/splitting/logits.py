@@ -15,8 +15,8 @@ _PROPERTIES = (
     "shape dtype device ndim layout requires_grad output_nr is_leaf is_cuda is_cpu is_meta is_sparse"
 )
 _METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex __len__ __hash__"
-_DESCRIPTIONS = {getattr(torch.Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_nested")}
-_DESCRIPTIONS |= {getattr(torch.Tensor, name) for name in _METHODS.split()} | {
+DESCRIPTIONS = {getattr(torch.Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_nested")}
+DESCRIPTIONS |= {getattr(torch.Tensor, name) for name in _METHODS.split()} | {
     torch.is_floating_point,
     torch.numel,
 }
@@ -38,6 +38,9 @@ class DeferredLogits(torch.Tensor):
         head = self._logits.head
         return self._logits.value if head.is_read else head.operands[0]
 
+    def was_written(self) -> bool:
+        return _was_changed(self._logits)
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -45,7 +48,7 @@ class DeferredLogits(torch.Tensor):
         kwargs = kwargs or {}
         if args and isinstance(args[0], cls) and not args[0]._logits.head.is_read:
             logits = args[0]._logits
-            if func in _DESCRIPTIONS:
+            if func in DESCRIPTIONS:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if func is torch.nn.functional.cross_entropy:
@@ -54,7 +57,7 @@ class DeferredLogits(torch.Tensor):
             elif torch.is_grad_enabled() and (later := steps.after_step(logits, func, args[1:], kwargs)):
                 return cls.of(later)
         if any(
-            isinstance(x, cls) and x._logits.head.is_in_a_loss for x in _differentiated_by(func, args, kwargs)
+            isinstance(x, cls) and x._logits.head.is_in_a_loss for x in differentiated_by(func, args, kwargs)
         ):
             raise TraceError(
                 "The loss was split, so the logits get no gradient. Pass split=False to see one."
@@ -79,7 +82,7 @@ class DeferredLogits(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def _differentiated_by(func: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+def differentiated_by(func: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
     """The tensors whose gradient the call asks for."""
     if func in (torch.autograd.grad, torch.autograd.backward):
         return tree_leaves((args[1:], kwargs.get("inputs")))

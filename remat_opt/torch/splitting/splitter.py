@@ -1,75 +1,100 @@
-"""Deciding whether a step's head is split, and into what chunks, and catching it as the model runs."""
+"""Deciding for each step whether its head and its chains are split, and how finely."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.nn.parameter import is_lazy
 
-from remat_opt._support.units import format_bytes
 from remat_opt.errors import OptionError
-from remat_opt.torch.splitting.functions import TiedEmbedding
-from remat_opt.torch.splitting.head import Head, Logits
-from remat_opt.torch.splitting.logits import DeferredLogits
+from remat_opt.torch.splitting.catcher import COPIES, HOW_TO_SPLIT, SCORE_BYTES, Catcher
+from remat_opt.torch.splitting.chain_catcher import GATED_COPIES, LEAST_BYTES, ChainCatcher
+from remat_opt.torch.splitting.products import Widths, may_be_head
 
-_COPIES = 3  # of the logits that eager's loss holds at once: the log-probabilities and two gradients
-_SCORE_BYTES = 4
-_WIDENING = 4  # a head has over this many times as many results as inputs, which an MLP seldom has
-_MANY_CLASSES = 30_000  # or it has this many
-_ROOM_PER_CHUNK = 6  # a chunk's scores exist two or three times, beside the activations
-_LEAST_ROWS, _MOST_ROWS, _LEAST_CHUNKS = 8, 2048, 4
 _SHRINKING, _LEAST_SHARE = 4, 1 / 16
-
-_HOW_TO_SPLIT = "To have the loss split, give them to cross_entropy alone, which can also smooth labels."
-
-_linear, _embedding = torch.nn.functional.linear, torch.nn.functional.embedding
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_CAUTION = 2  # a whole chain's floor has been up to this many times what it must hold at once
 
 
 class Splitter:
-    """What one wrapper has learnt about splitting. `choice` is the user's `split`."""
+    """What one wrapper has learnt about splitting. `choice` is the user's `split`.
+
+    A split loss recomputes nothing and a split chain does, so chains are the last resort.
+    """
 
     def __init__(self, choice: bool | None, *, wants_least: bool) -> None:
         self._choice = choice
-        self._is_forced = bool(choice) or (choice is None and wants_least)
+        self._forces_chains = choice is not False and wants_least
+        self._is_forced = bool(choice) or self._forces_chains
         self._share = 1.0  # of the usual chunk
-        self._latest: _Catcher | None = None
+        self._latest: Catcher | None = None
         self._could_split = False
+        self._is_function = False  # which shows its modules only as it runs
         self._head = (0, 0)  # the classes and the width of the largest
+        self._widths = Widths(())
+        self._wide_sizes: set[int] = set()  # in bytes, as far as the arguments tell
+        self._first_widest: int | None = None
+        self._refused: set[int] = set()
+        self.key: Hashable = None  # steps that differ in it run other operations
 
     def for_step(
         self, parameters: Iterable[torch.Tensor], arguments: Iterable[Any], room: int | None
-    ) -> "_Catcher | None":
+    ) -> Catcher | None:
         """`room` is what an absolute budget leaves beside all that is always resident."""
-        parameters = list(parameters)
-        classes, _ = self._head = max((x.shape for x in parameters if _may_be_head(x)), default=(0, 0))
-        if classes and any(hasattr(x, "_local_tensor") or hasattr(x, "_fsdp_flattened") for x in parameters):
-            if self._choice:
+        parameters, tensors = list(parameters), [x for x in arguments if isinstance(x, torch.Tensor)]
+        self._is_function |= not parameters
+        self._widths = widths = Widths(parameters)
+        heads = {x.shape for x in parameters if may_be_head(x)}
+        classes, _ = max(heads, default=(0, 0))
+        self._head = max((x for x in heads if x[0] not in widths.element_sizes), default=(0, 0))
+        self._wide_sizes = _wide_sizes(widths, tensors)
+        if self._is_function:
+            self._widths = Widths(None)
+        if (classes or self._widths) and any(
+            hasattr(x, "_local_tensor") or hasattr(x, "_fsdp_flattened") for x in parameters
+        ):
+            if self._choice and classes:
                 raise OptionError("A sharded model's head cannot be split. Leave split out.")
-            classes = 0
-        self._could_split = classes > 0 or not parameters  # a function has yet to show its modules
-        tokens = max(
-            (x.numel() for x in arguments if isinstance(x, torch.Tensor) and x.dtype == torch.int64),
-            default=0,
-        )
-        is_hopeless = room is not None and _COPIES * _SCORE_BYTES * tokens * classes > room
+            classes, self._widths = 0, Widths(())
+        self._could_split = classes > 0 or not parameters
+        tokens = max((x.numel() for x in tensors if x.dtype == torch.int64), default=0)
+        is_hopeless = room is not None and COPIES * SCORE_BYTES * tokens * classes > room
         is_on = self._could_split and self._choice is not False and (self._is_forced or is_hopeless)
-        self._latest = _Catcher(room, self._share, is_forced=self._is_forced) if is_on else None
+        chains = self._chains_for(parameters, room) if self._widths and self._choice is not False else None
+        self.key = (self._share, self._is_forced, is_on, chains and (self._forces_chains, len(self._refused)))
+        self._latest = None
+        if is_on or chains is not None:
+            self._latest = Catcher(room, self._share, chains, is_forced=self._is_forced, heads=is_on)
         return self._latest
+
+    def _chains_for(self, parameters: list[torch.Tensor], room: int | None) -> ChainCatcher | None:
+        widest = max(self._wide_sizes, default=0)
+        self._first_widest = widest if self._first_widest is None else self._first_widest
+        most = 0 if self._forces_chains else math.inf if room is None else room
+        # Only a first step can be tried again, so a longer one errs on the safe side.
+        if widest > self._first_widest:
+            coming = (x for x in parameters if x.requires_grad and x.grad is None and not is_lazy(x))
+            most = (most - sum(x.nbytes for x in coming if not x._post_accumulate_grad_hooks)) / _CAUTION
+        is_tight = widest >= LEAST_BYTES and GATED_COPIES * widest > most
+        if not (self._forces_chains or is_tight):
+            return None
+        return ChainCatcher(self._widths, self._refused, room, self._share, most)
 
     def try_harder(self) -> bool:
         """After a step that had no plan. Returns whether another try would differ."""
-        latest = self._latest
-        if self._choice is False or not self._could_split:
+        if self._choice is False:
             return False
-        if not self._is_forced and (latest is None or not latest.avoided):
+        if self._could_split and not self._is_forced and not self.avoided:
             self._is_forced = True
             return True
-        if latest is not None and latest.avoided and self._share > _LEAST_SHARE:
+        was_split = self.avoided or (self._latest and self._latest.chains and self._latest.chains.count)
+        if was_split and self._share > _LEAST_SHARE:
             self._share /= _SHRINKING
             return True
-        self._is_forced, self._share = bool(self._choice), 1.0
+        if self._widths and not self._forces_chains:
+            self._is_forced, self._forces_chains, self._share = True, True, 1.0
+            return True
+        self._is_forced, self._forces_chains, self._share = bool(self._choice), False, 1.0
         return False
 
     def is_logits(self, size: int) -> bool:
@@ -79,131 +104,39 @@ class Splitter:
             classes > 0 and size % (2 * classes) == 0 and size // classes not in (2 * width, 4 * width, 2, 4)
         )
 
+    def is_wide(self, size: int) -> bool:
+        """Whether a tensor of so many bytes seems to be inside a chain that could be split."""
+        return size >= LEAST_BYTES and size in self._wide_sizes
+
     @property
     def obstacle(self) -> str:
         """Why the latest step's logits were computed after all. Empty if they were not."""
         reader = "" if self._latest is None else self._latest.reader
-        return reader and f"The logits had to be computed whole for `{reader}`. {_HOW_TO_SPLIT}"
+        return reader and f"The logits had to be computed whole for `{reader}`. {HOW_TO_SPLIT}"
 
     @property
     def avoided(self) -> int:
         """The bytes that eager's loss would have held at once in the latest step, and that were not made."""
-        return 0 if self._latest is None else _COPIES * self._latest.avoided
+        return 0 if self._latest is None else COPIES * self._latest.avoided
 
     @property
     def held(self) -> int:
         """The bytes of the gradients that its split losses made early, which eager would not yet hold."""
         return 0 if self._latest is None else self._latest.held
 
-
-class _Catcher(TorchFunctionMode):
-    def __init__(self, room: int | None, share: float, *, is_forced: bool) -> None:
-        super().__init__()
-        self._room, self._share, self._is_forced = room, share, is_forced
-        self._tied: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a weight, and what stands for it
-        self._heads: list[tuple[Head, int]] = []
-        self.avoided = self.held = 0
-        self.reader = ""
-        self.key = (share, is_forced)  # steps that differ in it run other operations
-
-    def call(self, forward: Callable[[], Any]) -> Any:
-        try:
-            with self:
-                return forward()
-        finally:
-            self.avoided = sum(size for head, size in self._heads if not head.is_read)
-            early = (
-                x for head, _ in self._heads if head.is_in_a_loss for x in head.operands if x is not None
-            )
-            self.held = sum(_SCORE_BYTES * x.numel() for x in early if x.requires_grad)
-            self.reader = next((head.reader for head, _ in self._heads if head.is_read), "")
-            for head, size in self._heads:
-                if self._room is not None and size > self._room:
-                    head.overrun = (
-                        f"computes {format_bytes(size)} of logits outside the wrapped call, more than "
-                        f"the budget leaves. {_HOW_TO_SPLIT}"
-                    )
-            self._tied, self._heads = {}, []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            (func is _linear or func is _embedding)
-            and torch.is_grad_enabled()
-            and not torch.compiler.is_compiling()
-        ):
-            result = (self._defer if func is _linear else self._embed)(*args, **(kwargs or {}))
-            if result is not None:
-                return result
-        return func(*args, **kwargs) if kwargs else func(*args)
-
-    def _defer(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-        operands = [x for x in (input, weight, bias) if x is not None]
-        if not (_may_be_head(weight) and _are_ordinary(operands) and input.dim() > 1):
-            return None
-        classes, width = weight.shape
-        is_mixed = torch.is_autocast_enabled(input.device.type) and all(
-            x.dtype != torch.float64 for x in operands
-        )
-        if input.shape[-1] != width or (bias is not None and bias.shape != (classes,)):
-            return None
-        if not is_mixed and any(x.dtype != weight.dtype for x in operands):
-            return None
-        rows, row_bytes = input.numel() // width, _SCORE_BYTES * classes
-        fits_whole = self._room is None or _COPIES * rows * row_bytes <= self._room
-        if rows < 2 * _LEAST_ROWS or (fits_whole and not self._is_forced):
-            return None
-        # With no figure for the room, a chunk is half the weight's gradient, which must fit anyway.
-        wanted = (
-            width / 2
-            if self._room is None
-            else (self._room - row_bytes * width) / (_ROOM_PER_CHUNK * row_bytes)
-        )
-        chunk = max(min(wanted, _MOST_ROWS, rows / _LEAST_CHUNKS) * self._share, _LEAST_ROWS)
-        head = Head(
-            input, weight, bias, self._stand_in(weight), _LEAST_ROWS * math.floor(chunk / _LEAST_ROWS)
-        )
-        self._heads.append((head, rows * row_bytes))
-        return DeferredLogits.of(Logits(head, input, input.dim() - 1, head.dtype))
-
-    def _embed(
-        self,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> Any:
-        is_usual = max_norm is None and not scale_grad_by_freq and not sparse and type(input) is torch.Tensor
-        if not (is_usual and _may_be_head(weight) and _are_ordinary([weight]) and not input.is_nested):
-            return None
-        if not -len(weight) <= (padding_idx or 0) < len(weight):
-            return None
-        padding = -1 if padding_idx is None else padding_idx % len(weight)
-        rows, stand_in = TiedEmbedding.apply(self._stand_in(weight), input, padding)
-        self._tied[id(weight)] = (weight, stand_in)
-        return rows
-
-    def _stand_in(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._tied.get(id(weight), (weight, weight))[1]
+    @property
+    def unsaved(self) -> int:
+        """The bytes that eager would have saved inside its split chains."""
+        return 0 if self._latest is None or self._latest.chains is None else self._latest.chains.unsaved
 
 
-def _may_be_head(weight: torch.Tensor) -> bool:
-    if torch.nn.parameter.is_lazy(weight) or weight.dim() != 2:
-        return False
-    classes, width = weight.shape
-    return classes > _WIDENING * width > 0 or (classes >= _MANY_CLASSES and classes > width > 0)
-
-
-def _are_ordinary(tensors: list[torch.Tensor]) -> bool:
-    """Dense and on one device, with a gradient to come, and outside the model's own checkpointing."""
-    return (
-        all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_floating_point() for x in tensors)
-        and all(
-            x.layout == torch.strided and not x.is_nested and x.device == tensors[0].device for x in tensors
-        )
-        and any(x.requires_grad for x in tensors)
-        and not torch._C._are_functorch_transforms_active()
-        and ((hooks := _top_hooks(False)) is None or hooks[1].__module__.startswith("remat_opt."))
+def _wide_sizes(widths: Widths, arguments: list[torch.Tensor]) -> set[int]:
+    """Each token, or each row of features, is taken to be a row of every chain."""
+    dense = [x for x in arguments if not x.is_nested]
+    tokens = [x.numel() for x in dense if x.dtype == torch.int64 and x.dim() > 1]
+    rows = max(tokens or [math.prod(x.shape[:-1]) for x in dense if x.is_floating_point()], default=0)
+    is_lowered = any(
+        torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        for kind in {x.device.type for x in dense}
     )
+    return {rows * width * (2 if is_lowered else size) for width, size in widths.element_sizes.items()}

@@ -94,7 +94,7 @@ class TapeExecutor:
         """With the floor explained, which takes seconds and so waits until nothing else can be tried."""
         if failure.graph is None:
             return failure.error
-        floor = explain_floor(failure.graph, self._settings, self._splitter.is_logits)
+        floor = explain_floor(failure.graph, self._settings, self._splitter)
         return NoPlanError(f"{failure.error} {floor} {self._splitter.obstacle}".rstrip())
 
     def _run(
@@ -118,7 +118,7 @@ class TapeExecutor:
         if (catcher := self._splitter.for_step(start.members.parameters.values(), leaves, room)) is not None:
             call, start.look = (
                 partial(catcher.call, call),
-                start.look._replace(pattern=(start.look.pattern, catcher.key)),
+                start.look._replace(pattern=(start.look.pattern, self._splitter.key)),
             )
         for known in () if is_rehearsal or self._credit < 0 else self._memo.at_least_as_large(start.look):
             if known.fits_as_it_is and self._limits.always_fits:

@@ -9,27 +9,32 @@ from remat_opt.core.graph import Graph, Node, numbered
 from remat_opt.engine.counting import fullest_moment
 from remat_opt.studies.least_memory import min_memory
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.splitting import Splitter
 
 _LAYERS_SHOWN = 4
 _SECONDS, _GAP = 1.5, 0.02  # for each figure
 _WORTH_NAMING = 0.95  # of the floor
 
 
-def explain_floor(graph: Graph, settings: Settings, logits: Callable[[int], bool]) -> str:
-    """`logits` tells whether a tensor of so many bytes is a head's result that was left whole."""
+def explain_floor(graph: Graph, settings: Settings, splitter: Splitter) -> str:
     floor, resident = fullest_moment(graph)
     by_layer: Counter[str] = Counter()
     for tensor in resident:
         node, maker = graph.nodes[tensor], graph.operations[numbered(graph).producer[tensor]]
         kind = "gradients" if node.backward else "results" if node.output else "activations"
-        by_layer[f"{kind} of {maker.extra.get('layer') or 'the top module'}"] += node.cost_ram
+        layer = maker.extra.get("layer")
+        if not layer and splitter.is_logits(node.cost_ram):  # the loss's own, which no layer makes
+            what = "gradients of logits" if node.backward else "logits"
+        else:
+            what = f"{kind} of {layer or 'the top module'}"
+        by_layer[what] += node.cost_ram
     shown = by_layer.most_common(_LAYERS_SHOWN)
     parts = [f"{format_bytes(graph.fixed_ram)} of parameters, inputs and reserves"]
     parts += [f"{format_bytes(size)} of {what}" for what, size in shown if size]
     if rest := floor - graph.fixed_ram - sum(size for _, size in shown):
         parts.append(f"{format_bytes(rest)} of other tensors and workspace")
     remedies = []
-    for option, change in _options(settings, logits):
+    for option, change in _options(settings, splitter):
         lighter = Graph(map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram)
         if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
             least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
@@ -37,17 +42,17 @@ def explain_floor(graph: Graph, settings: Settings, logits: Callable[[int], bool
     return f"At its fullest the step cannot do without {', '.join(parts)}.{''.join(remedies)}"
 
 
-def _options(
-    settings: Settings, logits: Callable[[int], bool]
-) -> Iterator[tuple[str, Callable[[Node], Node]]]:
+def _options(settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Callable[[Node], Node]]]:
     """Each with what it would do to a node."""
 
-    def without_logits(node: Node) -> Node:
-        size, workspace = (0 if logits(size) else size for size in (node.cost_ram, node.workspace))
+    def in_chunks(node: Node) -> Node:
+        size, workspace = (
+            0 if splitter.is_logits(x) or splitter.is_wide(x) else x for x in (node.cost_ram, node.workspace)
+        )
         return replace(node, cost_ram=size, workspace=workspace)
 
     if settings.split is False:
-        yield "Leaving out split=False", without_logits
+        yield "Leaving out split=False", in_chunks
     if not settings.optimizer_in_backward:
         option = "Stepping the optimizer in gradient hooks, with optimizer_in_backward=True,"
         yield option, lambda node: replace(node, output=node.output and not node.backward)

@@ -21,6 +21,8 @@ from remat_opt.torch.tape.operators import Mode, flat_results, unseen_by_dynamo
 from remat_opt.torch.tape.signatures import Signature, dense_strides, strides_like
 from remat_opt.torch.tensors import Layout, is_plain, storage_bytes
 
+_OWN_OPTIONS = "remat_opt_options"  # of a custom node of this package, whose tensors are its first inputs
+
 
 class NodeCall(NamedTuple):
     """A node with the layouts of its gradients. `outgoing` are dense, since only their shapes are known."""
@@ -52,7 +54,8 @@ class NodeCost(NamedTuple):
 
 def options_of(node: Node) -> tuple[Any, ...]:
     """The plain values that it saved, such as an axis."""
-    return tuple([_plain(getattr(node, name)) for name in _option_names(node.__class__)])
+    saved = tuple([_plain(getattr(node, name)) for name in _option_names(node.__class__)])
+    return saved or getattr(node, _OWN_OPTIONS, ())
 
 
 @functools.cache
@@ -69,8 +72,10 @@ def _plain(value: Any) -> Any:
     return value if type(value) in (bool, float, str) else None
 
 
-def is_built_in(node: Node) -> bool:
-    """Only PyTorch's own formulas are known to have no effects, and so may run an extra time."""
+def has_no_effects(node: Node) -> bool:
+    """Only PyTorch's own formulas and ours are known to have none, and so may run an extra time."""
+    if hasattr(node, _OWN_OPTIONS):
+        return True
     return not isinstance(node, torch.autograd.function.BackwardCFunction) and "CppNode" not in node.name()
 
 
@@ -115,7 +120,8 @@ def measure(node: Node, call: NodeCall, saved: Sequence[Saved], meter: Meter) ->
         unpacked = [x.unpack() for x in saved]  # or the ones that are made up would count as workspace
 
         def run(_: object = unpacked) -> Any:
-            made = list(flat_results(node(*incoming)))
+            backward = node.apply if hasattr(node, _OWN_OPTIONS) else node
+            made = list(flat_results(backward(*incoming)))[: len(call.outgoing)]
             for position, wanted in enumerate(call.outgoing):  # as the engine does, to undo a broadcast
                 if wanted is not None and made[position] is not None and is_plain(made[position]):
                     made[position] = made[position].sum_to_size(wanted.shape).to(wanted.dtype)

@@ -50,8 +50,8 @@ class Limits:
         return graph.fixed_ram + self._most
 
     def _eager_peak(self, graph: Graph) -> int:
-        """A share is of the step as eager would run it, whose loss holds the logits several times."""
-        peak, avoided = graph.base_peak - graph.fixed_ram, self._splitter.avoided
+        """A share is of the step as eager would run it, with all that splitting has left uncomputed."""
+        peak, avoided = graph.base_peak - graph.fixed_ram, self._splitter.avoided + self._splitter.unsaved
         if not avoided:
             return peak
         saved = int(numbered(graph).unplanned_ram[graph.operation_index(TURN)]) - self._splitter.held

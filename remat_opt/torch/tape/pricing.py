@@ -48,7 +48,7 @@ class Pricer:
         cost = gradients.estimate(call) if table is None else None
         if table is not None:
             signature = call.signature
-            may_run = self.may_run_nodes and gradients.is_built_in(node) and all(call.saved)
+            may_run = self.may_run_nodes and gradients.has_no_effects(node) and all(call.saved)
             cost = signature.scaled(
                 table.family(signature.family), exact=may_run and self._calls.is_first_step
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from remat_opt.torch.splitting import DeferredLogits
+from remat_opt.torch.splitting import gradient_target
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Backward, Predictor
 from remat_opt.torch.tape.calls import Calls
@@ -113,8 +113,7 @@ class Step:
         return [saved for reference in self.tape.ledger.saved if (saved := reference()) is not None]
 
     def autograd_graph(self, returned: Any, *, loss_only: bool) -> AutogradGraph:
-        results = [x for x in leaves_of(returned) if isinstance(x, torch.Tensor)]
-        results = [x.gradient_target() if isinstance(x, DeferredLogits) else x for x in results]
+        results = [gradient_target(x) for x in leaves_of(returned) if isinstance(x, torch.Tensor)]
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
         survivors, self._survivors = [*results, *self._survivors], []
         return AutogradGraph(self.start, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
