@@ -12,13 +12,12 @@ need_module("transformers")
 
 import torch
 import transformers
-from torch._functorch import config
 
 import remat_opt.torch as rt
 from benchmarks.test_torch_language import DECODER, MIB, with_checkpointing
-from benchmarks.torch_steps import interleaved_medians
+from benchmarks.torch_steps import inductor, interleaved_medians, warmed
 from tests.support.torch_checks import gradients
-from tests.support.torch_models import measured_peak, resident_bytes, step
+from tests.support.torch_models import measured_peak, resident_bytes
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 
@@ -32,21 +31,6 @@ def build():
     tokens = torch.randint(512, (8, 256))
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | {"vocab_size": 512}))
     return model.train(), {"input_ids": tokens, "labels": tokens.clone()}
-
-
-def warmed(model, batch):
-    for _ in range(3):
-        model.zero_grad()
-        step(model, batch)
-    return model
-
-
-def inductor(model, batch, share):
-    def backend(graph, inputs):  # a backend of its own for each share, or Dynamo would serve one graph to all
-        with config.patch(activation_memory_budget=share):
-            return torch._inductor.compile_fx.compile_fx(graph, inputs)
-
-    return warmed(torch.compile(copy.deepcopy(model), backend=backend), batch)
 
 
 def test_against_inductor(once, report):

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
-from benchmarks.torch_steps import interleaved_medians
+from benchmarks.torch_steps import inductor, interleaved_medians, warmed
 from tests.support.torch_checks import gradients
 from tests.support.torch_models import measured_peak, peak_of, resident_bytes, step
 
@@ -76,11 +76,7 @@ class HandChunked(nn.Module):
 
 
 def settled(model, budget, batch):
-    wrapped = rt.wrap(copy.deepcopy(model), budget)
-    for _ in range(3):
-        wrapped.zero_grad()
-        step(wrapped, batch)
-    return wrapped
+    return warmed(rt.wrap(copy.deepcopy(model), budget), batch)
 
 
 def draw(points, path):
@@ -90,7 +86,7 @@ def draw(points, path):
     axis, ours = figure.subplots(), sorted(point for name, point in points.items() if name.startswith("wrap"))
     axis.plot(*zip(*ours, strict=True), "o-", color="#0072B2", label="remat_opt.torch.wrap")
     for (name, point), marker in zip(
-        (x for x in points.items() if not x[0].startswith("wrap")), "s^Dv", strict=False
+        (x for x in points.items() if not x[0].startswith("wrap")), "s^Dvp", strict=False
     ):
         axis.plot(*point, marker, ms=8, color="#D55E00", mfc="none", label=name)
     axis.set(xlabel="peak above the parameters (MiB)", ylabel="step time / eager's", xlim=(0, None))
@@ -106,6 +102,8 @@ def test_llama(once, report, request):
     fixed = sum(x.nbytes for x in model.parameters())
     entries = {"eager": model, "checkpointing": with_checkpointing(model)}
     entries["checkpointing and a hand-chunked loss"] = HandChunked(model)
+    entries["Inductor"] = inductor(warmed(model, batch), batch, 1.0)
+    entries["Inductor, activation_memory_budget=0.2"] = inductor(model, batch, 0.2)
     entries |= {f"wrap at {size} MiB": settled(model, fixed + size * MIB, batch) for size in (26, 29, 50, 90)}
     peaks = {name: (measured_peak(entry, batch) - fixed) / MIB for name, entry in entries.items()}
     seconds = once(lambda: interleaved_medians(entries, batch, STEPS))

@@ -7,6 +7,7 @@ from functools import partial
 from statistics import median
 
 import torch
+from torch._functorch import config
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.torch_models import step
@@ -18,6 +19,21 @@ def checkpointed(model, block):
         if type(module).__name__ == block:
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
     return model
+
+
+def warmed(model, batch):
+    for _ in range(3):
+        model.zero_grad()
+        step(model, batch)
+    return model
+
+
+def inductor(model, batch, share):
+    def backend(graph, inputs):  # a backend of its own for each share, or Dynamo would serve one graph to all
+        with config.patch(activation_memory_budget=share):
+            return torch._inductor.compile(graph, inputs)
+
+    return warmed(torch.compile(copy.deepcopy(model), backend=backend), batch)
 
 
 def seconds_of(call):

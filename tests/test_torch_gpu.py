@@ -199,6 +199,18 @@ def test_the_traced_executor_is_like_eager_and_within_its_budget(gpu, kind):
 
 
 @needs_gpu
+def test_a_compiled_step_is_like_eager_and_within_its_budget(gpu):
+    model, x = subject(gpu.device)
+    budget = int(0.7 * gpu.peak(model, x))
+    expected = history(copy.deepcopy(model), x, autocast=False)
+    wrapped = rt.wrap(model, budget, compile=True, **QUICK)
+    torch.testing.assert_close(history(wrapped, x, autocast=False), expected, rtol=1e-3, atol=1e-5)
+    assert not is_on_tape(wrapped)
+    del expected
+    assert gpu.peak(wrapped, x) <= budget
+
+
+@needs_gpu
 def test_a_meta_model_is_traced_with_the_named_devices_kernels(gpu):
     model, x = subject(gpu.device, "attention")
     real = rt.trace(model, x, costs="estimate")
