@@ -1,10 +1,10 @@
 """Checkmate's model with its stages merged, and refined only where RAM overflows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
@@ -13,6 +13,8 @@ from remat_opt.formulations.merged import refinement, rows, values
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
+
+_FOLDS_ABOVE = 1000  # operations; a smaller model is quick as it is
 
 
 @built_in
@@ -25,7 +27,16 @@ class Adaptive(Formulation):
     is_relaxation: ClassVar[bool] = True
 
     def build(self, block: pyo.Block, problem: Problem) -> None:
-        self._write(block, refinement.first_focus(problem))
+        earlier = block.context.model
+        if isinstance(earlier, MergedModel) and earlier.focus.folds:
+            focus = earlier.focus
+        else:
+            focus = refinement.first_focus(problem)
+        may_fold = block.context._extent is not None and not problem.rules.constraints
+        self._write(block, replace(focus, folds=may_fold))
+
+    def _first_extent(self, operations: int) -> Any:
+        return "folded" if operations > _FOLDS_ABOVE else None
 
     def _write(self, block: pyo.Block, focus: Focus) -> None:
         m = self._new_model(block, focus)
@@ -37,7 +48,7 @@ class Adaptive(Formulation):
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
         m = MergedModel.of(block)
-        return values.schedule_keeping(m, m.S.chosen())
+        return values.schedule_keeping(m, values.chosen_in_copies(m, m.S))
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
         return values.write_schedule(MergedModel.of(block), schedule)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt._support.units import require_number
 from remat_opt.core.problem import Problem
@@ -49,6 +49,9 @@ class AdaptiveRounding(Adaptive):
 
     def __post_init__(self) -> None:
         require_number("samples", self.samples, least=0, whole=True)
+
+    def _first_extent(self, operations: int) -> None:
+        return None
 
     def _new_model(self, block: pyo.Block, focus: Focus) -> MergedModel:
         return _Relaxation(block, focus)

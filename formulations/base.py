@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule

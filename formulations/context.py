@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt._support.clock import Clock, check_time
 from remat_opt.core.graph import Floats

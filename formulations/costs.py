@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.formulations.context import Relation, ScheduleModel, Term
 

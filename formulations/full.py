@@ -1,6 +1,6 @@
 """What the full formulations share: a greedy start, and lazy rows on a large graph."""
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.formulations.base import Formulation, built_in
 from remat_opt.formulations.staged import StagedModel, layout, lazy

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import NodeId

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 _HARMLESS = (pyo.Expression, pyo.Param, pyo.Set, pyo.RangeSet, pyo.Suffix)
 

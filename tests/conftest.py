@@ -9,8 +9,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _compiled():
-    """Compile the kernels first, so that no test's time limit is spent on it."""
-    ro.solve("example:chain:4", 3, time_limit=float("inf"))
+    """Compile the kernels first, so that tests with a time limit get the search."""
     ro.solve("example:chain:4", 3, "search", work_limit=0.01)
     ro.solve("example:chain:4", 3, "search", work_limit=0.01, constraints=[ro.constraints.MaxReruns(9)])
 

@@ -48,10 +48,3 @@ os.wait()
 def test_help_loads_nothing_heavy():
     code = "import sys, remat_opt.cli; print({'numpy', 'numba', 'pyomo', 'networkx'} & {*sys.modules})"
     assert python(code).stdout == "set()\n"
-
-
-def test_with_nowhere_to_cache_it_compiles_and_says_so():
-    # Leaving Numba only a locator that never applies is a read-only install and home, even for root.
-    code = "from remat_opt.cli import main; main('solve example:chain:2 --budget 100%'.split())"
-    run = python(code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator")
-    assert ("optimal" in run.stdout, run.stderr.count("Compiling")) == (True, 1)

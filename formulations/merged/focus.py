@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from remat_opt._support.clock import check_time
+from remat_opt.core.graph import Bools
 from remat_opt.formulations.context import Context, Pair
 
 
@@ -14,6 +15,7 @@ class Focus:
 
     points: tuple[int, ...]
     depth: int = 16  # how many reruns back from a needed tensor it follows; beyond, inputs are free
+    folds: bool = False  # one block stands for all that are like it
     bursts: frozenset[Pair] = frozenset()  # (p, v): RAM is checked while v is rerun just before point p
     covers: frozenset[tuple[int, tuple[int, ...]]] = frozenset()  # (p, tensors): not all are resident at p
 
@@ -28,18 +30,15 @@ class Scope:
     deepest: list[int]  # reruns with an input that is out of scope
 
 
-def scope_at(context: Context, point: int, depth: int) -> Scope:
-    """The tensors that are read after a point, and their ancestors.
+def scope_at(context: Context, point: int, depth: int, is_live: Bools) -> Scope:
+    """The tensors that are made by a point and read after it, which `is_live` marks, and their ancestors.
 
     A tensor too small for the model to see is taken as always resident.
     """
     problem, size = context.problem, context.scale.sizes
-    graph = problem.arrays
     check_time()
     pinned = {i for i in (*problem.inputs[point], *problem.results[point]) if size[i]}
-    layer = [
-        i for i in np.flatnonzero((graph.producer <= point) & (graph.last_read > point)).tolist() if size[i]
-    ]
+    layer = [i for i in np.flatnonzero(is_live).tolist() if size[i]]
     tensors, reruns, operations = set(layer), set[int](), set[int]()
     may_rerun = (problem.limits.may_rerun & context.recomputes).tolist()
     for level in range(1, depth + 1):

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.core.limits import Phase
-from remat_opt.formulations.context import Relation, ScheduleModel, Term
-from remat_opt.formulations.merged.focus import Focus, scope_at
+from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
+from remat_opt.formulations.merged.focus import Focus, Scope, scope_at
+from remat_opt.formulations.merged.repeats import Repeats, find_repeats
 
 
 class MergedModel(ScheduleModel):
@@ -23,13 +24,17 @@ class MergedModel(ScheduleModel):
     """
 
     counts_first_runs = False
+    reorders = False
 
     def __init__(self, block: pyo.Block, focus: Focus, *, relaxed: bool = False) -> None:
         super().__init__(block)
         self.focus, self.points = focus, focus.points
         self.following = dict(pairwise(focus.points))
-        self.scopes = scopes = {p: scope_at(self.context, p, focus.depth) for p in focus.points}
+        scopes = {p: self._scope_at(p) for p in focus.points}
+        self.repeats = repeats = find_repeats(self.problem, scopes) if focus.folds else Repeats()
+        self.scopes = scopes = {p: repeats.thinned(scope, self.maker) for p, scope in scopes.items()}
 
+        self.W = Variables()  # in the given order, nothing in scope still waits for its first run
         binary = pyo.UnitInterval if relaxed else pyo.Binary
         self.S = self.variables(
             "S", ((p, i) for p, scope in scopes.items() for i in scope.tensors), within=binary
@@ -43,7 +48,12 @@ class MergedModel(ScheduleModel):
 
         # The reruns at which RAM is checked, and for their stages the tensors that may be held through.
         previous = {q: p for p, q in self.following.items()}
-        self.bursts = [(previous[q], v) for q, v in sorted(focus.bursts) if (previous.get(q), v) in self.R]
+        self.bursts = [
+            (previous[q], v)
+            for q, v in sorted(focus.bursts)
+            if (previous.get(q), v) in self.R
+            and not any(self.maker[i] in repeats.block_of for i in (*self.inputs[v], *self.results[v]))
+        ]
         self.through = {
             p: [i for i in scopes[self.following[p]].tensors if (p, i) in self.S]
             for p in sorted({p for p, _ in self.bursts})
@@ -51,6 +61,41 @@ class MergedModel(ScheduleModel):
         held_through = ((p, i) for p, tensors in self.through.items() for i in tensors)
         self.H = self.variables("H", held_through, within=pyo.UnitInterval)
         self.held = self.variables("held", self.through, within=pyo.NonNegativeReals)
+        if repeats.operations:
+            self._count_copies()
+
+    def _count_copies(self) -> None:
+        """A variable of a repeated block counts the copies in which it is 1."""
+        for family in (self.S, self.R, self.Min, self.Mout, self.H):
+            copies = self.repeats.operations if family is self.R else self.repeats.tensors
+            for (_, item), variable in family.items():
+                if item in copies:
+                    variable.domain = pyo.NonNegativeReals if family is self.H else pyo.NonNegativeIntegers
+                    variable.setub(len(copies[item]))
+
+    def copies(self, i: int) -> int:
+        """How many tensors i stands for."""
+        return len(self.repeats.tensors.get(i, (i,)))
+
+    def inputs_in_model(self, v: int) -> Sequence[int]:
+        """A repeated block's inputs from outside differ from copy to copy, and are taken as at hand."""
+        block_of = self.repeats.block_of
+        if v not in block_of:
+            return self.inputs[v]
+        return [i for i in self.inputs[v] if block_of.get(self.maker[i]) == block_of[v]]
+
+    def _scope_at(self, point: int) -> Scope:
+        graph = self.problem.arrays
+        is_live = (graph.producer <= point) & (graph.last_read > point)
+        return scope_at(self.context, point, self.focus.depth, is_live)
+
+    @property
+    def possible_points(self) -> Sequence[int]:
+        return range(self.problem.operation_count + 1)
+
+    def first_runs(self) -> list[int]:
+        """The operations in the solution's order."""
+        return list(range(self.problem.operation_count))
 
     def is_open(self, p: int, i: int) -> bool:
         """Whether the model decides if tensor i is resident at p. If not, it takes i as always at hand."""
@@ -72,11 +117,20 @@ class MergedModel(ScheduleModel):
             yield from (self.S[p, i] >= 1 for i in tensors if p < last_read[i] and self.is_open(p, i))
 
     def fitting_in(self, phase: Phase) -> Iterator[Relation]:
-        room = self.scale.room(phase.capacity)
-        yield from (self.ram_at(p) <= room for p in self.points if phase.first <= p <= phase.last)
+        room, (first, last) = self.scale.room(phase.capacity), self._span_of(phase)
+        yield from (self.ram_at(p) <= room for p in self.points if first <= p <= last)
         for p, v in self.bursts:
-            if phase.first <= p and self.following[p] <= phase.last:
+            if first <= p and self.following[p] <= last:
                 yield self.ram_in_burst(p, v) <= room
+
+    def capacity_at(self, p: int) -> int:
+        """In bytes."""
+        spans = ((phase.capacity, *self._span_of(phase)) for phase in self.problem.limits.phases)
+        return min([self.problem.capacity, *(room for room, first, last in spans if first <= p <= last)])
+
+    def _span_of(self, phase: Phase) -> tuple[int, int]:
+        """The points from which, and up to which, a phase surely lasts."""
+        return phase.first, phase.last
 
     def budget_limits(self) -> Iterator[Any]:
         yield from self.block.fits.values()

@@ -7,7 +7,7 @@ import numpy as np
 from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import COMPUTE, PAGE_IN
-from remat_opt.encodings.runs import first_runs, runs_of
+from remat_opt.encodings.runs import first_run_positions, first_runs, runs_of
 from remat_opt.formulations.context import Pair
 from remat_opt.formulations.costs import smallest_cover
 from remat_opt.formulations.merged.focus import Focus
@@ -15,6 +15,7 @@ from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
 
 _NEW_POINTS = 4
+_MOST_FOLDED_POINTS = 32
 
 
 def first_focus(problem: Problem) -> Focus:
@@ -26,30 +27,39 @@ def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list
     focus, rerun = m.focus, set(reruns)
     if any((point, v) in rerun for point, scope in m.scopes.items() for v in scope.deepest):
         return replace(focus, depth=2 * focus.depth)
-    return _with_covers(m, _with_overflows(m.problem, focus, replay), kept)
+    refined = _with_overflows(m, replay)
+    if not m.repeats.operations:
+        return _with_covers(m, replace(refined, folds=False), kept)
+    # Folding hides reruns that run on through many blocks, which a tight budget needs.
+    return replace(refined, folds=refined != focus and len(refined.points) <= _MOST_FOLDED_POINTS)
 
 
-def _with_overflows(problem: Problem, focus: Focus, replay: Replay) -> Focus:
+def _with_overflows(m: MergedModel, replay: Replay) -> Focus:
     """A point at each of the worst overflows; where one is in a burst, points round it and a cut."""
+    problem, focus, possible = m.problem, m.focus, np.array(m.possible_points)
     actions, _ = replay.schedule._arrays(problem.indexed.ids)
     runs = runs_of(problem, replay.schedule)
     is_first = first_runs(problem, runs)
-    upcoming: Ints = np.cumsum(is_first) - is_first  # the operation whose first run is next
-    during, before = problem.capacities
-    room = problem.graph.fixed_ram + np.where(is_first, during[upcoming], before[upcoming])
+    during, before = problem.limits.capacities(
+        problem.capacity, first_run_positions(problem, runs), len(runs)
+    )
+    room = problem.graph.fixed_ram + np.where(is_first, during, before)
     excess = replay.timeline[(actions == COMPUTE) | (actions == PAGE_IN)] - room
+    is_point = is_first & np.isin(runs, possible)
+    upcoming: Ints = np.cumsum(is_point) - is_point  # which of the possible points is next
     points, bursts = set(focus.points), set(focus.bursts)
     allowance = max(1, min(_NEW_POINTS, len(points)), len(points) // 4)
     for stretch in _overflowing_stretches(excess):
         for position in stretch.tolist():
-            point, run = int(upcoming[position]), int(runs[position])
+            rank, run = int(upcoming[position]), int(runs[position])
+            point, previous = int(possible[rank]), int(possible[max(rank - 1, 0)])
             known = len(points) + len(bursts)
-            if not is_first[position] and point in focus.points:
-                if point - 1 in focus.points and problem.indexed.paged_tensor(run) is None:
+            if not is_point[position] and point in focus.points:
+                if previous in focus.points and problem.indexed.paged_tensor(run) is None:
                     bursts.update(
-                        (point, int(v)) for v in runs[(upcoming == point) & ~is_first & (excess > 0)]
+                        (point, int(v)) for v in runs[(upcoming == rank) & ~is_first & (excess > 0)]
                     )
-                points.add(point - 1)
+                points.add(previous)
             points.add(point)
             if len(points) + len(bursts) > known:
                 break
@@ -76,7 +86,7 @@ def _with_covers(m: MergedModel, focus: Focus, kept: list[Pair]) -> Focus:
     for point, sizes in resident.items():
         own = (*problem.inputs[point], *problem.results[point])
         others = {tensor: size for tensor, size in sizes.items() if tensor not in own}
-        room = int(problem.capacities[0][point] - problem.indexed.footprints[point])
+        room = m.capacity_at(point) - int(problem.indexed.footprints[point])
         if sum(others.values()) > room:
             covers.add((point, tuple(sorted(smallest_cover(others, room)))))
     return replace(focus, covers=frozenset(covers))

@@ -1,10 +1,10 @@
 """The constraints of the adaptive models. p is a point and q the next, i a tensor, and v an operation.
 
 Every valid schedule in the given order satisfies them all, so the model's bound is a proof. Without
-paging, Min and Mout are zero.
+paging, Min and Mout are zero, and so is W in the given order.
 """
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.formulations import costs
 from remat_opt.formulations.context import Relation
@@ -13,11 +13,16 @@ from remat_opt.formulations.merged.model import MergedModel
 
 def write_model(m: MergedModel) -> None:
     """Every constraint, and the objective."""
+    supply_first_runs(m)
+    write_stages(m)
+
+
+def write_stages(m: MergedModel) -> None:
+    """All that holds in any order."""
     pin_operands(m)
     page_in_from_storage(m)
     costs.limit_storage(m)
     fit_at_points(m)
-    supply_first_runs(m)
     require_inputs(m)
     carry_over(m)
     fit_in_bursts(m)
@@ -29,7 +34,7 @@ def pin_operands(m: MergedModel) -> None:
     """S[p, i] = 1 for the inputs and results of operation p."""
     for p, scope in m.scopes.items():
         for i in scope.pinned:
-            m.S[p, i].fix(1)
+            m.S[p, i].fix(m.copies(i))
 
 
 def fit_at_points(m: MergedModel) -> None:
@@ -56,25 +61,25 @@ def supply_first_runs(m: MergedModel) -> None:
 
     @m.constraint((p, i) for p in m.points for i in read_in(p) if m.is_open(p, i))
     def first_run_supplied(p: int, i: int) -> Relation:
-        return S[p, i] + R[p, maker[i]] + Min[p, i] >= 1
+        return S[p, i] + R[p, maker[i]] + Min[p, i] >= m.copies(i)
 
 
 def require_inputs(m: MergedModel) -> None:
-    """R[p, v] <= S[p, i] + R[p, maker(i)] + Min[p, i] for each input i of v."""
-    R, S, Min, maker = m.R, m.S, m.Min, m.maker
+    """R[p, v] <= S[p, i] + R[p, maker(i)] + Min[p, i] + W[p, maker(i)] for each input i of v."""
+    R, S, Min, W, maker = m.R, m.S, m.Min, m.W, m.maker
 
-    @m.constraint((p, i, v) for p, v in R for i in m.inputs[v] if m.is_open(p, i))
+    @m.constraint((p, i, v) for p, v in R for i in m.inputs_in_model(v) if m.is_open(p, i))
     def input_available(p: int, i: int, v: int) -> Relation:
-        return R[p, v] <= S[p, i] + R[p, maker[i]] + Min[p, i]
+        return R[p, v] <= S[p, i] + R[p, maker[i]] + Min[p, i] + W[p, maker[i]]
 
 
 def carry_over(m: MergedModel) -> None:
-    """S[q, i] <= S[p, i] + R[p, maker(i)] + Min[p, i]."""
-    R, S, Min, maker = m.R, m.S, m.Min, m.maker
+    """S[q, i] <= S[p, i] + R[p, maker(i)] + Min[p, i] + W[p, maker(i)]."""
+    R, S, Min, W, maker = m.R, m.S, m.Min, m.W, m.maker
 
     @m.constraint((p, q, i) for p, q in m.following.items() for i in m.scopes[q].tensors if m.is_open(p, i))
     def carried_over(p: int, q: int, i: int) -> Relation:
-        return S[q, i] <= S[p, i] + R[p, maker[i]] + Min[p, i]
+        return S[q, i] <= S[p, i] + R[p, maker[i]] + Min[p, i] + W[p, maker[i]]
 
 
 def page_in_from_storage(m: MergedModel) -> None:
@@ -88,7 +93,7 @@ def page_in_from_storage(m: MergedModel) -> None:
 def fit_in_bursts(m: MergedModel) -> None:
     """While v is rerun, it fits beside the tensors that are held through its stage.
 
-    H[p, i] >= S[q, i] - R[p, maker(i)] - Min[p, i]
+    H[p, i] >= S[q, i] - R[p, maker(i)] - Min[p, i] - W[p, maker(i)]
     held[p] = sum of size[i] H[p, i]
     held[p] - v's own tensors among them + footprint[v] R[p, v] <= the budget
     """
@@ -96,7 +101,7 @@ def fit_in_bursts(m: MergedModel) -> None:
 
     @m.constraint(H)
     def held_through(p: int, i: int) -> Relation:
-        return H[p, i] >= S[m.following[p], i] - R[p, maker[i]] - Min[p, i]
+        return H[p, i] >= S[m.following[p], i] - R[p, maker[i]] - Min[p, i] - m.W[p, maker[i]]
 
     @m.constraint(held)
     def held_in_all(p: int) -> Relation:

@@ -1,12 +1,32 @@
 """Between the values of an adaptive model's variables and a schedule."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+
+import pyomo.core as pyo
 
 from remat_opt.core.schedule import Schedule
 from remat_opt.encodings.points import read_points, runs_through_points
-from remat_opt.encodings.runs import runs_of, schedule_from_runs
-from remat_opt.formulations.context import Pair
+from remat_opt.encodings.runs import first_run_positions, runs_of, schedule_from_runs
+from remat_opt.formulations.context import Pair, Variables
 from remat_opt.formulations.merged.model import MergedModel
+
+
+def chosen_in_copies(m: MergedModel, family: Variables) -> list[Pair]:
+    """Like `chosen`, for S or Min, with counts spread over the copies of repeated blocks.
+
+    The first copies rerun, since they are read last. The next ones page, and the last ones keep.
+    """
+    chosen = []
+    for p, i in family.chosen():
+        if (copies := m.repeats.tensors.get(i)) is None:
+            chosen.append((p, i))
+            continue
+        later = [q for q in m.points if q >= p]
+        remade = [m.R[q, m.maker[i]] for q in later] + [m.Min[q, i] for q in later if family is m.S]
+        count = round(family[p, i].value)
+        start = min(round(sum(pyo.value(x, exception=False) or 0 for x in remade)), len(copies) - count)
+        chosen += [(p, copy) for copy in copies[start : start + count]]
+    return chosen
 
 
 def schedule_keeping(m: MergedModel, kept: Iterable[Pair]) -> Schedule:
@@ -15,26 +35,36 @@ def schedule_keeping(m: MergedModel, kept: Iterable[Pair]) -> Schedule:
     for p, i in kept:
         resident[p].add(i)
     droppable = [size > 0 for size in m.size]
-    runs = runs_through_points(m.problem, resident, set(m.Min.chosen()), droppable, m.context.recomputes)
+    paged_in = set(chosen_in_copies(m, m.Min))
+    runs = runs_through_points(m.problem, resident, paged_in, droppable, m.context.recomputes, m.first_runs())
     return schedule_from_runs(m.problem, runs)
 
 
 def write_schedule(m: MergedModel, schedule: Schedule) -> bool:
-    """Set every variable to the value that a schedule gives it. False if it leaves the given order."""
-    seen = read_points(m.problem, runs_of(m.problem, schedule), m.points)
-    if seen is None:
+    """Set every variable to the value that a schedule gives it. False if the model has not its order."""
+    runs = runs_of(m.problem, schedule)
+    position = [*first_run_positions(m.problem, runs).tolist(), len(runs)]
+    if not m.reorders and position != sorted(position):
         return False
+    seen = read_points(m.problem, runs, m.points)
     stored = {i for stage in seen.values() for i in stage.paged_in}
 
     def is_held(p: int, i: int) -> bool:
-        made_anew = m.maker[i] in seen[p].reruns or i in seen[p].paged_in
+        made_anew = (
+            m.maker[i] in seen[p].reruns or i in seen[p].paged_in or position[m.maker[i]] > position[p]
+        )
         return i in seen[m.following[p]].resident and not made_anew
 
-    m.S.assign(lambda p, i: i in seen[p].resident)
-    m.R.assign(lambda p, v: v in seen[p].reruns)
-    m.Min.assign(lambda p, i: i in seen[p].paged_in)
-    m.Mout.assign(lambda _, i: i in stored)
-    m.H.assign(is_held)
-    m.held.assign(lambda p: sum(m.size[i] for i in m.through[p] if is_held(p, i)))
+    def in_copies(holds: Callable[[int, int], bool], copies: Mapping[int, list[int]]) -> Callable[..., float]:
+        return lambda p, item: sum(holds(p, copy) for copy in copies.get(item, (item,)))
+
+    tensors, held = m.repeats.tensors, in_copies(is_held, m.repeats.tensors)
+    m.S.assign(in_copies(lambda p, i: i in seen[p].resident, tensors))
+    m.W.assign(lambda p, v: position[v] > position[p])
+    m.R.assign(in_copies(lambda p, v: v in seen[p].reruns, m.repeats.operations))
+    m.Min.assign(in_copies(lambda p, i: i in seen[p].paged_in, tensors))
+    m.Mout.assign(in_copies(lambda _, i: i in stored, tensors))
+    m.H.assign(held)
+    m.held.assign(lambda p: sum(m.size[i] * held(p, i) for i in m.through[p]))
     m.assign_counters()
     return True

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.core.limits import Phase
 from remat_opt.encodings.stages import must_keep

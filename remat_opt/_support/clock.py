@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from remat_opt._support.signals import terminating_like_ctrl_c
+
+_OVERTIME = 0.5  # seconds; a late plan is better than none
+
 
 class OutOfTime(Exception):
     """Unwinds model building at the deadline. It never reaches the user."""
@@ -33,6 +37,11 @@ class Clock:
         return self.settled or self.interrupted or time.monotonic() >= self._deadline
 
     @property
+    def is_overdue(self) -> bool:
+        """Whether even a plan that is nearly made must be given up."""
+        return self.settled or self.interrupted or time.monotonic() >= self._deadline + _OVERTIME
+
+    @property
     def ran_out(self) -> bool:
         """Whether the deadline has come, or nearly: a solver is given a little less than what remains."""
         return self.elapsed >= 0.9 * (self._deadline - self._start)
@@ -47,20 +56,22 @@ class Clock:
 
     @contextmanager
     def catching_interrupts(self) -> Iterator[None]:
-        """Let Ctrl-C end the block and the solve, but not the program."""
+        """Let Ctrl-C or SIGTERM end the block and the solve, but not the program."""
         try:
-            yield
+            with terminating_like_ctrl_c():
+                yield
         except KeyboardInterrupt:
             self.interrupt()
 
 
-_enforced: ContextVar[Clock | None] = ContextVar("enforced_clock", default=None)
+# The clock that this thread works for, and whether `check_time` answers to it.
+_enforced: ContextVar[tuple[Clock | None, bool]] = ContextVar("enforced_clock", default=(None, False))
 
 
 @contextmanager
-def enforcing(clock: Clock | None) -> Iterator[None]:
-    """Make `check_time` in this thread answer to a clock, or to none."""
-    token = _enforced.set(clock)
+def enforcing(clock: Clock | None, *, strictly: bool = True) -> Iterator[None]:
+    """Make this thread answer to a clock, or to none. Unless `strictly`, only `is_overdue` does."""
+    token = _enforced.set((clock, strictly))
     try:
         yield
     finally:
@@ -69,6 +80,11 @@ def enforcing(clock: Clock | None) -> Iterator[None]:
 
 def check_time() -> None:
     """Raise `OutOfTime` if the solve that this thread works for is over."""
-    clock = _enforced.get()
-    if clock is not None and clock.expired:
+    clock, strictly = _enforced.get()
+    if strictly and clock is not None and clock.expired:
         raise OutOfTime
+
+
+def is_overdue() -> bool:
+    clock, _ = _enforced.get()
+    return clock is not None and clock.is_overdue

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt._support.clock import Clock, check_time
 from remat_opt.solvers import Request, Solver

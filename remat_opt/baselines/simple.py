@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from remat_opt._support.clock import is_overdue
 from remat_opt.baselines.base import Attempt, Baseline
 from remat_opt.baselines.checkpoints import candidates, results_of, runs_keeping
 from remat_opt.core.problem import Problem
@@ -69,6 +70,8 @@ class Greedy(Baseline):
             schedule = evict_greedily(problem, None, **way)
             if schedule is not None:
                 attempt(runs_of(problem, schedule))
+            elif is_overdue():
+                return
 
 
 @dataclass(frozen=True)

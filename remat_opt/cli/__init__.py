@@ -3,12 +3,15 @@
 Commands import the library when they run, so that `--help` is instant.
 """
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
 import typer
 
 from remat_opt import __version__
+from remat_opt._support.signals import terminating_like_ctrl_c
 from remat_opt.cli import benchmarking, comparing, converting, inspecting, planning
 from remat_opt.cli.output import print_error
 from remat_opt.errors import RematError
@@ -53,8 +56,12 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # the process is ours: looking for cycles would take a sixth of a small solve
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
-        app(arguments, prog_name="remat-opt")
+        with terminating_like_ctrl_c():
+            app(arguments, prog_name="remat-opt")
     except RematError as error:
         print_error(str(error))
         sys.exit(BAD_INPUT)

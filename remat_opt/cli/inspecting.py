@@ -8,7 +8,7 @@ import typer
 
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
-from remat_opt.cli.output import compile_notice, print_fields, print_json, print_table
+from remat_opt.cli.output import print_fields, print_json, print_table
 from remat_opt.cli.parsing import constraints_from
 
 
@@ -28,8 +28,7 @@ def check(
     from remat_opt.io.plans import read_plan
 
     saved = read_plan(plan)
-    with compile_notice():
-        replay = simulate(graph, saved, budget, constraints=constraints_from(constraints))
+    replay = simulate(graph, saved, budget, constraints=constraints_from(constraints))
     message = replay.message
     if saved.schedule is None:
         message = f"The file holds no schedule: its status is {saved.status}."
@@ -131,8 +130,7 @@ def explain(
     from remat_opt.io.sources import as_graph
 
     loaded = as_graph(graph)
-    with compile_notice():
-        told = explain_plan(loaded, read_plan(plan))
+    told = explain_plan(loaded, read_plan(plan))
     if as_json:
         lists = {
             name: [row._asdict() for row in getattr(told, name)]

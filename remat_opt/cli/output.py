@@ -50,49 +50,28 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 @contextmanager
-def compile_notice() -> Iterator[None]:
-    """Say so, once, if Numba has to compile."""
-    from numba.core import event
-
-    class Notice(event.Listener):
-        said = False
-
-        def on_start(self, _: object) -> None:
-            if not self.said:
-                self.said = True
-                print("Compiling kernels; later runs use the cache.", file=sys.stderr)
-
-        def on_end(self, _: object) -> None:
-            """Nothing to add."""
-
-    with event.install_listener("numba:compile", Notice()):
-        yield
-
-
-@contextmanager
 def live_progress() -> "Iterator[Callable[[Progress], None] | None]":
     """On a terminal, a spinner and the callback that feeds it."""
-    with compile_notice():
-        if not sys.stderr.isatty():
-            yield None
-            return
-        from rich.console import Console
-        from rich.progress import Progress as Display
-        from rich.progress import SpinnerColumn, TimeElapsedColumn
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress as Display
+    from rich.progress import SpinnerColumn, TimeElapsedColumn
 
-        # Pyomo redirects the standard streams while some solvers run; a copy still reaches the terminal.
-        with os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal:
-            columns = (SpinnerColumn(), TimeElapsedColumn(), "{task.description}")
-            with Display(
-                *columns, console=Console(file=terminal), transient=True, redirect_stdout=False
-            ) as display:
-                task = display.add_task("solving")
+    # Pyomo redirects the standard streams while some solvers run; a copy still reaches the terminal.
+    with os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal:
+        columns = (SpinnerColumn(), TimeElapsedColumn(), "{task.description}")
+        with Display(
+            *columns, console=Console(file=terminal), transient=True, redirect_stdout=False
+        ) as display:
+            task = display.add_task("solving")
 
-                def show(progress: "Progress") -> None:
-                    cost, bound = ("-" if x is None else format_cost(x) for x in progress[:2])
-                    display.update(task, description=f"cost {cost}  bound {bound}  (Ctrl-C keeps the best)")
+            def show(progress: "Progress") -> None:
+                cost, bound = ("-" if x is None else format_cost(x) for x in progress[:2])
+                display.update(task, description=f"cost {cost}  bound {bound}  (Ctrl-C keeps the best)")
 
-                yield show
+            yield show
 
 
 @contextmanager

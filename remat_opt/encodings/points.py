@@ -23,8 +23,9 @@ def runs_through_points(
     paged_in: Set[tuple[int, int]],
     droppable: Sequence[bool],
     recompute: bool,
+    order: Sequence[int],
 ) -> Ints:
-    """The given order, dropping at each point all that is not to be resident there.
+    """The first runs in `order`, dropping at each point all that is not to be resident there.
 
     A dropped tensor comes back as late as it can: by a page-in if `paged_in` holds (the point before,
     the tensor), and otherwise by a rerun. One that can do neither stays.
@@ -54,25 +55,25 @@ def runs_through_points(
                 runs.append(problem.indexed.page_in(tensor))
                 resident.add(tensor)
 
-    for operation in range(count + 1):
+    has_run = [False] * (count + 1)
+    for operation in [*order, count]:
         needs: Collection[int] = problem.inputs[operation]
         if operation in resident_at:
-            needs = {i for i in resident_at[operation] if problem.producer[i] < operation}.union(needs)
+            needs = {i for i in resident_at[operation] if has_run[problem.producer[i]]}.union(needs)
         if any(map(is_missing, needs)):
             bring_back(needs)
         if operation in resident_at:
             resident, stage = set(needs), operation
         resident.update(problem.results[operation])
         runs.append(operation)
+        has_run[operation] = True
     return np.array(runs[:-1], np.int64)
 
 
-def read_points(problem: Problem, runs: Ints, points: Collection[int]) -> dict[int, AtPoint] | None:
-    """What a sequence of runs does at each point, or None if it leaves the given order."""
+def read_points(problem: Problem, runs: Ints, points: Collection[int]) -> dict[int, AtPoint]:
+    """What a sequence of runs does at each point."""
     count = problem.operation_count
     is_first = first_runs(problem, runs)
-    if (np.diff(runs[is_first]) < 0).any():
-        return None
     seen, wanted = {}, set(points)
     live, reruns, paged_in = set[int](), set[int](), set[int]()
     for run, first in zip([count, *runs[::-1].tolist()], [True, *is_first[::-1].tolist()], strict=True):

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from remat_opt._support.jit import kernel
-from remat_opt.core.graph import Bools, GraphArrays, Ints
+from remat_opt.core.graph import Bools, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
 from remat_opt.encodings.runs import first_runs, runs_of
@@ -106,27 +105,15 @@ def runs_from_kept(problem: Problem, kept: Bools) -> Ints:
     A tensor that cannot be made again stays from its first run, kept or not.
     """
     count = problem.operation_count
-    reruns = np.zeros((count + 1, count), np.bool_)
-    _close(
-        problem.arrays._replace(recomputable=problem.limits.may_rerun),
-        kept,
-        reruns,
-        np.zeros(len(problem.graph), np.bool_),
-    )
-    np.fill_diagonal(reruns, True)
-    return np.ascontiguousarray(np.nonzero(reruns)[1])
-
-
-@kernel
-def _close(graph: GraphArrays, kept: Bools, reruns: Bools, wanted: Bools) -> None:
-    count = len(graph.recomputable)
-    for stage in range(count + 1):
-        for tensor in range(len(wanted)):
-            wanted[tensor] = kept[stage + 1, tensor] if stage < count else graph.output[tensor]
-        for operation in range(min(stage, count - 1), -1, -1):
-            for tensor in range(graph.result_start[operation], graph.result_stop[operation]):
-                if wanted[tensor] and not kept[stage, tensor] and graph.recomputable[operation]:
-                    reruns[stage, operation] = True
-            if reruns[stage, operation] or operation == stage:
-                for edge in range(graph.input_start[operation], graph.input_start[operation + 1]):
-                    wanted[graph.inputs[edge]] = True
+    graph, may_rerun = problem.arrays, problem.limits.may_rerun
+    # By tensor, and then by stage: a stage wants what the next one starts with, and what its runs read.
+    absent = ~kept[: count + 1].T
+    wanted = np.vstack([kept[1 : count + 1], graph.output]).T.copy()
+    runs = np.eye(count, count + 1, dtype=np.bool_)
+    for operation in reversed(range(count)):
+        if may_rerun[operation]:
+            for tensor in problem.results[operation]:
+                runs[operation, operation:] |= wanted[tensor, operation:] & absent[tensor, operation:]
+        for tensor in problem.inputs[operation]:
+            wanted[tensor] |= runs[operation]
+    return np.ascontiguousarray(np.nonzero(runs.T)[1])

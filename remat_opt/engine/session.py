@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from remat_opt._support import jit
 from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt.core.bound import ANY_ORDER, GIVEN_ORDER, Bound, ScheduleClass, is_proven
 from remat_opt.core.problem import Problem
@@ -24,7 +25,7 @@ from remat_opt.engine.verdict import decide
 from remat_opt.errors import OptionError, PlanError, ProofWarning
 from remat_opt.simulator import Replay, replay
 
-_JOIN_SECONDS = 0.3  # a thread that is still compiling after this ends by itself, and is not heard
+_JOIN_SECONDS = 0.3  # a thread that is still loading Numba after this ends by itself, and is not heard
 
 
 class Session:
@@ -73,6 +74,8 @@ class Session:
             with self._lock:
                 self._over = True
             self._reporter.finish()
+            if self.clock.interrupted:
+                jit.stop_compiling()
         for contradiction in self.incumbent.contradictions:
             warnings.warn(contradiction, ProofWarning, stacklevel=3)
         return self._result()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from remat_opt._support.clock import is_overdue
 from remat_opt._support.jit import inlined, inner, kernel
 from remat_opt.core.graph import Bools, Floats, GraphArrays, Ints
 from remat_opt.core.problem import Problem
@@ -19,7 +20,12 @@ from remat_opt.heuristics.heap import Heap, least_key, new_heap, pop, put
 _CAP_PRICES = (0.03, 0.3, 3.0)  # what a whole cap may be worth, in base costs
 
 _NEVER = -1
-_RAM, _WRITTEN, _WALK, _STORED = range(4)  # the counters
+_RAM, _WRITTEN, _WALK, _STORED, _EFFORT, _NOW, _BEGUN, _CURSOR, _RUN, _IN_BURST, _CROWDED = _COUNTERS = range(
+    11
+)
+_PAUSED, _DONE, _THRASHING = range(3)
+_SPARE_RUNS = 100_000
+_SLICE = 50_000  # the effort between looks at the clock, in edges followed
 
 
 class _Policy(NamedTuple):
@@ -74,7 +80,7 @@ def evict_greedily(
 
     `forward_only` reruns no backward operation, which saves a tight budget from bursts that overflow.
     `cap_price` makes a step dearer by its share of the constraints' caps.
-    Returns None when the evictions thrash.
+    Returns None when the evictions thrash, or outlast the solve.
     """
     graph, prices, limits = problem.arrays, problem.prices, problem.limits
     program = given_runs(problem) if program is None else program
@@ -113,18 +119,18 @@ def evict_greedily(
         burst=np.zeros(operations, np.int64),
         victims=new_heap(tensors),
         releases=new_heap(tensors),
-        counters=np.zeros(4, np.int64),
-        written=np.empty(8 * len(program) + 100_000, np.int64),
+        counters=np.zeros(len(_COUNTERS), np.int64),
+        written=np.empty(8 * len(program) + _SPARE_RUNS, np.int64),
     )
     state.stored[program[program >= operations] - operations] = True
     state.counters[_STORED] = graph.size[state.stored].sum()
     touched = graph.result_stop - graph.result_start + np.diff(graph.input_start)
     later_reads = np.empty(touched[program].sum(), np.int64)
-    if not _follow(
-        graph, policy, state, program, np.flatnonzero(graph.output), later_reads, new_heap(operations)
-    ):
-        return None
-    return schedule_from_runs(problem, state.written[: state.counters[_WRITTEN]])
+    outputs, queue = np.flatnonzero(graph.output), new_heap(operations)
+    while (ending := _follow(graph, policy, state, program, outputs, later_reads, queue)) == _PAUSED:
+        if is_overdue():
+            break
+    return schedule_from_runs(problem, state.written[: state.counters[_WRITTEN]]) if ending == _DONE else None
 
 
 @kernel
@@ -136,33 +142,39 @@ def _follow(
     outputs: Ints,
     later_reads: Ints,
     queue: Heap,
-) -> bool:
-    _find_later_reads(graph, program, state.next_read, later_reads)
-    cursor = 0
-    for now in range(len(program) + 1):
-        is_end = now == len(program)
-        needs = outputs if is_end else _inputs(graph, program[now])
-        _queue_burst(graph, state, needs, queue)
-        while least_key(state.releases) <= now:
-            _release(graph, state, pop(state.releases), now)
-        while queue.items[0]:
-            run = pop(queue)
-            if not _run(graph, policy, state, run, _inputs(graph, run), now, policy.burst_capacity[now]):
-                return False
-            _finish(graph, state, run, now)
-        if not _run(
-            graph, policy, state, _NEVER if is_end else program[now], needs, now, policy.capacity[now]
-        ):
-            return False
-        if not is_end:
-            for tensor in range(graph.result_start[program[now]], graph.result_stop[program[now]]):
-                state.next_read[tensor] = later_reads[cursor]
-                cursor += 1
-            for tensor in needs:
-                state.next_read[tensor] = later_reads[cursor]
-                cursor += 1
-            _finish(graph, state, program[now], now)
-    return True
+) -> int:
+    """Carry on for one slice. Each turn of the loop starts a run, or tries one victim for it."""
+    counters = state.counters
+    if counters[_BEGUN] == 0:
+        _find_later_reads(graph, program, state.next_read, later_reads)
+    counters[_EFFORT] = 0
+    while counters[_EFFORT] < _SLICE:
+        now = counters[_NOW]
+        own = program[now] if now < len(program) else _NEVER
+        if counters[_BEGUN] == now:
+            counters[_BEGUN] += 1
+            _queue_burst(graph, state, outputs if own == _NEVER else _inputs(graph, own), queue)
+            while least_key(state.releases) <= now:
+                _release(graph, state, pop(state.releases), now)
+        if not counters[_CROWDED]:
+            counters[_IN_BURST] = queue.items[0]
+            counters[_RUN] = pop(queue) if counters[_IN_BURST] else own
+        run = counters[_RUN]
+        needs = outputs if run == _NEVER else _inputs(graph, run)
+        if not counters[_CROWDED] and not _start(graph, state, run, needs):
+            return _THRASHING
+        capacity = policy.burst_capacity[now] if counters[_IN_BURST] else policy.capacity[now]
+        counters[_CROWDED] = int(_makes_room(graph, policy, state, run, needs, now, capacity))
+        counters[_EFFORT] += 5
+        if counters[_CROWDED]:
+            continue
+        if run == _NEVER:
+            return _DONE
+        if not counters[_IN_BURST]:
+            _note_next_reads(graph, state, run, later_reads)
+            counters[_NOW] += 1
+        _finish(graph, state, run, now)
+    return _PAUSED
 
 
 @inlined
@@ -205,32 +217,50 @@ def _queue_burst(graph: GraphArrays, state: _State, needs: Ints, queue: Heap) ->
 
 
 @inner
-def _run(
-    graph: GraphArrays, policy: _Policy, state: _State, run: int, needs: Ints, now: int, capacity: int
-) -> bool:
-    """Make room for a run, and write it down after the page-ins it needs. False when thrashing."""
-    counters, extra = state.counters, 0
+def _note_next_reads(graph: GraphArrays, state: _State, run: int, later_reads: Ints) -> None:
+    for tensor in range(graph.result_start[run], graph.result_stop[run]):
+        state.next_read[tensor] = later_reads[state.counters[_CURSOR]]
+        state.counters[_CURSOR] += 1
+    for tensor in _inputs(graph, run):
+        state.next_read[tensor] = later_reads[state.counters[_CURSOR]]
+        state.counters[_CURSOR] += 1
+
+
+@inner
+def _start(graph: GraphArrays, state: _State, run: int, needs: Ints) -> bool:
+    """Write a run down after the page-ins that it needs. False when thrashing."""
+    counters = state.counters
     if counters[_WRITTEN] + len(needs) >= len(state.written):
         return False
+    counters[_EFFORT] += 3 * len(needs)
     for tensor in needs:
         if not state.resident[tensor]:
             _admit(graph, state, tensor)
             state.written[counters[_WRITTEN]] = len(graph.recomputable) + tensor
             counters[_WRITTEN] += 1
-    start = stop = 0
     if run != _NEVER:
-        start, stop, extra = graph.result_start[run], graph.result_stop[run], graph.workspace[run]
         state.written[counters[_WRITTEN]] = run
         counters[_WRITTEN] += 1
-    for tensor in range(start, stop):
-        state.pins[tensor] += 1
-        if not state.resident[tensor]:
-            _admit(graph, state, tensor)
-    while counters[_RAM] + extra > capacity:
-        if not _evict_best(graph, policy, state, now) and not _page_pinned(
-            graph, policy, state, needs, start, stop
-        ):
-            break
+        for tensor in range(graph.result_start[run], graph.result_stop[run]):
+            state.pins[tensor] += 1
+            if not state.resident[tensor]:
+                _admit(graph, state, tensor)
+    return True
+
+
+@inner
+def _makes_room(
+    graph: GraphArrays, policy: _Policy, state: _State, run: int, needs: Ints, now: int, capacity: int
+) -> bool:
+    """Try one victim. False once the run fits, or none is left."""
+    start = stop = extra = 0
+    if run != _NEVER:
+        start, stop, extra = graph.result_start[run], graph.result_stop[run], graph.workspace[run]
+    if state.counters[_RAM] + extra <= capacity:
+        return False
+    if not state.victims.items[0]:
+        return _page_pinned(graph, policy, state, needs, start, stop)
+    _try_victim(graph, policy, state, pop(state.victims), now)
     return True
 
 
@@ -267,34 +297,30 @@ def _release(graph: GraphArrays, state: _State, tensor: int, now: int) -> None:
 
 
 @inner
-def _evict_best(graph: GraphArrays, policy: _Policy, state: _State, now: int) -> bool:
-    while state.victims.items[0]:
-        tensor = pop(state.victims)
-        if not state.resident[tensor] or state.pins[tensor]:
-            continue
-        if policy.is_kept[tensor] and state.next_read[tensor] != _NEVER:
-            continue
-        returns = state.held_until[tensor] if state.next_read[tensor] == _NEVER else state.next_read[tensor]
-        next_use = min(returns, state.held_for[tensor]) if state.held_for[tensor] > now else returns
-        relief = float(graph.size[tensor]) * max(next_use - now, 1)
-        rival = least_key(state.victims) * relief
-        paging = _paging_cost(graph, policy, state, tensor)
-        # Looking a few times past the rival keeps a costly tensor from being scored again and again.
-        rerunning = _burst_cost(graph, policy, state, tensor, min(paging, 4 * rival))
-        cost = min(paging, rerunning)
-        if cost == np.inf:
-            continue
-        if cost > rival * 1.001:
-            put(state.victims, tensor, cost / relief)
-            continue
-        if paging <= rerunning:
-            _page_out(graph, state, tensor)
-        else:
-            state.paged[tensor] = False
-            _hold_ancestors(graph, state, tensor, now, returns)
-            _drop(graph, state, tensor)
-        return True
-    return False
+def _try_victim(graph: GraphArrays, policy: _Policy, state: _State, tensor: int, now: int) -> None:
+    """Evict the tensor if its score is still the lowest, and otherwise put it back under that score."""
+    if not state.resident[tensor] or state.pins[tensor]:
+        return
+    if policy.is_kept[tensor] and state.next_read[tensor] != _NEVER:
+        return
+    returns = state.held_until[tensor] if state.next_read[tensor] == _NEVER else state.next_read[tensor]
+    next_use = min(returns, state.held_for[tensor]) if state.held_for[tensor] > now else returns
+    relief = float(graph.size[tensor]) * max(next_use - now, 1)
+    rival = least_key(state.victims) * relief
+    paging = _paging_cost(graph, policy, state, tensor)
+    # Looking a few times past the rival keeps a costly tensor from being scored again and again.
+    rerunning = _burst_cost(graph, policy, state, tensor, min(paging, 4 * rival))
+    cost = min(paging, rerunning)
+    if cost == np.inf:
+        return
+    if cost > rival * 1.001:
+        put(state.victims, tensor, cost / relief)
+    elif paging <= rerunning:
+        _page_out(graph, state, tensor)
+    else:
+        state.paged[tensor] = False
+        _hold_ancestors(graph, state, tensor, now, returns)
+        _drop(graph, state, tensor)
 
 
 @inner
@@ -321,6 +347,7 @@ def _page_pinned(
     """As a last resort, page out a tensor that only a later run of this burst reads."""
     if policy.page_in_cost[0] == np.inf:
         return False
+    state.counters[_EFFORT] += len(graph.size)
     for tensor in range(len(graph.size)):
         if state.resident[tensor] and graph.size[tensor] and not start <= tensor < stop:
             in_use = False
@@ -357,6 +384,7 @@ def _burst_cost(graph: GraphArrays, policy: _Policy, state: _State, tensor: int,
         pending -= 1
         operation = state.walk[pending]
         cost += policy.rerun_cost[operation]
+        state.counters[_EFFORT] += 1 + graph.input_start[operation + 1] - graph.input_start[operation]
         for source in _inputs(graph, operation):
             if state.resident[source] or (state.next_read[source] != _NEVER and not policy.look_back):
                 continue
@@ -373,6 +401,7 @@ def _hold_ancestors(graph: GraphArrays, state: _State, tensor: int, now: int, un
     while pending:
         pending -= 1
         for source in _inputs(graph, state.walk[pending]):
+            state.counters[_EFFORT] += 1
             if state.resident[source] or state.paged[source] or state.next_read[source] != _NEVER:
                 if not now < state.held_for[source] < until:
                     state.held_for[source] = until

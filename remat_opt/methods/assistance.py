@@ -18,10 +18,11 @@ class Assistance:
     greedy: bool = True  # a first plan, by eviction
     repair: bool = True  # evict until a solution that overflows fits
     annealing: bool = True
+    any_order: bool = True  # under `reorder`, a second model that bounds every order
     exhaustive_tensors: int = 40  # a graph this small is searched through if the relaxation cannot settle it
 
 
-NO_ASSISTANCE = Assistance(greedy=False, repair=False, annealing=False, exhaustive_tensors=0)
+NO_ASSISTANCE = Assistance(greedy=False, repair=False, annealing=False, any_order=False, exhaustive_tensors=0)
 
 
 def offer_greedy(session: Session, program: Ints | None, found_by: str, *, staged: bool = False) -> None:
@@ -32,7 +33,7 @@ def offer_greedy(session: Session, program: Ints | None, found_by: str, *, stage
         if staged and paging and schedule is not None:  # a stage pages in before its reruns, not among them
             schedule = schedule_from_stages(session.problem, stages_of(session.problem, schedule))
         session.offer(schedule, found_by)
-        if session.clock.expired and session.incumbent.best is not None:
+        if session.clock.is_overdue or (session.clock.expired and session.incumbent.best is not None):
             return
 
 

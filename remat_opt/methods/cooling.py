@@ -1,6 +1,7 @@
 """Annealing in cycles, which starts from a session's best plan and offers it better ones."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import count
@@ -14,6 +15,7 @@ from remat_opt.heuristics.annealing.annealer import Annealer
 
 MOVES_PER_WORK = 1_000_000
 _BATCH = 20_000  # moves between looks at the clock
+_POLL_SECONDS = 0.05
 _COLD = 0.02  # temperatures are in units of a typical rerun's cost
 _REHEATS = (0.05, 0.1, 0.2)
 _SQUEEZING = 0.7  # the share of a cycle
@@ -34,12 +36,20 @@ class Search:
         self._stream = stream
         self._batches = self._cycles()
         self._last_gain = 0
+        self._is_compiling = False
 
-    def run(self, moves: float = math.inf) -> None:
-        """Carry on for some moves, or until the solve ends or the search has long found nothing."""
+    def run(self, moves: float = math.inf, *, waits: bool = True) -> None:
+        """Carry on for some moves, or until the solve ends or the search has long found nothing.
+
+        Unless it `waits`, it returns at once while its kernel is being compiled.
+        """
         goal = self.moves + moves
         while self.moves < goal and not self.done and not self.session.clock.expired:
             next(self._batches)
+            if self._is_compiling:
+                if not waits:
+                    return
+                time.sleep(_POLL_SECONDS)
             self.done = self.moves - self._last_gain > _PATIENCE * self.problem.operation_count**2
 
     def _cycles(self) -> Iterator[None]:
@@ -61,6 +71,10 @@ class Search:
         session, incumbent, clock = self.session, self.session.incumbent, self.session.clock
         guide = start if incumbent.best is None else runs_of(self.problem, incumbent.best.schedule)
         annealer = Annealer(self.problem, start, guide, int(self._random.integers(2**63)))
+        while not annealer.is_compiled:
+            self._is_compiling = True
+            yield
+        self._is_compiling = False
         first_move, time_left = self.moves, clock.remaining
         offered, gentle = math.inf, self._random.uniform(0.3, 1)
         while True:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 from pyomo.core.base.label import TextLabeler
 
 from remat_opt._support.files import PathLike, replacing

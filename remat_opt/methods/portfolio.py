@@ -6,53 +6,84 @@ The relaxation's decoded solutions seed the search, and the best schedule is its
 import math
 import time
 
+from remat_opt._support import jit
+from remat_opt.formulations import Adaptive
+from remat_opt.formulations.any_order import AnyOrder
 from remat_opt.methods.assistance import offer_greedy, settle_exhaustively
 from remat_opt.methods.cooling import MOVES_PER_WORK, Search
+from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.methods.rounds import Rounds
 
 _HEAD_START_SECONDS = 0.3  # most solves end within it, and never load the search
+_FIRST_HEAD_START_SECONDS = 0.8  # where Numba has yet to be loaded
 _HEAD_START_WORK = 0.3
+_GIVEN_ORDER_LEAD = 3.0  # the work that it gets before the model in any order takes turns with it
 _ROUNDS_BEFORE_EXHAUSTIVE = 12
 
 
-def run_portfolio(rounds: Rounds) -> None:
-    session = rounds.session
-    if rounds.assistance.greedy:
+def run_portfolio(given: Rounds) -> None:
+    session = given.session
+    if given.assistance.greedy:
         offer_greedy(session, None, "greedy")
-    search = Search(session, starts=rounds.overflowing)
+    loops = _Loops(given)
+    search = Search(session, starts=given.overflowing)
     only_recomputes = session.target.reruns and not session.target.paging  # as the search does
-    if not (rounds.assistance.annealing and only_recomputes):
-        _refine(rounds, None)
+    if not (given.assistance.annealing and only_recomputes):
+        _refine(loops, None)
     elif session.settings.cores == 1:
-        _refine(rounds, search)
-        search.run(_work_left(rounds, search) * MOVES_PER_WORK)
+        _refine(loops, search)
+        search.run(loops.work_left(search) * MOVES_PER_WORK)
     else:
-        with session.running_beside([search.run], delay=_HEAD_START_SECONDS):
-            _refine(rounds, None)
+        delay = _HEAD_START_SECONDS if jit.is_loaded() else _FIRST_HEAD_START_SECONDS
+        with session.running_beside([search.run], delay=min(delay, session.clock.remaining / 5)):
+            _refine(loops, None)
             Search(session, stream=1).run()
 
 
-def _refine(rounds: Rounds, taking_turns: Search | None) -> None:
+class _Loops:
+    """The given order's rounds, and under `reorder` those of the model that bounds every order."""
+
+    def __init__(self, given: Rounds) -> None:
+        self.given, self.session = given, given.session
+        self.all = [given]
+        session, formulation = given.session, given.formulation
+        if session.problem.rules.reorder and isinstance(formulation, Adaptive) and given.assistance.any_order:
+            bounding = AnyOrder(paging=formulation.pages, recompute=formulation.recomputes)
+            model = PyomoModel(session.problem, bounding)
+            model.start(session.settings.seed or 0, session.clock)
+            self.all.append(Rounds(model, given.solver, session, given.assistance, given.overflowing))
+
+    @property
+    def work(self) -> float:
+        return sum(rounds.work for rounds in self.all)
+
+    def next_due(self) -> Rounds | None:
+        def spent(rounds: Rounds) -> float:
+            return rounds.work - _GIVEN_ORDER_LEAD * (rounds is self.given)
+
+        return min((rounds for rounds in self.all if not rounds.done), key=spent, default=None)
+
+    def work_left(self, search: Search | None) -> float:
+        limit = self.session.settings.work_limit
+        if limit is None:
+            return math.inf
+        return limit - self.work - (search.moves / MOVES_PER_WORK if search else 0)
+
+
+def _refine(loops: _Loops, taking_turns: Search | None) -> None:
     """Run rounds for as long as they can help."""
-    session = rounds.session
-    may_exhaust = len(session.problem.graph) <= rounds.assistance.exhaustive_tensors
-    while not session.clock.expired and not rounds.done and _work_left(rounds, taking_turns) > 0:
+    session, given = loops.session, loops.given
+    may_exhaust = len(session.problem.graph) <= given.assistance.exhaustive_tensors
+    while not session.clock.expired and (rounds := loops.next_due()) and loops.work_left(taking_turns) > 0:
         started = time.monotonic()
         rounds.advance()
-        is_stuck = rounds.done or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE
+        is_stuck = loops.next_due() is None or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE
         if may_exhaust and is_stuck and not session.clock.expired:
             may_exhaust = False
             settle_exhaustively(session)
-        if taking_turns is not None and rounds.work > _HEAD_START_WORK:
+        if taking_turns is not None and loops.work > _HEAD_START_WORK:
             if session.settings.work_limit is None:
-                share = time.monotonic() - started
+                taking_turns.run((time.monotonic() - started) * MOVES_PER_WORK, waits=False)
             else:
-                share = rounds.work - taking_turns.moves / MOVES_PER_WORK
-            taking_turns.run(min(share, _work_left(rounds, taking_turns)) * MOVES_PER_WORK)
-
-
-def _work_left(rounds: Rounds, search: Search | None) -> float:
-    limit = rounds.session.settings.work_limit
-    if limit is None:
-        return math.inf
-    return limit - rounds.work - (search.moves / MOVES_PER_WORK if search else 0)
+                share = loops.work - taking_turns.moves / MOVES_PER_WORK
+                taking_turns.run(min(share, loops.work_left(taking_turns)) * MOVES_PER_WORK)

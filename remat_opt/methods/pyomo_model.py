@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt._support.clock import Clock
 from remat_opt.core.problem import Problem
@@ -15,6 +15,7 @@ from remat_opt.formulations.base import BUILT_IN
 from remat_opt.formulations.scale import scale_of
 from remat_opt.formulations.side_constraints import write_constraints
 from remat_opt.formulations.signature import Signature, signature_of
+from remat_opt.solvers import load_plugins
 
 _HOOKS = ("build", "refine", "next_round")  # those that write rows
 
@@ -66,7 +67,8 @@ class PyomoModel:
         return self._block
 
     def whole(self) -> pyo.ConcreteModel:
-        """The model with none of its rows left for later."""
+        """The model with none of its rows left for later, ready for any of Pyomo's tools."""
+        load_plugins()
         if self.context._extent is not None:
             self.context._extent, self.is_built = None, False
             if self.last_plan is not None:  # the variables hold the solution, as they do after any solve

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt.core.bound import ScheduleClass
@@ -43,6 +43,8 @@ def relax(model: PyomoModel, solver: Solver, clock: Clock, options: Mapping[str,
     outcome, value, is_whole = Outcome(), None, False
     model.start(0, clock)
     with clock.catching_interrupts(), suppress(OutOfTime), enforcing(clock):
+        if model.formulation.is_relaxation:  # its duals are by tensor, so no block may stand for others
+            model.whole()
         while not is_whole:
             with _without_integers(block := model.block):
                 outcome = solver.solve(block, Request(clock=clock, gap=0, options=options, duals=True))

@@ -30,14 +30,21 @@ _HURRIED_GAP = 0.002  # the most that a hurried round may leave open
 class Rounds:
     """`advance` runs one round. `done` is set once another could add nothing."""
 
-    def __init__(self, model: PyomoModel, solver: Solver, session: Session, assistance: Assistance) -> None:
+    def __init__(
+        self,
+        model: PyomoModel,
+        solver: Solver,
+        session: Session,
+        assistance: Assistance,
+        overflowing: deque[Ints] | None = None,
+    ) -> None:
         self.model, self.solver, self.session, self.assistance = model, solver, session, assistance
         self.formulation, self.problem = model.formulation, model.problem
         self.done = False
         self.count = 0
         self.work = 0.0  # a repeatable measure of the effort so far
         # The latest solution that was over the budget, for a search to start from.
-        self.overflowing: deque[Ints] = deque(maxlen=1)
+        self.overflowing: deque[Ints] = deque(maxlen=1) if overflowing is None else overflowing
         # A solver that takes no warm start loses all its work when a slice ends.
         self._slice = _FIRST_SLICE if solver.honours("warm_start") else 10 * _FIRST_SLICE
         self._hurried = False  # a round ran out of its slice, so the next ones settle for a wider gap
@@ -58,7 +65,7 @@ class Rounds:
     def report(self) -> None:
         """Add to the result what is known of the rounds."""
         own = self.formulation.report(self.model.block) if self.count and self.model.is_built else {}
-        self.session.stats.update(own, rounds=self.count)
+        self.session.stats.update(own)
         self.session.solver = self.solver.name  # `auto` may have moved on
 
     def _run_round(self) -> bool:
@@ -73,6 +80,7 @@ class Rounds:
         with self._timing("solve_seconds"):
             outcome = self.solver.solve(block, request)
             self.count += 1
+            session.stats["rounds"] += 1
             self.work += _WORK_PER_ROUND + session.stats["constraints"] / _ROWS_PER_WORK
             self.work += 0 if outcome.finished else self._slice
             decoded = self._decode() if outcome.has_solution else None
@@ -169,7 +177,8 @@ class Rounds:
         )
 
     def _decode(self) -> Replay:
-        with enforcing(None):  # a solution found at the deadline is still wanted
+        # A solution found at the deadline is still wanted.
+        with enforcing(self.session.clock, strictly=False):
             schedule = as_schedule(self.formulation.decode(self.model.block, self.problem))
         return replay(self.problem, schedule)
 

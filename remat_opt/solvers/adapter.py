@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.solvers.request import Outcome, Request
 

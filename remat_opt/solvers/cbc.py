@@ -4,7 +4,7 @@ import re
 from types import MappingProxyType
 from typing import Any
 
-import pyomo.environ as pyo
+from pyomo.opt import TerminationCondition
 
 from remat_opt.errors import OptionError
 from remat_opt.solvers.adapter import controls
@@ -22,5 +22,5 @@ class Cbc(LegacyAdapter):
         if refused := re.search(r"No match for (\S+)", log):  # it carries on without the option
             raise OptionError(f"The solver 'cbc' has no option {refused[1]!r}. Check its name.")
         # At its time limit it can call a feasible model infeasible.
-        is_doubtful = timed_out and ending == pyo.TerminationCondition.infeasible
-        return pyo.TerminationCondition.unknown if is_doubtful else ending
+        is_doubtful = timed_out and ending == TerminationCondition.infeasible
+        return TerminationCondition.unknown if is_doubtful else ending

@@ -5,7 +5,7 @@ import re
 from types import MappingProxyType
 from typing import Any
 
-import pyomo.environ as pyo
+from pyomo.opt import TerminationCondition
 
 from remat_opt.solvers.adapter import controls
 from remat_opt.solvers.request import Request
@@ -27,5 +27,5 @@ class Glpk(LegacyAdapter):
     def read_ending(self, ending: Any, log: str, timed_out: bool) -> Any:
         """Only its log tells that it has reached the gap, or found the model infeasible in presolve."""
         if re.search("HAS NO (PRIMAL FEASIBLE|FEASIBLE|INTEGER)", log):
-            return pyo.TerminationCondition.infeasible
-        return pyo.TerminationCondition.optimal if "RELATIVE MIP GAP TOLERANCE REACHED" in log else ending
+            return TerminationCondition.infeasible
+        return TerminationCondition.optimal if "RELATIVE MIP GAP TOLERANCE REACHED" in log else ending

@@ -13,7 +13,8 @@ from typing import Any
 
 import highspy
 import numpy as np
-import pyomo.environ as pyo
+import pyomo.core as pyo
+from pyomo.common.collections import ComponentMap
 
 from remat_opt.errors import OptionError
 from remat_opt.solvers.adapter import Adapter, controls
@@ -43,7 +44,7 @@ class Highs(Adapter):
                 finished=True,
                 has_solution=holds,
                 bound=matrix.offset if holds else math.inf,
-                duals=pyo.ComponentMap(),
+                duals=ComponentMap(),
             )
         highs = _configured(self.options_for(request, float(min(request.seconds, request.clock.remaining))))
         is_mip = _pass_model(highs, matrix)
@@ -66,7 +67,7 @@ class Highs(Adapter):
 def _duals(highs: highspy.Highs, matrix: Matrix) -> Mapping[Any, float]:
     solution = highs.getSolution()
     pairs = zip([*matrix.rows, *matrix.variables], [*solution.row_dual, *solution.col_dual], strict=True)
-    return pyo.ComponentMap((limit, matrix.sign * dual) for limit, dual in pairs if dual)
+    return ComponentMap((limit, matrix.sign * dual) for limit, dual in pairs if dual)
 
 
 def _configured(options: Mapping[str, Any]) -> highspy.Highs:

@@ -6,7 +6,7 @@ Pyomo's own compiler does this too, but cannot be stopped at a deadline.
 import math
 from typing import Any
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 from pyomo.core.base.var import VarData
 from pyomo.core.expr import (
     EqualityExpression,

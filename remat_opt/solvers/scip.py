@@ -1,6 +1,7 @@
 """SCIP."""
 
 from types import MappingProxyType
+from typing import Any
 
 from remat_opt.solvers.adapter import controls
 from remat_opt.solvers.through_pyomo import ModernAdapter
@@ -23,3 +24,24 @@ class Scip(ModernAdapter):
     # than the margin that the models leave.
     defaults = MappingProxyType({"numerics/feastol": 1e-8})
     careful_options = MappingProxyType({"presolving/maxrounds": 0})
+
+    def new_interface(self) -> Any:
+        interface = super().new_interface()
+        create = interface._create_solver_model
+
+        def create_unlocked(*arguments: Any) -> tuple[Any, ...]:
+            model, *rest = create(*arguments)
+            return _Unlocked(model), *rest
+
+        interface._create_solver_model = create_unlocked
+        return interface
+
+
+class _Unlocked:
+    """A SCIP model that releases the GIL while it solves, so that the search and signals are served."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.optimize = model, model.optimizeNogil
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

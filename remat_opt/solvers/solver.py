@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import pyomo.environ as pyo
+import pyomo.core as pyo
 
 from remat_opt.errors import OptionError, SolverError
-from remat_opt.solvers import others
 from remat_opt.solvers.adapter import Adapter
 from remat_opt.solvers.request import LicenceError, Outcome, Request
 from remat_opt.solvers.table import SOLVERS
@@ -31,6 +30,8 @@ class Solver:
         elif isinstance(solver, Adapter):
             self._candidates = [solver]
         else:
+            from remat_opt.solvers import others
+
             self._candidates = [
                 others.adapter_for(others.create(solver) if isinstance(solver, str) else solver)
             ]

@@ -12,14 +12,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import pyomo.environ as pyo
-from pyomo.contrib.solver.common.factory import SolverFactory
-from pyomo.contrib.solver.common.results import TerminationCondition
-from pyomo.contrib.solver.common.util import NoDualsError, NoReducedCostsError
+import pyomo.core as pyo
+from pyomo import opt
+from pyomo.common.collections import ComponentMap
 
 from remat_opt._support.clock import OutOfTime
+from remat_opt._support.signals import passing_sigterm_on
 from remat_opt.errors import RematError, SolverError
 from remat_opt.solvers.adapter import Adapter
+from remat_opt.solvers.plugins import load_plugins
 from remat_opt.solvers.request import NO_SOLUTION_EXISTS, LicenceError, Outcome, Request
 from remat_opt.solvers.values import holds
 
@@ -73,6 +74,7 @@ class PyomoAdapter(Adapter):
         )
 
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
+        load_plugins()
         with alone_and_quiet():
             handover = _HANDOVER_SECONDS_PER_ROW * model.nconstraints()
             seconds = min(request.seconds, request.clock.remaining - handover)
@@ -101,18 +103,27 @@ class PyomoAdapter(Adapter):
 class ModernAdapter(PyomoAdapter):
     """For `pyomo.contrib.solver`. In `controls`, a name that starts with a dot is a setting of Pyomo's."""
 
+    def new_interface(self) -> Any:
+        from pyomo.contrib.solver.common.factory import SolverFactory
+
+        return SolverFactory(self.pyomo_name)
+
     def call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome:
+        from pyomo.contrib.solver.common.results import TerminationCondition
+        from pyomo.contrib.solver.common.util import NoDualsError, NoReducedCostsError
+
         options = self.options_for(request, seconds)
         if "warm_start" in self.controls:
             options[self.controls["warm_start"]] = request.warm_start
         settings = {name[1:]: options.pop(name) for name in list(options) if name.startswith(".")}
-        results = (self.instance or SolverFactory(self.pyomo_name)).solve(
-            model,
-            load_solutions=False,
-            raise_exception_on_nonoptimal_result=False,
-            solver_options=options,
-            **settings,
-        )
+        with passing_sigterm_on():
+            results = (self.instance or self.new_interface()).solve(
+                model,
+                load_solutions=False,
+                raise_exception_on_nonoptimal_result=False,
+                solver_options=options,
+                **settings,
+            )
         ending = results.termination_condition
         if ending in (TerminationCondition.provenInfeasible, TerminationCondition.infeasibleOrUnbounded):
             return NO_SOLUTION_EXISTS  # no cost is negative, so it is not unbounded
@@ -128,7 +139,7 @@ class ModernAdapter(PyomoAdapter):
         if request.duals and finished and has_solution:
             with suppress(NotImplementedError, NoDualsError, NoReducedCostsError):
                 loader = results.solution_loader
-                duals = pyo.ComponentMap([*loader.get_duals().items(), *loader.get_reduced_costs().items()])
+                duals = ComponentMap([*loader.get_duals().items(), *loader.get_reduced_costs().items()])
         bound = _finite(results.objective_bound)
         return Outcome(finished=finished, has_solution=has_solution, bound=bound, duals=duals)
 
@@ -154,7 +165,7 @@ class LegacyAdapter(PyomoAdapter):
             is_solved = outcome.finished and outcome.has_solution
             return replace(
                 outcome,
-                duals=pyo.ComponentMap([*model.dual.items(), *model.rc.items()]) if is_solved else None,
+                duals=ComponentMap([*model.dual.items(), *model.rc.items()]) if is_solved else None,
             )
         finally:
             for name in added:
@@ -162,21 +173,22 @@ class LegacyAdapter(PyomoAdapter):
 
     def _call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome:
         solver, options = (
-            self.instance or pyo.SolverFactory(self.pyomo_name),
+            self.instance or opt.SolverFactory(self.pyomo_name),
             self.options_for(request, seconds),
         )
         warm_start = {self.controls["warm_start"]: True} if request.warm_start else {}
         start = time.monotonic()
-        results = solver.solve(model, load_solutions=False, options=options, **warm_start)
+        with passing_sigterm_on():
+            results = solver.solve(model, load_solutions=False, options=options, **warm_start)
         timed_out = time.monotonic() - start >= 0.9 * seconds
         ending = self.read_ending(
             results.solver.termination_condition, str(getattr(solver, "_log", "")), timed_out
         )
-        if ending in (pyo.TerminationCondition.infeasible, pyo.TerminationCondition.infeasibleOrUnbounded):
+        if ending in (opt.TerminationCondition.infeasible, opt.TerminationCondition.infeasibleOrUnbounded):
             return NO_SOLUTION_EXISTS  # no cost is negative, so it is not unbounded
-        if ending == pyo.TerminationCondition.unknown:
+        if ending == opt.TerminationCondition.unknown:
             return Outcome()
-        finished = ending == pyo.TerminationCondition.optimal
+        finished = ending == opt.TerminationCondition.optimal
         has_solution = _load(model, results) and (finished or holds(model))
         if finished and has_solution and "gap" in self.controls:
             objective = pyo.value(next(model.component_data_objects(pyo.Objective, active=True)))
@@ -190,7 +202,7 @@ class LegacyAdapter(PyomoAdapter):
 def _load(model: pyo.ConcreteModel, results: Any) -> bool:
     if len(results.solution) == 0 or len(results.solution(0).variable) == 0:
         return False
-    results.solver.status = pyo.SolverStatus.ok
+    results.solver.status = opt.SolverStatus.ok
     for variable in model.component_data_objects(pyo.Var):
         if not variable.fixed:
             variable.set_value(0, skip_validation=True)  # solution files leave out zeros

@@ -1,14 +1,18 @@
 """The largest batch that fits a budget, by bisection over batch sizes."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from remat_opt._support.units import Budget, format_exact_bytes, require_number
 from remat_opt.core.bound import ScheduleClass
 from remat_opt.core.constraint import Constraint
-from remat_opt.core.graph import Graph, numbered
+from remat_opt.core.graph import Graph, Node, numbered
+from remat_opt.core.graph.arrays import unplanned_ram
 from remat_opt.core.graph.node import MAX_BYTES, PAGING_COSTS
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
@@ -17,6 +21,8 @@ from remat_opt.errors import GraphError, OptionError
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.methods.table import Choice
 from remat_opt.studies.probing import Prober
+
+_COSTS = ("cost_cpu", *PAGING_COSTS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +88,7 @@ def max_batch(
         raise OptionError(
             f"The budget of {format_exact_bytes(limit)} is too large to count in. Check its unit."
         )
-    plain = bisect_right(
-        range(1, bound + 1), limit, key=lambda batch: _at_batch(graph, batch, batch_size).base_peak
-    )
+    plain = bisect_right(range(1, bound + 1), limit, key=_base_peaks(graph, batch_size))
 
     # Latency does not grow with the batch and the time allowed does, so a larger batch may yet fit.
     device = prober.rules.storage
@@ -92,18 +96,23 @@ def max_batch(
         device and device.read_latency + device.write_latency
     )
     best, batch = 0, max(plain, 1)
-    while True:
-        scaled = _at_batch(graph, batch, batch_size)
-        result, proven = prober.probe(scaled, limit)
-        if result.schedule is not None or best == 0:
-            found = (scaled, result)
-        if result.schedule is not None:
-            best = batch
-        else:
-            untried, bound = min(untried, batch - 1), min(bound, batch - 1) if proven and monotonic else bound
-        if best >= untried or prober.clock.expired:
-            break
-        batch = (best + untried + 1) // 2
+    scaled = _at_batch(graph, batch, batch_size)
+    result, proven = prober.probe(scaled, limit)
+    found = (scaled, result)
+    with prober.clock.catching_interrupts():
+        while True:
+            if result.schedule is not None:
+                best, found = batch, (scaled, result)
+            else:
+                found = found if best else (scaled, result)
+                untried = min(untried, batch - 1)
+                bound = min(bound, batch - 1) if proven and monotonic else bound
+            if best >= untried or prober.clock.expired:
+                break
+            # While the range is wide, halving its ratio finds a gain sooner.
+            batch = math.isqrt(best * untried) if 0 < 4 * best < untried else (best + untried + 1) // 2
+            scaled = _at_batch(graph, batch, batch_size)
+            result, proven = prober.probe(scaled, limit)
     return LargestBatch(
         status=found[1].status if best == 0 else "optimal" if best >= bound else "feasible",
         batch_size=best,
@@ -121,18 +130,33 @@ def _forward_share(graph: Graph) -> float:
     return forward / graph.base_cost if graph.base_cost else 0.0
 
 
+def _base_peaks(graph: Graph, measured_at: int) -> Callable[[int], int]:
+    """By batch, without building each graph."""
+    arrays = numbered(graph).arrays
+    size, workspace = arrays.size.astype(object), arrays.workspace.astype(object)  # products may pass 64 bits
+
+    def peak(batch: int) -> int:
+        scaled = (_bytes_at(amount, batch, measured_at).astype(np.int64) for amount in (size, workspace))
+        return graph.fixed_ram + int(unplanned_ram(arrays, *scaled).max())
+
+    return peak
+
+
+def _bytes_at(amount: Any, batch: int, measured_at: int) -> Any:
+    """Rounded up, so that a plan never counts on part of a byte."""
+    return -(-amount * batch // measured_at)
+
+
 def _at_batch(graph: Graph, batch: int, measured_at: int) -> Graph:
-    """Sizes are rounded up, so that a plan never counts on part of a byte."""
     if batch == measured_at:
         return graph
-    costs = ("cost_cpu", *PAGING_COSTS)
-    nodes = []
-    for node in graph.nodes:
-        changes: dict[str, Any] = {
-            name: getattr(node, name) * batch / measured_at for name in costs if getattr(node, name)
+
+    def scaled(node: Node) -> dict[str, Any]:
+        values = vars(node)
+        return {
+            **{name: values[name] * batch / measured_at for name in _COSTS if values[name]},
+            "cost_ram": _bytes_at(node.cost_ram, batch, measured_at),
+            "workspace": _bytes_at(node.workspace, batch, measured_at),
         }
-        changes |= {
-            name: -(-getattr(node, name) * batch // measured_at) for name in ("cost_ram", "workspace")
-        }
-        nodes.append(replace(node, **changes))
-    return Graph(nodes, graph.edges, name=graph.name, fixed_ram=graph.fixed_ram, extra=graph.extra)
+
+    return graph._with_amounts(scaled)

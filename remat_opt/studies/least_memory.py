@@ -64,15 +64,16 @@ def min_memory(
     def slack() -> int:
         return math.floor((gap or 0) * (peak - graph.fixed_ram))
 
-    while untried < peak - slack() and not prober.clock.expired:
-        # Peaks come in steps, so one probe just below the best often ends the search.
-        budget = peak - slack() - 1 if just_below else (untried + peak - 1) // 2
-        result, proven = prober.probe(graph, budget)
-        just_below = not just_below
-        if result.peak_ram is not None:
-            plan, peak = result, result.peak_ram
-        else:
-            untried, bound = budget + 1, budget + 1 if proven else bound
+    with prober.clock.catching_interrupts():
+        while untried < peak - slack() and not prober.clock.expired:
+            # Peaks come in steps, so one probe just below the best often ends the search.
+            budget = peak - slack() - 1 if just_below else (untried + peak - 1) // 2
+            result, proven = prober.probe(graph, budget)
+            just_below = not just_below
+            if result.peak_ram is not None:
+                plan, peak = result, result.peak_ram
+            else:
+                untried, bound = budget + 1, budget + 1 if proven else bound
     return LeastMemory(
         status="optimal" if bound >= peak - slack() else "feasible",
         peak_ram=peak,

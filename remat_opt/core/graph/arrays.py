@@ -59,3 +59,12 @@ def flatten(nodes: Sequence[Node], inputs: Sequence[Sequence[int]]) -> GraphArra
         output=output,
         last_read=last_read,
     )
+
+
+def unplanned_ram(graph: GraphArrays, size: Ints, workspace: Ints) -> Ints:
+    """By operation, with these sizes, in the given order with nothing recomputed."""
+    count = len(graph.recomputable)
+    change = np.zeros(count + 2, np.int64)
+    np.add.at(change, graph.producer, size)
+    np.subtract.at(change, graph.last_read + 1, size)
+    return np.cumsum(change[:count]) + workspace[:count]

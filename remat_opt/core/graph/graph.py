@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -108,6 +108,22 @@ class Graph:
         return Graph(
             self.nodes, self.edges, name=self.name, fixed_ram=self.fixed_ram, order=order, extra=self.extra
         )
+
+    def _with_amounts(self, changes: Callable[[Node], Mapping[str, Any]]) -> "Graph":
+        """The same graph with other costs and sizes. They must be valid, since checking takes most time."""
+        nodes = tuple(object.__new__(Node) for _ in self.nodes)
+        for node, old in zip(nodes, self.nodes, strict=True):
+            vars(node).update(vars(old), **changes(old))
+        graph = object.__new__(Graph)
+        vars(graph).update(
+            name=self.name,
+            fixed_ram=self.fixed_ram,
+            nodes=nodes,
+            operations=tuple(node for node in nodes if node.produced_by is None),
+            extra=dict(self.extra),
+            _indexed=IndexedGraph(nodes, self._reads),
+        )
+        return graph
 
     @property
     def _reads(self) -> tuple[tuple[int, ...], ...]:

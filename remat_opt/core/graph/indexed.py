@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from remat_opt.core.graph.arrays import Ints, flatten
+from remat_opt.core.graph.arrays import Ints, flatten, unplanned_ram
 from remat_opt.core.graph.node import Node
 
 
@@ -58,11 +58,7 @@ class IndexedGraph:
     @cached_property
     def unplanned_ram(self) -> Ints:
         """Activation bytes while each operation runs, in the given order with nothing recomputed."""
-        graph, count = self.arrays, self.operation_count
-        change = np.zeros(count + 2, np.int64)
-        np.add.at(change, graph.producer, graph.size)
-        np.subtract.at(change, graph.last_read + 1, graph.size)
-        return np.cumsum(change[:count]) + graph.workspace[:count]
+        return unplanned_ram(self.arrays, self.arrays.size, self.arrays.workspace)
 
     @property
     def least_ram(self) -> int:

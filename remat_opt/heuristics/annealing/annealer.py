@@ -5,6 +5,8 @@ has its own penalty weight, which rises while that part overflows and falls whil
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -73,19 +75,33 @@ class Annealer:
         """
         if pressure is not None:
             self._profile.weight[:] = pressure * self._first_weight
+        count, best_count = self._call(_walk, moves, temperature)
+        self.runs = self._current[: abs(count)].copy()
+        if best_count:
+            self.best = self._best[:best_count].copy()
+        self._cramped = count < 0
+        if self._caps is not None:
+            self._cap_weight = float(self._caps.totals[WEIGHT])
+
+    @property
+    def is_compiled(self) -> bool:
+        """The first asking starts the compiler. Interpreted, a walk is a hundred times slower."""
+        return self._call(_walk.compiled, 0, 0.0) is not None
+
+    def _call(self, function: Callable[..., Any], moves: int, temperature: float) -> Any:
         count = len(self.runs)
         if self._cramped or not 0.75 < _SLOTS_PER_RUN * (count + BLOCK) / len(self._current) < 1.25:
             self._resize(self._profile.weight)
         self._current[:count] = self.runs
         # With None, Numba compiles a kernel that has no trace of caps, and is a tenth faster.
         limits = self.problem.limits
-        caps = new_caps(limits, self.runs, self._cap_weight) if limits.caps else None
-        count, best_count = _walk(
+        self._caps = new_caps(limits, self.runs, self._cap_weight) if limits.caps else None
+        return function(
             self._graph,
             self._board,
             self._profile,
             self._mover,
-            caps,
+            self._caps,
             self.problem.prices.compute,
             self.problem.capacity,
             self._current,
@@ -93,15 +109,9 @@ class Annealer:
             self._best,
             self._costs,
             moves,
-            temperature * self.typical_cost,
+            float(temperature * self.typical_cost),
             self._first_weight,
         )
-        self.runs = self._current[: abs(count)].copy()
-        if best_count:
-            self.best = self._best[:best_count].copy()
-        self._cramped = count < 0
-        if caps is not None:
-            self._cap_weight = float(caps.totals[WEIGHT])
 
     def _resize(self, weight: Floats) -> None:
         blocks = _SLOTS_PER_RUN * (len(self.runs) + BLOCK) // BLOCK

@@ -156,7 +156,7 @@ def edit(
 ) -> None:
     """Add or remove a run, propose what that does to RAM, and note the runs that it may make useless."""
     count = board.counters[EDITS]
-    board.edits[count, 0], board.edits[count, 1], board.edits[count, 2] = slot, operation, adding
+    board.edits[count, 0], board.edits[count, 1], board.edits[count, 2] = slot, operation, int(adding)
     board.counters[EDITS] = count + 1
     board.operation_at[slot] = operation if adding else EMPTY
     sign = 1.0 if adding else -1.0
@@ -169,7 +169,7 @@ def edit(
             if makes
             else graph.inputs[graph.input_start[operation] + index]
         )
-        place, size = _toggle(board, tensor, 2 * slot + makes, bool(adding)), float(graph.size[tensor])
+        place, size = _toggle(board, tensor, 2 * slot + int(makes), bool(adding)), float(graph.size[tensor])
         read_next = is_read(board, tensor, place + int(adding))
         if makes and not read_next:
             own += size

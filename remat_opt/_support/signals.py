@@ -1,0 +1,73 @@
+"""SIGTERM, which schedulers and containers send, treated as Ctrl-C."""
+
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Handler:
+    def __init__(self) -> None:
+        self.was_called = False
+        self.is_passed_on = False
+
+    def __call__(self, *_: object) -> None:
+        self.was_called = True
+        if not self.is_passed_on:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def terminating_like_ctrl_c() -> Iterator[None]:
+    """Within the block SIGTERM raises `KeyboardInterrupt`, unless the program has a handler of its own."""
+    if not _is_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, handler := _Handler())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # A pool that terminates its workers waits for them to end.
+        if handler.was_called and _is_worker():
+            signal.raise_signal(signal.SIGTERM)
+
+
+@contextmanager
+def passing_sigterm_on() -> Iterator[None]:
+    """Around a solver's library, where no Python handler runs: send it the SIGINT that it listens for."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not (_is_main_thread() and isinstance(handler, _Handler)):
+        yield
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+
+    def watch() -> None:
+        with reader:
+            while number := reader.recv(1):
+                if number[0] == signal.SIGTERM:
+                    signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=watch, name="remat-opt-signals", daemon=True).start()
+    previous, handler.is_passed_on = signal.set_wakeup_fd(writer.fileno()), True
+    try:
+        if previous != -1:  # an event loop is listening, and must not miss its own signals
+            signal.set_wakeup_fd(previous)
+            handler.is_passed_on = False
+        yield
+    finally:
+        handler.is_passed_on = False
+        signal.set_wakeup_fd(previous)
+        writer.close()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _is_worker() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
