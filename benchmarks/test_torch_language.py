@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import remat_opt.torch as rt
 from benchmarks.torch_steps import inductor, interleaved_medians, warmed
 from tests.support.torch_checks import gradients
-from tests.support.torch_models import measured_peak, peak_of, resident_bytes, step
+from tests.support.torch_models import measured_peak, peak_of, resident_bytes
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 
