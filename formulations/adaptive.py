@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
 import pyomo.core as pyo
 
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
 from remat_opt.formulations.base import Formulation, built_in
-from remat_opt.formulations.merged import refinement, rows, values
+from remat_opt.formulations.merged import refinement, rows, tightening, values
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
@@ -48,19 +49,33 @@ class Adaptive(Formulation):
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
         m = MergedModel.of(block)
-        return values.schedule_keeping(m, values.chosen_in_copies(m, m.S))
+        if not m.is_linear_for_now:
+            return values.schedule_keeping(m, values.chosen_in_copies(m, m.S))
+        # Only a start for the heuristics, and so each round rounds differently.
+        threshold = np.random.default_rng([m.context.seed, m.context.round]).uniform(0.2, 0.8)
+        return values.schedule_keeping(m, m.S.chosen(above=threshold))
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
         return values.write_schedule(MergedModel.of(block), schedule)
 
     def refine(self, block: pyo.Block, problem: Problem, replay: Replay | None) -> bool:
         m = MergedModel.of(block)
-        focus = m.focus if replay is None else self._next_focus(m, replay)
+        hints = m.context._hints
+        if hints.is_hard and tightening.can_tighten(m):
+            focus = tightening.first_lp_focus(m, hints)
+        elif replay is None:
+            return False
+        else:
+            focus = tightening.tightened_focus(m, hints) if m.is_linear_for_now else self._next_focus(m, replay)
         if focus == m.focus:
             return False
         m.context._clear(block)
         self._write(block, focus)
+        MergedModel.of(block).idle_spans = m.idle_spans
         return True
+
+    def restart(self, block: pyo.Block) -> None:
+        MergedModel.of(block).end_linear_rounds()
 
     def _next_focus(self, m: MergedModel, replay: Replay) -> Focus:
         return refinement.refined_focus(m, replay, m.S.chosen(), m.R.chosen())

@@ -1,9 +1,10 @@
 """What a formulation knows while it writes its model, and how it writes variables and rows."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyomo.core as pyo
@@ -22,6 +23,15 @@ Rule = Callable[..., Relation]
 Pair = tuple[int, int]
 
 
+class Hints(NamedTuple):
+    """How the solve stands after a round."""
+
+    is_hard: bool = False  # the solver is getting nowhere
+    best_cost: float = math.inf
+    best_reruns: Sequence[int] = ()
+    duals: Mapping[Any, float] | None = None
+
+
 @dataclass
 class Context:
     """What the solve gives a formulation, as `block.context`."""
@@ -37,7 +47,8 @@ class Context:
     # For a subclass of a built-in relaxation: the block as the built-in one left it.
     _tracks_changes: bool = False
     _sealed: Signature | None = None
-    _extent: Any = None  # how much of a full model is to be written; None for all
+    _extent: Any = None  # how much of the model is to be written; None for all
+    _hints: Hints = field(default_factory=Hints)
 
     @staticmethod
     def _clear(block: pyo.Block) -> None:
@@ -78,6 +89,7 @@ class ScheduleModel(ABC):
     """
 
     counts_first_runs: bool  # whether R does, or counts reruns alone
+    is_linear_for_now = False  # its integers are relaxed, for rounds that only tighten it
 
     def __init__(self, block: pyo.Block) -> None:
         self.block = block

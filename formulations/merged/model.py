@@ -1,13 +1,14 @@
 """The variables of the adaptive models."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import pyomo.core as pyo
 
 from remat_opt.core.limits import Phase
-from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
+from remat_opt.formulations.context import Pair, Relation, ScheduleModel, Term, Variables
 from remat_opt.formulations.merged.focus import Focus, Scope, scope_at
 from remat_opt.formulations.merged.repeats import Repeats, find_repeats
 
@@ -21,6 +22,7 @@ class MergedModel(ScheduleModel):
     Mout[p, i]  tensor i is paged out, right after its first run, which p names
     H[p, i]     tensor i is held in RAM all through stage p
     held[p]     the bytes of those tensors
+    V[p, q, v]  operation v is rerun between points p and q, at least once
     """
 
     counts_first_runs = False
@@ -29,13 +31,14 @@ class MergedModel(ScheduleModel):
     def __init__(self, block: pyo.Block, focus: Focus, *, relaxed: bool = False) -> None:
         super().__init__(block)
         self.focus, self.points = focus, focus.points
+        self.is_linear_for_now = focus.lp_bounds is not None
         self.following = dict(pairwise(focus.points))
         scopes = {p: self._scope_at(p) for p in focus.points}
         self.repeats = repeats = find_repeats(self.problem, scopes) if focus.folds else Repeats()
         self.scopes = scopes = {p: repeats.thinned(scope, self.maker) for p, scope in scopes.items()}
 
         self.W = Variables()  # in the given order, nothing in scope still waits for its first run
-        binary = pyo.UnitInterval if relaxed else pyo.Binary
+        binary = pyo.UnitInterval if relaxed or self.is_linear_for_now else pyo.Binary
         self.S = self.variables(
             "S", ((p, i) for p, scope in scopes.items() for i in scope.tensors), within=binary
         )
@@ -45,6 +48,10 @@ class MergedModel(ScheduleModel):
         if self.context.pages:
             self.Min = self.variables("Min", self.S)
             self.Mout = self.variables("Mout", sorted({(self.maker[i], i) for _, i in self.S}))
+
+        spanned = ((p, q, v) for (p, q), its in sorted(focus.spans.items()) for v in sorted(its) if (p, v) in self.R)
+        self.V = self.variables("V", spanned, within=pyo.UnitInterval) if focus.spans else Variables()
+        self.idle_spans: set[Pair] = set()  # those that did not bear on the last LP's bound
 
         # The reruns at which RAM is checked, and for their stages the tensors that may be held through.
         previous = {q: p for p, q in self.following.items()}
@@ -60,7 +67,7 @@ class MergedModel(ScheduleModel):
         }
         held_through = ((p, i) for p, tensors in self.through.items() for i in tensors)
         self.H = self.variables("H", held_through, within=pyo.UnitInterval)
-        self.held = self.variables("held", self.through, within=pyo.NonNegativeReals)
+        self.held = self.variables("held", self.through, bounds=(0, 2 * self.budget))
         if repeats.operations:
             self._count_copies()
 
@@ -72,6 +79,12 @@ class MergedModel(ScheduleModel):
                 if item in copies:
                     variable.domain = pyo.NonNegativeReals if family is self.H else pyo.NonNegativeIntegers
                     variable.setub(len(copies[item]))
+
+    def end_linear_rounds(self) -> None:
+        if self.is_linear_for_now:
+            self.is_linear_for_now, self.focus = False, replace(self.focus, lp_bounds=None)
+            for variable in (*self.S.values(), *self.R.values()):
+                variable.domain = pyo.Binary
 
     def copies(self, i: int) -> int:
         """How many tensors i stands for."""
@@ -87,7 +100,7 @@ class MergedModel(ScheduleModel):
     def _scope_at(self, point: int) -> Scope:
         graph = self.problem.arrays
         is_live = (graph.producer <= point) & (graph.last_read > point)
-        return scope_at(self.context, point, self.focus.depth, is_live)
+        return scope_at(self.context, point, self.focus, is_live)
 
     @property
     def possible_points(self) -> Sequence[int]:
@@ -123,10 +136,11 @@ class MergedModel(ScheduleModel):
             if first <= p and self.following[p] <= last:
                 yield self.ram_in_burst(p, v) <= room
 
-    def capacity_at(self, p: int) -> int:
-        """In bytes."""
+    def room_at(self, p: int) -> int:
+        """The bytes left beside operation p's own."""
         spans = ((phase.capacity, *self._span_of(phase)) for phase in self.problem.limits.phases)
-        return min([self.problem.capacity, *(room for room, first, last in spans if first <= p <= last)])
+        capacity = min([self.problem.capacity, *(room for room, first, last in spans if first <= p <= last)])
+        return capacity - int(self.problem.indexed.footprints[p])
 
     def _span_of(self, phase: Phase) -> tuple[int, int]:
         """The points from which, and up to which, a phase surely lasts."""

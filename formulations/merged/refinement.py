@@ -10,11 +10,12 @@ from remat_opt.core.schedule import COMPUTE, PAGE_IN
 from remat_opt.encodings.runs import first_run_positions, first_runs, runs_of
 from remat_opt.formulations.context import Pair
 from remat_opt.formulations.costs import smallest_cover
-from remat_opt.formulations.merged.focus import Focus
+from remat_opt.formulations.merged.focus import Focus, with_ancestors
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
 
 _NEW_POINTS = 4
+_FOLLOWED_DEPTH = 3
 _MOST_FOLDED_POINTS = 32
 
 
@@ -24,14 +25,24 @@ def first_focus(problem: Problem) -> Focus:
 
 def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list[Pair]) -> Focus:
     """From the replay of a solution, and the S and R that it sets."""
-    focus, rerun = m.focus, set(reruns)
-    if any((point, v) in rerun for point, scope in m.scopes.items() for v in scope.deepest):
-        return replace(focus, depth=2 * focus.depth)
+    if (focus := deepened(m, m.focus, reruns)) != m.focus:
+        return focus
     refined = _with_overflows(m, replay)
     if not m.repeats.operations:
         return _with_covers(m, replace(refined, folds=False), kept)
     # Folding hides reruns that run on through many blocks, which a tight budget needs.
     return replace(refined, folds=refined != focus and len(refined.points) <= _MOST_FOLDED_POINTS)
+
+
+def deepened(m: MergedModel, focus: Focus, reruns: list[Pair]) -> Focus:
+    """Bring into scope the inputs that these reruns got for nothing."""
+    rerun = set(reruns)
+    at_edge = {v for point, scope in m.scopes.items() for v in scope.deepest if (point, v) in rerun}
+    return replace(
+        focus,
+        depth=focus.depth * (2 if at_edge - focus.unfollowed else 1),
+        unfollowed=focus.unfollowed - with_ancestors(m.problem, at_edge, _FOLLOWED_DEPTH),
+    )
 
 
 def _with_overflows(m: MergedModel, replay: Replay) -> Focus:
@@ -86,7 +97,7 @@ def _with_covers(m: MergedModel, focus: Focus, kept: list[Pair]) -> Focus:
     for point, sizes in resident.items():
         own = (*problem.inputs[point], *problem.results[point])
         others = {tensor: size for tensor, size in sizes.items() if tensor not in own}
-        room = m.capacity_at(point) - int(problem.indexed.footprints[point])
+        room = m.room_at(point)
         if sum(others.values()) > room:
             covers.add((point, tuple(sorted(smallest_cover(others, room)))))
     return replace(focus, covers=frozenset(covers))

@@ -8,6 +8,7 @@ import pyomo.core as pyo
 
 from remat_opt.formulations import costs
 from remat_opt.formulations.context import Relation
+from remat_opt.formulations.merged import strengthening
 from remat_opt.formulations.merged.model import MergedModel
 
 
@@ -15,6 +16,9 @@ def write_model(m: MergedModel) -> None:
     """Every constraint, and the objective."""
     supply_first_runs(m)
     write_stages(m)
+    if m.focus.is_tightened:
+        strengthening.write_spans(m)
+        strengthening.write_roundings(m)
 
 
 def write_stages(m: MergedModel) -> None:

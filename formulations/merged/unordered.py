@@ -30,7 +30,7 @@ class UnorderedModel(MergedModel):
     def _scope_at(self, point: int) -> Scope:
         spine, producer = self.spine, self.problem.arrays.producer
         may_be_made = (spine.follows[producer] < point) | (producer == point)
-        return scope_at(self.context, point, self.focus.depth, may_be_made & (spine.maybe_read > point))
+        return scope_at(self.context, point, self.focus, may_be_made & (spine.maybe_read > point))
 
     def waiting(self, p: int | None, v: int) -> Term:
         """1 if v's first run comes after point p. None stands for after the end."""

@@ -64,6 +64,7 @@ def write_schedule(m: MergedModel, schedule: Schedule) -> bool:
     m.R.assign(in_copies(lambda p, v: v in seen[p].reruns, m.repeats.operations))
     m.Min.assign(in_copies(lambda p, i: i in seen[p].paged_in, tensors))
     m.Mout.assign(in_copies(lambda _, i: i in stored, tensors))
+    m.V.assign(lambda p, q, v: any(v in seen[r].reruns for r in m.points if p <= r < q))
     m.H.assign(held)
     m.held.assign(lambda p: sum(m.size[i] * held(p, i) for i in m.through[p]))
     m.assign_counters()

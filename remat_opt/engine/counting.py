@@ -80,9 +80,12 @@ def _what_it_needs(problem: Problem, operation: int) -> str:
     amount = format_exact_bytes(int(problem.indexed.footprints[operation]))
     if operation == problem.operation_count:
         return f"the outputs need {amount} together at the end"
+    return f"operation {name_of(problem, operation)} needs {amount} for its inputs, results and workspace"
+
+
+def name_of(problem: Problem, operation: int) -> str:
     node = problem.graph.operations[operation]
-    alias = f" ({node.label})" if node.label != str(node.id) else ""
-    return f"operation {node.id!r}{alias} needs {amount} for its inputs, results and workspace"
+    return f"{node.id!r} ({node.label})" if node.label != str(node.id) else repr(node.id)
 
 
 def _stuck_bytes(indexed: IndexedGraph, cannot_leave: Bools) -> Ints:

@@ -1,6 +1,7 @@
 """What the PyTorch and TensorFlow front ends share: getting a plan that can be run."""
 
 import inspect
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -104,8 +105,13 @@ class Planner:
         if result.interrupted:
             raise KeyboardInterrupt  # the user means to stop training, not just planning
         if result.schedule is None:
-            raise NoPlanError(f"{result.message} A smaller batch needs less.")
+            raise NoPlanError(f"{without_flags(result.message)} A smaller batch needs less.")
         return result
+
+
+def without_flags(message: str) -> str:
+    """A training script has no use for the command line's spelling of an option."""
+    return re.sub(r", --[a-z][\w -]*(?=\))", "", message)
 
 
 def carried_over(plan: Result, graph: Graph, budget: Budget | None) -> Result | None:

@@ -18,11 +18,13 @@ class Assistance:
     greedy: bool = True  # a first plan, by eviction
     repair: bool = True  # evict until a solution that overflows fits
     annealing: bool = True
+    refuting: bool = True  # while no plan is known, look for a local proof that there is none
+    tightening: bool = True  # once a round runs out of its slice, add rows to the LP before going on
     any_order: bool = True  # under `reorder`, a second model that bounds every order
     exhaustive_tensors: int = 40  # a graph this small is searched through if the relaxation cannot settle it
 
 
-NO_ASSISTANCE = Assistance(greedy=False, repair=False, annealing=False, any_order=False, exhaustive_tensors=0)
+NO_ASSISTANCE = Assistance(greedy=False, repair=False, annealing=False, refuting=False, tightening=False, any_order=False, exhaustive_tensors=0)
 
 
 def offer_greedy(session: Session, program: Ints | None, found_by: str, *, staged: bool = False) -> None:

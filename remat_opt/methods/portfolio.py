@@ -12,12 +12,14 @@ from remat_opt.formulations.any_order import AnyOrder
 from remat_opt.methods.assistance import offer_greedy, settle_exhaustively
 from remat_opt.methods.cooling import MOVES_PER_WORK, Search
 from remat_opt.methods.pyomo_model import PyomoModel
+from remat_opt.methods.refuting import Refuter
 from remat_opt.methods.rounds import Rounds
 
 _HEAD_START_SECONDS = 0.3  # most solves end within it, and never load the search
 _FIRST_HEAD_START_SECONDS = 0.8  # where Numba has yet to be loaded
 _HEAD_START_WORK = 0.3
 _GIVEN_ORDER_LEAD = 3.0  # the work that it gets before the model in any order takes turns with it
+_REFUTING_DELAY = 0.5
 _ROUNDS_BEFORE_EXHAUSTIVE = 12
 
 
@@ -41,27 +43,31 @@ def run_portfolio(given: Rounds) -> None:
 
 
 class _Loops:
-    """The given order's rounds, and under `reorder` those of the model that bounds every order."""
+    """The given order's rounds, those that bound every order, and the search for a proof that none fits."""
 
     def __init__(self, given: Rounds) -> None:
         self.given, self.session = given, given.session
-        self.all = [given]
+        self.all: list[Rounds | Refuter] = [given]
         session, formulation = given.session, given.formulation
         if session.problem.rules.reorder and isinstance(formulation, Adaptive) and given.assistance.any_order:
             bounding = AnyOrder(paging=formulation.pages, recompute=formulation.recomputes)
             model = PyomoModel(session.problem, bounding)
             model.start(session.settings.seed or 0, session.clock)
             self.all.append(Rounds(model, given.solver, session, given.assistance, given.overflowing))
+        if given.assistance.refuting:
+            self.all.append(Refuter(session, given.solver))
 
     @property
     def work(self) -> float:
         return sum(rounds.work for rounds in self.all)
 
-    def next_due(self) -> Rounds | None:
-        def spent(rounds: Rounds) -> float:
-            return rounds.work - _GIVEN_ORDER_LEAD * (rounds is self.given)
+    def next_due(self) -> Rounds | Refuter | None:
+        def spent(loop: Rounds | Refuter) -> float:
+            if isinstance(loop, Refuter):
+                return _REFUTING_DELAY - _GIVEN_ORDER_LEAD + loop.work / 2
+            return loop.work - _GIVEN_ORDER_LEAD * (loop is self.given)
 
-        return min((rounds for rounds in self.all if not rounds.done), key=spent, default=None)
+        return min((loop for loop in self.all if not loop.done), key=spent, default=None)
 
     def work_left(self, search: Search | None) -> float:
         limit = self.session.settings.work_limit
@@ -77,7 +83,7 @@ def _refine(loops: _Loops, taking_turns: Search | None) -> None:
     while not session.clock.expired and (rounds := loops.next_due()) and loops.work_left(taking_turns) > 0:
         started = time.monotonic()
         rounds.advance()
-        is_stuck = loops.next_due() is None or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE
+        is_stuck = (rounds.done and (rounds is not given or not session.problem.rules.reorder)) or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE
         if may_exhaust and is_stuck and not session.clock.expired:
             may_exhaust = False
             settle_exhaustively(session)

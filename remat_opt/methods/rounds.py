@@ -1,11 +1,14 @@
 """The loop that serves every formulation: solve, decode, replay, refine."""
 
+import math
 import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+
+import numpy as np
 
 from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt.core.bound import Bound, relative_gap
@@ -14,6 +17,7 @@ from remat_opt.core.schedule import as_schedule
 from remat_opt.encodings.runs import runs_of, tidy
 from remat_opt.engine.session import Session
 from remat_opt.errors import OptionError
+from remat_opt.formulations.context import Hints
 from remat_opt.methods.assistance import Assistance, offer_greedy
 from remat_opt.methods.pyomo_model import Changes, PyomoModel
 from remat_opt.simulator import Replay, replay
@@ -23,6 +27,9 @@ _FIRST_SLICE = 1.0  # a relaxation's time for one round, in seconds or in units 
 _LAST_SLICE = 1e6
 _NODES_PER_WORK = 30
 _ROWS_PER_WORK = 10_000
+_LP_ROWS_PER_WORK = 12_000
+_SLICE_IN_LPS = 12
+_EASY_ROUNDS = 1000
 _WORK_PER_ROUND = 0.01
 _HURRIED_GAP = 0.002  # the most that a hurried round may leave open
 
@@ -75,14 +82,20 @@ class Rounds:
             block = model.block
             with model.rewriting():
                 plan = self.formulation.next_round(block)
-            request = self._request(plan.time_share, self._write_warm_start())
+            is_linear = model.context.model is not None and model.context.model.is_linear_for_now
+            request = self._request(plan.time_share, not is_linear and self._write_warm_start())
+            if is_linear:  # an LP that is cut short yields nothing
+                request = replace(request, seconds=math.inf, nodes=None, duals=True, roughly=True)
             session.stats.update(variables=block.nvariables(), constraints=block.nconstraints())
         with self._timing("solve_seconds"):
+            started = time.monotonic()
             outcome = self.solver.solve(block, request)
             self.count += 1
             session.stats["rounds"] += 1
             self.work += _WORK_PER_ROUND + session.stats["constraints"] / _ROWS_PER_WORK
             self.work += 0 if outcome.finished else self._slice
+            if is_linear:
+                self._note_lp(time.monotonic() - started)
             decoded = self._decode() if outcome.has_solution else None
             # A subclass's `refine` may add a row against this very solution, so it is asked first.
             refined = self._refine(decoded, deadline=None) if model.adds_rows_later else None
@@ -95,10 +108,26 @@ class Rounds:
             session.prove(Bound(outcome.bound * model.context.scale.cost, self._covers, source))
         if session.clock.expired or (plan.proves and self._has_nothing_better()):
             return False
+        model.context._hints = self._hints(outcome)
         with self._timing("build_seconds"):
             refined = self._refine(decoded, session.clock) if refined is None else refined
         model.context.round += 1
         return self._plan_next(refined, outcome, request)
+
+    def _note_lp(self, seconds: float) -> None:
+        """The MILP that follows needs a slice in which to get well past its LP."""
+        work = (self.session.stats["constraints"] / _LP_ROWS_PER_WORK) ** 2
+        self.work += work
+        self._slice = max(self._slice, _SLICE_IN_LPS * (seconds if self.session.settings.work_limit is None else work))
+
+    def _hints(self, outcome: Outcome) -> Hints:
+        best = self.session.incumbent.best
+        return Hints(
+            is_hard=self.assistance.tightening and (not outcome.finished or self.count >= _EASY_ROUNDS),
+            best_cost=self.session.incumbent.cost,
+            best_reruns=[] if best is None else np.flatnonzero(best._runs > 1).tolist(),
+            duals=outcome.duals,
+        )
 
     def _refine(self, decoded: Replay | None, deadline: Clock | None) -> bool:
         block = self.model.block

@@ -8,6 +8,7 @@ one fails when `threads` changes, and hangs after a fork.
 import math
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -24,6 +25,10 @@ from remat_opt.solvers.request import Outcome, Request
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.3
 _Status = highspy.HighsModelStatus
+_ROUGHLY = {"solver": "pdlp", "kkt_tolerance": 1e-4, "presolve": "off"}
+_ROUGH_ROWS = 5000  # below which the simplex method is as fast
+_ROUGH_WORK = 600_000_000  # iterations times coefficients; a few seconds
+_ROUGH_ENDINGS = (_Status.kOptimal, _Status.kIterationLimit, _Status.kTimeLimit, _Status.kUnknown)
 
 
 class Highs(Adapter):
@@ -48,6 +53,9 @@ class Highs(Adapter):
             )
         highs = _configured(self.options_for(request, float(min(request.seconds, request.clock.remaining))))
         is_mip = _pass_model(highs, matrix)
+        if request.roughly and not (is_mip or request.options) and len(matrix.rows) > _ROUGH_ROWS and np.isfinite(matrix.bounds).all():
+            outcome = _solve_roughly(highs, matrix, request)
+            return outcome or self.solve(model, replace(request, roughly=False))
         if request.warm_start and is_mip:
             # A fraction where an integer belongs would make it a partial start.
             values = [x.value if x.is_continuous() else round(x.value) for x in matrix.variables]
@@ -58,10 +66,25 @@ class Highs(Adapter):
         run = _Run(highs, request)
         finished, solution, bound = run.results(is_mip) if run.wait() else (False, run.solution, run.bound)
         if solution is not None:
-            for variable, value in zip(matrix.variables, solution, strict=True):
-                variable.set_value(value, skip_validation=True)
+            matrix.load(solution)
         duals = _duals(highs, matrix) if request.duals and finished and solution is not None else None
         return Outcome(finished=finished, has_solution=solution is not None, bound=bound, duals=duals)
+
+
+def _solve_roughly(highs: highspy.Highs, matrix: Matrix, request: Request) -> Outcome | None:
+    """By PDLP, which is many times faster on large LPs. None if it has no answer, as for an infeasible one."""
+    for name, value in _ROUGHLY.items():
+        highs.setOptionValue(name, value)
+    # It cannot be cancelled, so it is kept short.
+    highs.setOptionValue("pdlp_iteration_limit", max(1000, _ROUGH_WORK // len(matrix.values)))
+    if not _Run(highs, request).wait():
+        return Outcome()
+    solution = highs.getSolution()
+    if highs.getModelStatus() not in _ROUGH_ENDINGS or not (solution.value_valid and solution.dual_valid):
+        return Outcome() if request.clock.expired else None
+    matrix.load(np.clip(solution.col_value, *matrix.bounds).tolist())
+    bound = matrix.bound_from(np.array(solution.row_dual))
+    return Outcome(finished=True, has_solution=True, bound=bound, duals=_duals(highs, matrix))
 
 
 def _duals(highs: highspy.Highs, matrix: Matrix) -> Mapping[Any, float]:
@@ -80,7 +103,6 @@ def _configured(options: Mapping[str, Any]) -> highspy.Highs:
 
 def _pass_model(highs: highspy.Highs, matrix: Matrix) -> bool:
     """Returns whether any variable is an integer."""
-    bounds = [variable.bounds for variable in matrix.variables]
     integers = np.array([not variable.is_continuous() for variable in matrix.variables], np.int32)
     highs.passModel(
         len(matrix.variables),
@@ -90,8 +112,7 @@ def _pass_model(highs: highspy.Highs, matrix: Matrix) -> bool:
         int(highspy.ObjSense.kMinimize),
         float(matrix.offset),
         np.array(matrix.costs, np.float64),
-        np.array([-math.inf if lower is None else lower for lower, _ in bounds], np.float64),
-        np.array([math.inf if upper is None else upper for _, upper in bounds], np.float64),
+        *matrix.bounds,
         np.array(matrix.row_lower, np.float64),
         np.array(matrix.row_upper, np.float64),
         np.array(matrix.starts[:-1], np.int32),

@@ -4,8 +4,11 @@ Pyomo's own compiler does this too, but cannot be stopped at a deadline.
 """
 
 import math
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyomo.core as pyo
 from pyomo.core.base.var import VarData
 from pyomo.core.expr import (
@@ -20,6 +23,7 @@ from pyomo.core.expr.numvalue import is_potentially_variable
 from pyomo.repn import generate_standard_repn
 
 from remat_opt._support.clock import check_time
+from remat_opt.core.graph import Floats
 from remat_opt.errors import SolverError
 
 _NUMBERS = (int, float)
@@ -64,6 +68,24 @@ class Matrix:
         costs: dict[int, float] = {}
         self.offset = self._collect(objectives[0].expr, self.sign, costs, objectives[0])
         self.costs = [costs.get(column, 0.0) for column in range(len(self.variables))]
+
+    @cached_property
+    def bounds(self) -> tuple[Floats, Floats]:
+        """The variables' lower bounds, and their upper ones."""
+        lower, upper = np.array([variable.bounds for variable in self.variables], np.float64).T  # None is NaN
+        return np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
+
+    def load(self, solution: Sequence[float]) -> None:
+        for variable, value in zip(self.variables, solution, strict=True):
+            variable.set_value(value, skip_validation=True)
+
+    def bound_from(self, prices: Floats) -> float:
+        """Lagrange's bound, which is true for any prices on the rows. Every variable must have bounds."""
+        side = np.where(prices > 0, self.row_lower, self.row_upper)
+        prices, side = (np.where(np.isfinite(side) & np.isfinite(prices), x, 0) for x in (prices, side))
+        charged = np.repeat(prices, np.diff(self.starts)) * self.values
+        reduced = self.costs - np.bincount(self.indices, charged, len(self.variables))
+        return float(self.offset + prices @ side + reduced @ np.where(reduced > 0, *self.bounds))
 
     def _collect(self, expression: Any, factor: float, terms: dict[int, float], owner: Any) -> float:
         """Add `factor` times an expression to `terms`, and return its constant.

@@ -60,9 +60,10 @@ class Catcher(TorchFunctionMode):
             self.reader = next((x for x in readers if x not in _IN_AN_MLP), "")
             for head, size in self._heads:
                 if self._room is not None and size > self._room:
+                    remedy = "Pass split=False to have it cover them." if head.is_in_a_loss else HOW_TO_SPLIT
                     head.overrun = (
-                        f"computes {format_bytes(size)} of logits outside the wrapped call, more than "
-                        f"the budget leaves. {HOW_TO_SPLIT}"
+                        f"computes {format_bytes(size)} of logits outside the wrapped call, more than the "
+                        f"budget leaves, and a gradient through them takes several times that. {remedy}"
                     )
             self._tied, self._heads = {}, []
 

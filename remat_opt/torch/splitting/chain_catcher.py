@@ -18,7 +18,7 @@ from remat_opt.torch.splitting.wide import DeferredWide
 _FROZEN_COPIES, _PLAIN_COPIES, GATED_COPIES = 2, 3, 5
 LEAST_BYTES = 2**20  # of a wide tensor; a smaller one is not worth other rounding
 _SHARE_OF_ROOM = 1 / 8
-_LEAST_ROWS, _USUAL_ROWS, _MOST_ROWS, _LEAST_CHUNKS = 8, 128, 2048, 4
+_LEAST_ROWS, _USUAL_ROWS, _MOST_ROWS, _LEAST_CHUNKS = 8, 32, 2048, 4
 
 
 class ChainCatcher:
@@ -36,6 +36,7 @@ class ChainCatcher:
         self._open: Chain | None = None
         self._chains: list[weakref.ref[Chain]] = []
         self.count = 0  # of the chains that were split
+        self.reader = ""  # the first call that ended a chain early
         self.unsaved = 0  # the bytes that eager would have saved in them
 
     def catch(
@@ -51,6 +52,8 @@ class ChainCatcher:
                 result = self._extend(chain, product, func, args, kwargs)
                 if result is not None:
                     return result
+            if len(chain.links) > 1 and product is None:  # past its activation, so it is no head
+                self.reader = self.reader or getattr(func, "__name__", "")
             # A head stays deferred past this call, so it could go stale, or be out of a script's reach.
             may_write = any(x is operand for x in args for operand in chain.operands)
             self._close(None if may_write or isinstance(func, torch._ops.OpOverload) else as_head)

@@ -87,8 +87,7 @@ class Splitter:
         if self._could_split and not self._is_forced and not self.avoided:
             self._is_forced = True
             return True
-        was_split = self.avoided or (self._latest and self._latest.chains and self._latest.chains.count)
-        if was_split and self._share > _LEAST_SHARE:
+        if self.has_split and self._share > _LEAST_SHARE:
             self._share /= _SHRINKING
             return True
         if self._widths and not self._forces_chains:
@@ -110,9 +109,20 @@ class Splitter:
 
     @property
     def obstacle(self) -> str:
-        """Why the latest step's logits were computed after all. Empty if they were not."""
-        reader = "" if self._latest is None else self._latest.reader
-        return reader and f"The logits had to be computed whole for `{reader}`. {HOW_TO_SPLIT}"
+        """Why the latest step's logits, or a wide layer, were computed whole. Empty if none was."""
+        latest = self._latest
+        if latest is not None and latest.reader:
+            return f"The logits had to be computed whole for `{latest.reader}`. {HOW_TO_SPLIT}"
+        if latest is not None and latest.chains is not None and latest.chains.reader:
+            return (
+                f"A wide layer had to be computed whole for `{latest.chains.reader}`. To have it split, keep "
+                "only activations and arithmetic between its two products."
+            )
+        return ""
+
+    @property
+    def has_split(self) -> bool:
+        return bool(self.avoided or (self._latest and self._latest.chains and self._latest.chains.count))
 
     @property
     def avoided(self) -> int:

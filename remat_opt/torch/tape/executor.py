@@ -11,8 +11,9 @@ import torch
 
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
+from remat_opt.engine.verdict import TRY_REORDERING
 from remat_opt.errors import NoPlanError, RematError, TraceError
-from remat_opt.frontends.planner import LEAST, Planner
+from remat_opt.frontends.planner import LEAST, Planner, without_flags
 from remat_opt.torch.costs import CostTable, cost_table
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Pager
@@ -21,7 +22,7 @@ from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.calls import Calls
 from remat_opt.torch.tape.cells import Saved
-from remat_opt.torch.tape.floor import explain_floor
+from remat_opt.torch.tape.floor import advice_on_start, explain_floor
 from remat_opt.torch.tape.ledger import Ledger
 from remat_opt.torch.tape.members import leaves_of
 from remat_opt.torch.tape.memo import KnownStep, Look
@@ -95,7 +96,10 @@ class TapeExecutor:
         if failure.graph is None:
             return failure.error
         floor = explain_floor(failure.graph, self._settings, self._splitter)
-        return NoPlanError(f"{failure.error} {floor} {self._splitter.obstacle}".rstrip())
+        message = str(failure.error)
+        if self._splitter.has_split:  # reordering takes a trace, which splits nothing
+            message = message.replace(f", or {without_flags(TRY_REORDERING)}", "")
+        return NoPlanError(f"{message} {floor} {self._splitter.obstacle}".rstrip())
 
     def _run(
         self,
@@ -223,7 +227,7 @@ class TapeExecutor:
             return returned
         except NoPlanError as error:
             # The error itself would keep this step's tensors alive.
-            returned, failure = None, NoPlanError(f'{error} The budget "min" finds the least that works.')
+            returned, failure = None, NoPlanError(f"{error} {advice_on_start(start, self._settings)}")
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
                 raise

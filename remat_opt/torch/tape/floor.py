@@ -10,9 +10,11 @@ from remat_opt.engine.counting import fullest_moment
 from remat_opt.studies.least_memory import min_memory
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
+from remat_opt.torch.tape.start import Start
 
 _LAYERS_SHOWN = 4
 _SECONDS, _GAP = 1.5, 0.02  # for each figure
+_FOR_CHUNKS, _ROUNDING = 0.25, 0.005
 _WORTH_NAMING = 0.95  # of the floor
 
 
@@ -34,16 +36,27 @@ def explain_floor(graph: Graph, settings: Settings, splitter: Splitter) -> str:
     if rest := floor - graph.fixed_ram - sum(size for _, size in shown):
         parts.append(f"{format_bytes(rest)} of other tensors and workspace")
     remedies = []
-    for option, change in _options(settings, splitter):
+    for option, change, spare in _options(settings, splitter):
         lighter = Graph(map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram)
         if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
             least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
+            least += int(spare * (least - graph.fixed_ram) + _ROUNDING * least)
             remedies.append(f" {option} would need about {format_bytes(least)}.")
     return f"At its fullest the step cannot do without {', '.join(parts)}.{''.join(remedies)}"
 
 
-def _options(settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Callable[[Node], Node]]]:
-    """Each with what it would do to a node."""
+def advice_on_start(start: Start, settings: Settings) -> str:
+    advice = ['The budget "min" finds one that works.']
+    if kept := start.footprint.gradients:
+        advice.append(f"The gradients of earlier steps take {format_bytes(kept)} until zero_grad frees them.")
+    parameters = start.members.parameters.values()
+    if settings.optimizer_in_backward and not any(x._post_accumulate_grad_hooks for x in parameters):
+        advice.append("optimizer_in_backward=True saves nothing, since no parameter has a post-accumulate hook.")
+    return " ".join(advice)
+
+
+def _options(settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Callable[[Node], Node], float]]:
+    """Each with what it would do to a node, and the share that it adds to what is left."""
 
     def in_chunks(node: Node) -> Node:
         size, workspace = (
@@ -52,11 +65,12 @@ def _options(settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Call
         return replace(node, cost_ram=size, workspace=workspace)
 
     if settings.split is False:
-        yield "Leaving out split=False", in_chunks
+        yield "Leaving out split=False", in_chunks, _FOR_CHUNKS
     if not settings.optimizer_in_backward:
         option = "Stepping the optimizer in gradient hooks, with optimizer_in_backward=True,"
-        yield option, lambda node: replace(node, output=node.output and not node.backward)
+        yield option, lambda node: replace(node, output=node.output and not node.backward), 0
     yield (
-        "Returning the loss alone, with no logits or cache,",
+        "Keeping only the loss, with no logits, cache or other result,",
         lambda node: replace(node, output=node.output and node.backward),
+        0,
     )

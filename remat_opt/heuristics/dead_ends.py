@@ -1,0 +1,82 @@
+"""Local proofs that no schedule fits: an operation whose inputs cannot be brought together.
+
+The search goes back in time from the operation. A state is the set of tensors that must be resident, and a
+move undoes the run that made one of them, which puts that run's inputs in its place. Only ancestors up to
+some depth are followed; deeper ones count while they are read, and are otherwise free. If the set can never
+be emptied, no schedule in any order runs the operation, unless it pages.
+"""
+
+import heapq
+from collections.abc import Generator, Iterator
+
+from remat_opt._support.clock import check_time
+from remat_opt.core.problem import Problem
+
+_DEPTHS = (2, 4, 6, 8, 10, 13, 17)
+_MOST_STATES = 60_000  # in one search
+_STATES_PER_STEP = 5_000
+
+
+def look_for_dead_end(problem: Problem) -> Iterator[int | None]:
+    """Yields None after each step of work, and stops after yielding an operation that can never run."""
+    footprints = problem.indexed.footprints.tolist()
+    # An operation that was hard to clear at one depth is the likeliest to be stuck at the next.
+    queue = [(-float("inf"), 0, operation) for operation in range(problem.operation_count + 1)]
+    effort = 0
+    while queue:
+        _, level, operation = heapq.heappop(queue)
+        ancestors, is_all = _ancestors(problem, operation, _DEPTHS[level])
+        is_open, states = True, 0
+        if sum(footprints[v] for v in ancestors) > problem.capacity:
+            is_open, states = yield from _can_be_emptied(problem, operation, ancestors)
+        if is_open is False:
+            yield operation
+            return
+        if is_open and not is_all and level + 1 < len(_DEPTHS):
+            heaviest = max(footprints[v] for v in ancestors) / problem.capacity
+            heapq.heappush(queue, (-heaviest * (1 + states) ** 0.1 / (2 + level) ** 0.5, level + 1, operation))
+        if (effort := effort + len(ancestors) + states % _STATES_PER_STEP) > _STATES_PER_STEP:
+            effort = 0
+            yield None
+
+
+def _ancestors(problem: Problem, operation: int, depth: int) -> tuple[set[int], bool]:
+    """Those within a depth, and whether that is all of them."""
+    found, layer = set[int](), {operation}
+    for _ in range(depth):
+        layer = {problem.producer[i] for v in layer for i in problem.inputs[v]} - found
+        found |= layer
+    return found, not layer
+
+
+def _can_be_emptied(
+    problem: Problem, operation: int, ancestors: set[int]
+) -> Generator[None, None, tuple[bool | None, int]]:
+    """None if there are too many states to tell. Also the number of states."""
+    size, producer, inputs, results = problem.size, problem.producer, problem.inputs, problem.results
+    followed = {v: frozenset(i for i in inputs[v] if producer[i] in ancestors) for v in (*ancestors, operation)}
+    seen, states = {followed[operation]}, 0
+    # The fewest bytes first, and among equals the newest.
+    frontier = [(sum(size[i] for i in followed[operation]), 0, followed[operation])]
+    while frontier and states < _MOST_STATES:
+        check_time()
+        held, _, wanted = heapq.heappop(frontier)
+        if not wanted:
+            return True, states
+        if (states := states + 1) % _STATES_PER_STEP == 0:
+            yield None
+        if any(wanted - {i} in seen for i in wanted):  # whatever can follow this can follow that
+            continue
+        earlier = []
+        for v in sorted({producer[i] for i in wanted}):
+            extra = problem.workspace[v] + sum(size[i] for i in (*inputs[v], *results[v]) if i not in wanted)
+            if held + extra <= problem.capacity:
+                earlier.append(state := wanted.difference(results[v]) | followed[v])
+                if state < wanted:  # nothing is lost by this move, so no other need be tried
+                    earlier = [state]
+                    break
+        for state in earlier:
+            if state not in seen:
+                seen.add(state)
+                heapq.heappush(frontier, (sum(size[i] for i in state), -len(seen), state))
+    return None if frontier else False, states

@@ -1,0 +1,73 @@
+"""Looking for a proof that nothing fits, for as long as no plan is known."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from remat_opt._support.units import format_exact_bytes
+from remat_opt.core.bound import Bound, ScheduleClass
+from remat_opt.engine.counting import name_of
+from remat_opt.engine.session import Session
+from remat_opt.engine.verdict import other_remedies
+from remat_opt.formulations.last_heavy_run import last_heavy_run
+from remat_opt.heuristics.dead_ends import look_for_dead_end
+from remat_opt.solvers import Request, Solver
+
+_UNPAGED = ScheduleClass(paging=False)
+_THRESHOLDS = 6  # of what counts as heavy
+_SECONDS_EACH, _NODES_EACH = 2.0, 200
+_WORK_PER_STEP = 0.08
+
+
+class Refuter:
+    """Like `Rounds`, it advances step by step, and counts its work."""
+
+    def __init__(self, session: Session, solver: Solver) -> None:
+        self.session, self.solver, self.problem = session, solver, session.problem
+        self.count, self.work = 0, 0.0
+        self._steps: Iterator[str | None] | None = None if session.target.paging else self._reasons()
+
+    @property
+    def done(self) -> bool:
+        return self._steps is None or self.session.incumbent.best is not None
+
+    def advance(self) -> None:
+        assert self._steps is not None
+        reason = next(self._steps, "")
+        self.work += _WORK_PER_STEP
+        if reason is not None:
+            self._steps = None
+        if reason:
+            budget = format_exact_bytes(self.problem.budget)
+            proof = f"No schedule fits in {budget} without paging: {reason}. Raise the budget{other_remedies(_UNPAGED)}."
+            self.session.prove(Bound(math.inf, _UNPAGED, "A local proof", proof))
+
+    def _reasons(self) -> Iterator[str | None]:
+        problem, footprints = self.problem, self.problem.indexed.footprints[:-1]
+        if problem.indexed.footprints[-1]:
+            for least in np.unique(footprints)[::-1][:_THRESHOLDS].tolist():
+                heavy = np.flatnonzero(footprints >= least).tolist()
+                is_stuck = self.solver.solve(last_heavy_run(problem, heavy), self._request()).bound == math.inf
+                yield (
+                    f"when an operation as large as {name_of(problem, heavy[-1])} runs for the last time, what "
+                    "the outputs are made from does not fit beside it"
+                    if is_stuck
+                    else None
+                )
+        for operation in look_for_dead_end(problem):
+            if operation is None:
+                yield None
+            else:
+                is_end = operation == problem.operation_count
+                what = "the outputs" if is_end else f"the inputs of operation {name_of(problem, operation)}"
+                yield f"{what} cannot all be made without going over it"
+
+    def _request(self) -> Request:
+        is_timed = self.session.settings.work_limit is None
+        return Request(
+            clock=self.session.clock,
+            gap=0.5,
+            seconds=_SECONDS_EACH if is_timed else math.inf,
+            nodes=None if is_timed else _NODES_EACH,
+        )
