@@ -18,6 +18,7 @@ _BATCH = 20_000  # moves between looks at the clock
 _POLL_SECONDS = 0.05
 _COLD = 0.02  # temperatures are in units of a typical rerun's cost
 _REHEATS = (0.05, 0.1, 0.2)
+_NESTED = 5  # operations that are rerun more than once
 _SQUEEZING = 0.7  # the share of a cycle
 _FIRST_CYCLE = 500  # moves for each operation
 _PATIENCE = 20_000  # moves without a gain, for each pair of operations
@@ -56,21 +57,33 @@ class Search:
         length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * _BATCH)
         for cycle in count(self._stream):
             if self._starts:
-                yield from self._cool(self._starts.pop(), _REHEATS[0], length // 2)
-            best = self.session.incumbent.best
-            if best is None or (cycle % 2 == 0 and (self.problem.rules.reorder or cycle % 4 == 2)):
+                # Where reruns nest, a start is far from any plan that fits.
+                hot, moves = (_REHEATS[-1], length) if self._nests else (_REHEATS[0], length // 2)
+                yield from self._cool(self._starts.pop(), hot, moves)
+            has_plan = self.session.incumbent.best is not None
+            if not has_plan or (cycle % 2 == 0 and (self.problem.rules.reorder or cycle % 4 == 2)):
                 yield from self._cool(given_runs(self.problem), _REHEATS[-1], 3 * length, squeeze=True)
             else:
-                yield from self._cool(
-                    runs_of(self.problem, best.schedule), self._random.choice(_REHEATS), length
-                )
+                yield from self._cool(self._best_runs(), self._random.choice(_REHEATS) * (1 + self._nests), length)
             length += length // 3
+
+    @property
+    def _nests(self) -> bool:
+        best = self.session.incumbent.best
+        if best is None:
+            return not self.problem.rules.reorder
+        return bool(np.count_nonzero(best._runs > 2) >= _NESTED)
+
+    def _best_runs(self) -> Ints:
+        best = self.session.incumbent.best
+        assert best is not None
+        return runs_of(self.problem, best.schedule)
 
     def _cool(self, start: Ints, hot: float, length: int, squeeze: bool = False) -> Iterator[None]:
         """To `squeeze` is to raise the penalty on overflow slowly, alike everywhere. It suits reordering."""
         session, incumbent, clock = self.session, self.session.incumbent, self.session.clock
         guide = start if incumbent.best is None else runs_of(self.problem, incumbent.best.schedule)
-        annealer = Annealer(self.problem, start, guide, int(self._random.integers(2**63)))
+        annealer = Annealer(self.problem, start, guide, int(self._random.integers(2**63)), long_bursts=self._nests)
         while not annealer.is_compiled:
             self._is_compiling = True
             yield
@@ -86,6 +99,8 @@ class Search:
             pressure = gentle * 80 ** (progress / _SQUEEZING) if squeeze and progress < _SQUEEZING else None
             annealer.walk(_BATCH, hot * (_COLD / hot) ** progress, pressure)
             self.moves += _BATCH
+            if annealer.is_stuck and incumbent.best is not None:
+                annealer.go_back_to(self._best_runs() if annealer.best is None else annealer.best)
             if annealer.best is not None and annealer.best_cost < min(offered, incumbent.cost) * (1 - 1e-9):
                 offered, self._last_gain = annealer.best_cost, self.moves
                 session.offer(schedule_from_runs(self.problem, annealer.best), "search")

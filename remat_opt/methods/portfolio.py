@@ -19,6 +19,7 @@ _HEAD_START_SECONDS = 0.3  # most solves end within it, and never load the searc
 _FIRST_HEAD_START_SECONDS = 0.8  # where Numba has yet to be loaded
 _HEAD_START_WORK = 0.3
 _GIVEN_ORDER_LEAD = 3.0  # the work that it gets before the model in any order takes turns with it
+_LONG_ROUND, _FRUITLESS = 6.0, 0.02  # seconds; the share of the gap that it closed
 _REFUTING_DELAY = 0.5
 _ROUNDS_BEFORE_EXHAUSTIVE = 12
 
@@ -31,15 +32,15 @@ def run_portfolio(given: Rounds) -> None:
     search = Search(session, starts=given.overflowing)
     only_recomputes = session.target.reruns and not session.target.paging  # as the search does
     if not (given.assistance.annealing and only_recomputes):
-        _refine(loops, None)
+        _refine(loops, None, shares_core=False)
     elif session.settings.cores == 1:
-        _refine(loops, search)
+        _refine(loops, search, shares_core=True)
         search.run(loops.work_left(search) * MOVES_PER_WORK)
     else:
         delay = _HEAD_START_SECONDS if jit.is_loaded() else _FIRST_HEAD_START_SECONDS
         with session.running_beside([search.run], delay=min(delay, session.clock.remaining / 5)):
-            _refine(loops, None)
-            Search(session, stream=1).run()
+            _refine(loops, second := Search(session, stream=1), shares_core=False)
+            second.run()
 
 
 class _Loops:
@@ -47,15 +48,19 @@ class _Loops:
 
     def __init__(self, given: Rounds) -> None:
         self.given, self.session = given, given.session
-        self.all: list[Rounds | Refuter] = [given]
+        self.rounds = [given]
         session, formulation = given.session, given.formulation
         if session.problem.rules.reorder and isinstance(formulation, Adaptive) and given.assistance.any_order:
             bounding = AnyOrder(paging=formulation.pages, recompute=formulation.recomputes)
             model = PyomoModel(session.problem, bounding)
             model.start(session.settings.seed or 0, session.clock)
-            self.all.append(Rounds(model, given.solver, session, given.assistance, given.overflowing))
-        if given.assistance.refuting:
-            self.all.append(Refuter(session, given.solver))
+            self.rounds.append(Rounds(model, given.solver, session, given.assistance, given.overflowing))
+        refuters = [Refuter(session, given.solver)] if given.assistance.refuting else []
+        self.all: list[Rounds | Refuter] = [*self.rounds, *refuters]
+
+    @property
+    def count(self) -> int:
+        return sum(rounds.count for rounds in self.rounds)
 
     @property
     def work(self) -> float:
@@ -76,20 +81,22 @@ class _Loops:
         return limit - self.work - (search.moves / MOVES_PER_WORK if search else 0)
 
 
-def _refine(loops: _Loops, taking_turns: Search | None) -> None:
-    """Run rounds for as long as they can help."""
+def _refine(loops: _Loops, search: Search | None, *, shares_core: bool) -> None:
+    """Run rounds for as long as they can help. The search gets a turn after each, or after a fruitless one."""
     session, given = loops.session, loops.given
     may_exhaust = len(session.problem.graph) <= given.assistance.exhaustive_tensors
-    while not session.clock.expired and (rounds := loops.next_due()) and loops.work_left(taking_turns) > 0:
-        started = time.monotonic()
-        rounds.advance()
-        is_stuck = (rounds.done and (rounds is not given or not session.problem.rules.reorder)) or rounds.count >= _ROUNDS_BEFORE_EXHAUSTIVE
+    while not session.clock.expired and (loop := loops.next_due()) and loops.work_left(search) > 0:
+        started, bound = time.monotonic(), session.lower_bound
+        loop.advance()
+        is_stuck = all(x.done for x in loops.rounds) or loops.count >= _ROUNDS_BEFORE_EXHAUSTIVE
         if may_exhaust and is_stuck and not session.clock.expired:
             may_exhaust = False
             settle_exhaustively(session)
-        if taking_turns is not None and loops.work > _HEAD_START_WORK:
-            if session.settings.work_limit is None:
-                taking_turns.run((time.monotonic() - started) * MOVES_PER_WORK, waits=False)
-            else:
-                share = loops.work - taking_turns.moves / MOVES_PER_WORK
-                taking_turns.run(min(share, loops.work_left(taking_turns)) * MOVES_PER_WORK)
+        if search is None or loops.work <= _HEAD_START_WORK:
+            continue
+        seconds, gain = time.monotonic() - started, session.lower_bound - bound
+        if session.settings.work_limit is not None:
+            share = loops.work - search.moves / MOVES_PER_WORK
+            search.run(min(share, loops.work_left(search)) * MOVES_PER_WORK)
+        elif shares_core or (seconds > _LONG_ROUND and gain < _FRUITLESS * (session.incumbent.cost - bound)):
+            search.run(seconds * MOVES_PER_WORK, waits=False)

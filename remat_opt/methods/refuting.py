@@ -25,7 +25,7 @@ class Refuter:
 
     def __init__(self, session: Session, solver: Solver) -> None:
         self.session, self.solver, self.problem = session, solver, session.problem
-        self.count, self.work = 0, 0.0
+        self.work = 0.0
         self._steps: Iterator[str | None] | None = None if session.target.paging else self._reasons()
 
     @property

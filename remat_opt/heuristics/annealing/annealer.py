@@ -27,13 +27,15 @@ from remat_opt.heuristics.annealing.moves import Mover, try_move, uniform
 
 _SLOTS_PER_RUN = 4
 _RAISE, _RELAX, _FADE = 1.01, 0.985, 0.9998  # a weight's step: it overflows; all fits; another part overflows
+_GROUPING = 0.8
+_STUCK, _WARY = 1e6, 1e3  # weights, as multiples of the first
 _COST, _BEST_COST = range(2)
 
 
 class Annealer:
     """One walk. `best` is the cheapest sequence that it has seen fit, by its own accounting."""
 
-    def __init__(self, problem: Problem, runs: Ints, guide: Ints, seed: int) -> None:
+    def __init__(self, problem: Problem, runs: Ints, guide: Ints, seed: int, *, long_bursts: bool = False) -> None:
         """Start from `runs`, which need not fit. The reruns of `guide` set the scale of temperatures."""
         graph, count = problem.arrays, problem.operation_count
         self.problem = problem
@@ -47,6 +49,7 @@ class Annealer:
         self._mover = Mover(
             random=np.array([seed], np.uint64),
             reorder=problem.rules.reorder,
+            grouping=_GROUPING * long_bursts,
             earlier=earlier,
             later=later,
             outputs=np.flatnonzero(graph.output),
@@ -87,6 +90,17 @@ class Annealer:
     def is_compiled(self) -> bool:
         """The first asking starts the compiler. Interpreted, a walk is a hundred times slower."""
         return self._call(_walk.compiled, 0, 0.0) is not None
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether some overflow has withstood every penalty."""
+        return bool(self._profile.weight.max() > _STUCK * self._first_weight)
+
+    def go_back_to(self, runs: Ints) -> None:
+        """Carry on from other runs, still wary of the places that overflowed."""
+        self.runs, self._cramped = runs, True
+        self._costs[_COST] = self.problem.prices.compute[runs].sum()
+        np.minimum(self._profile.weight, _WARY * self._first_weight, out=self._profile.weight)
 
     def _call(self, function: Callable[..., Any], moves: int, temperature: float) -> Any:
         count = len(self.runs)
@@ -155,7 +169,8 @@ def _walk(
     """Returns the lengths of `runs`, negated if the board is too small, and of a new `best`, or 0."""
     best_count = 0
     while moves > 0:
-        if not spread(graph, board, profile, runs, count, capacity):
+        group = 1 if uniform(mover) >= mover.grouping else 4 << int(3 * uniform(mover))
+        if not spread(graph, board, profile, runs, count, capacity, group, int(group * uniform(mover))):
             return -count, best_count
         batch = min(moves, 20 * count + 1000)
         tick = min(count, 1000) // 10 + len(profile.weight) // 8 + 50

@@ -50,8 +50,11 @@ def new_board(graph: GraphArrays, runs: Ints, slots: int, widest: int, reserved:
 
 
 @inner
-def spread(graph: GraphArrays, board: Board, profile: Profile, runs: Ints, count: int, capacity: int) -> bool:
-    """Lay the runs out evenly. False if the board has become too small for them."""
+def spread(graph: GraphArrays, board: Board, profile: Profile, runs: Ints, count: int, capacity: int, group: int, phase: int) -> bool:
+    """Lay the runs out in evenly spaced groups. False if the board has become too small for them.
+
+    The gap before a large group has room for a whole burst, which must not overlap the runs before it.
+    """
     end, tensors = len(board.operation_at) - 1, len(graph.size)
     if 2 * count > end or not _reserve_events(graph, board, runs, count):
         return False
@@ -59,7 +62,9 @@ def spread(graph: GraphArrays, board: Board, profile: Profile, runs: Ints, count
     for slot in range(end + 1):
         board.operation_at[slot], level[slot] = EMPTY, 0.0
     for index in range(count):
-        slot, operation = (2 * index + 1) * end // (2 * count), runs[index]
+        first = max(index - (index + phase) % group, 0)
+        last = min(index - (index + phase) % group + group, count) - 1
+        slot, operation = (first + last + 1) * end // (2 * count) + index - (first + last + 1) // 2, runs[index]
         board.operation_at[slot] = operation
         level[slot] += board.vacancy + graph.workspace[operation]
         level[slot + 1] -= board.vacancy + graph.workspace[operation]

@@ -30,6 +30,7 @@ _REPEAT = -2.0  # as a chain's eagerness: rerun just the ancestors that this mov
 class Mover(NamedTuple):
     random: NDArray[np.uint64]  # the generator's state, as an array of one
     reorder: bool
+    grouping: float  # how often the runs are laid out in groups
     earlier: Ints  # by operation: the one whose first run must come before its own, or -1
     later: Ints
     outputs: Ints
