@@ -1,6 +1,5 @@
 """What a formulation knows while it writes its model, and how it writes variables and rows."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError
 from remat_opt.formulations.scale import Scale
 from remat_opt.formulations.signature import Signature, signature_of
+from remat_opt.simulator import Replay
 
 Term = Any  # a number, a variable or a Pyomo expression
 Relation = Any  # a comparison of terms
@@ -27,8 +27,7 @@ class Hints(NamedTuple):
     """How the solve stands after a round."""
 
     is_hard: bool = False  # the solver is getting nowhere
-    best_cost: float = math.inf
-    best_reruns: Sequence[int] = ()
+    best: Replay | None = None
     duals: Mapping[Any, float] | None = None
 
 

@@ -16,7 +16,7 @@ from remat_opt.formulations.merged.refinement import deepened, first_focus
 from remat_opt.formulations.merged.strengthening import rounded_row
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 30
-_LEAST_GAIN = 0.03  # of the gap, in two rounds
+_LEAST_GAIN = 0.05  # of the gap, in two rounds
 _NEW_POINTS = 6
 _NEW_SPANS = 16
 _MOST_MOMENTS = 1024  # at which RAM is worked out
@@ -35,7 +35,8 @@ def can_tighten(m: MergedModel) -> bool:
 def first_lp_focus(m: MergedModel, hints: Hints) -> Focus:
     """Begin again from the peak, and follow only the reruns of the best plan until others are chosen."""
     first = first_focus(m.problem)
-    unfollowed = frozenset(range(m.problem.operation_count)) - with_ancestors(m.problem, hints.best_reruns, 1)
+    reruns = [] if hints.best is None else np.flatnonzero(hints.best._runs > 1).tolist()
+    unfollowed = frozenset(range(m.problem.operation_count)) - with_ancestors(m.problem, reruns, 1)
     return replace(first, depth=m.focus.depth, unfollowed=unfollowed, lp_bounds=(), is_tightened=True)
 
 
@@ -43,10 +44,12 @@ def tightened_focus(m: MergedModel, hints: Hints) -> Focus:
     """With the rows that the LP's solution breaks, or with binaries again once they gain little."""
     bounds = (*(m.focus.lp_bounds or ()), pyo.value(m.block.cost) * m.scale.cost)
     focus = deepened(m, _with_broken_rows(m, hints.duals), m.R.chosen(above=_SMALL))
-    still_open = min(hints.best_cost, 2 * bounds[-1] - m.problem.base_cost) - bounds[-1]
+    still_open = min(np.inf if hints.best is None else hints.best.cost, 2 * bounds[-1] - m.problem.base_cost) - bounds[-1]
     has_stalled = len(bounds) > _LEAST_ROUNDS and abs(bounds[-1] - max(bounds[:-2])) < _LEAST_GAIN * still_open
     is_done = focus == m.focus or has_stalled or len(bounds) >= _MOST_ROUNDS
-    return replace(focus, lp_bounds=None if is_done else bounds)
+    if is_done:  # branching is slow on a large model
+        return replace(m.focus, spans=_in_use(m, hints.duals), lp_bounds=None)
+    return replace(focus, lp_bounds=bounds)
 
 
 def _with_broken_rows(m: MergedModel, duals: Mapping[Any, float] | None) -> Focus:
@@ -66,13 +69,22 @@ def _with_broken_rows(m: MergedModel, duals: Mapping[Any, float] | None) -> Focu
     )
 
 
-def _useful_spans(m: MergedModel, duals: Mapping[Any, float] | None) -> dict[Pair, frozenset[int]]:
-    """Those that have borne on the bound in this round or the last, and the new ones."""
+def _in_use(m: MergedModel, duals: Mapping[Any, float] | None) -> dict[Pair, frozenset[int]]:
+    """The spans that bear on the bound, each with only the operations that do."""
     if duals is None:
         return dict(m.focus.spans)
-    least = _IDLE_DUAL * m.problem.base_cost / m.scale.cost
-    active = {index[:2] for index, row in m.block.rerun_in_span.items() if abs(duals.get(row, 0)) > least}
-    useful = {span: rest for span, rest in m.focus.spans.items() if span in active or span not in m.idle_spans}
+    least, used = _IDLE_DUAL * m.problem.base_cost / m.scale.cost, dict[Pair, set[int]]()
+    for rows in (m.block.rerun_in_span, m.block.input_in_span):
+        for (p, q, *_, v), row in rows.items():
+            if abs(duals.get(row, 0)) > least:
+                used.setdefault((p, q), set()).add(v)
+    return {span: frozenset(operations) for span, operations in used.items()}
+
+
+def _useful_spans(m: MergedModel, duals: Mapping[Any, float] | None) -> dict[Pair, frozenset[int]]:
+    """Those that have borne on the bound in this round or the last, and the new ones."""
+    active = _in_use(m, duals).keys()
+    useful = {span: its for span, its in m.focus.spans.items() if span in active or span not in m.idle_spans}
     m.idle_spans = useful.keys() - active
     return useful
 

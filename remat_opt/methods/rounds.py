@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
-
 from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt.core.bound import Bound, relative_gap
 from remat_opt.core.graph import Ints
@@ -29,7 +27,6 @@ _NODES_PER_WORK = 30
 _ROWS_PER_WORK = 10_000
 _LP_ROWS_PER_WORK = 12_000
 _SLICE_IN_LPS = 12
-_EASY_ROUNDS = 1000
 _WORK_PER_ROUND = 0.01
 _HURRIED_GAP = 0.002  # the most that a hurried round may leave open
 
@@ -121,13 +118,8 @@ class Rounds:
         self._slice = max(self._slice, _SLICE_IN_LPS * (seconds if self.session.settings.work_limit is None else work))
 
     def _hints(self, outcome: Outcome) -> Hints:
-        best = self.session.incumbent.best
-        return Hints(
-            is_hard=self.assistance.tightening and (not outcome.finished or self.count >= _EASY_ROUNDS),
-            best_cost=self.session.incumbent.cost,
-            best_reruns=[] if best is None else np.flatnonzero(best._runs > 1).tolist(),
-            duals=outcome.duals,
-        )
+        is_hard = self.assistance.tightening and not outcome.finished
+        return Hints(is_hard, self.session.incumbent.best, outcome.duals)
 
     def _refine(self, decoded: Replay | None, deadline: Clock | None) -> bool:
         block = self.model.block
