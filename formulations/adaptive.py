@@ -52,8 +52,8 @@ class Adaptive(Formulation):
         if not m.is_linear_for_now:
             return values.schedule_keeping(m, values.chosen_in_copies(m, m.S))
         # Only a start for the heuristics, and so each round rounds differently.
-        threshold = np.random.default_rng([m.context.seed, m.context.round]).uniform(0.2, 0.8)
-        return values.schedule_keeping(m, m.S.chosen(above=threshold))
+        threshold = np.random.default_rng([m.context.seed, m.context.round]).uniform(0.15, 0.5)
+        return values.schedule_keeping(m, values.kept_by_rounding(m, threshold))
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
         return values.write_schedule(MergedModel.of(block), schedule)

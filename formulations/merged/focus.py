@@ -35,6 +35,7 @@ class Focus:
     # While the solver is given the LP: its bounds so far. None before, and after.
     lp_bounds: tuple[float, ...] | None = None
     is_tightened: bool = False
+    plain: "Focus | None" = None  # as it was before
 
 
 @dataclass(frozen=True)

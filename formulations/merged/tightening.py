@@ -17,6 +17,7 @@ from remat_opt.formulations.merged.strengthening import rounded_row
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 30
 _LEAST_GAIN = 0.05  # of the gap, in two rounds
+MOST_ROWS_TO_BRANCH = 25_000
 _NEW_POINTS = 6
 _NEW_SPANS = 16
 _MOST_MOMENTS = 1024  # at which RAM is worked out
@@ -37,7 +38,7 @@ def first_lp_focus(m: MergedModel, hints: Hints) -> Focus:
     first = first_focus(m.problem)
     reruns = [] if hints.best is None else np.flatnonzero(hints.best._runs > 1).tolist()
     unfollowed = frozenset(range(m.problem.operation_count)) - with_ancestors(m.problem, reruns, 1)
-    return replace(first, depth=m.focus.depth, unfollowed=unfollowed, lp_bounds=(), is_tightened=True)
+    return replace(first, depth=m.focus.depth, unfollowed=unfollowed, lp_bounds=(), is_tightened=True, plain=m.focus)
 
 
 def tightened_focus(m: MergedModel, hints: Hints) -> Focus:
@@ -47,9 +48,12 @@ def tightened_focus(m: MergedModel, hints: Hints) -> Focus:
     still_open = min(np.inf if hints.best is None else hints.best.cost, 2 * bounds[-1] - m.problem.base_cost) - bounds[-1]
     has_stalled = len(bounds) > _LEAST_ROUNDS and abs(bounds[-1] - max(bounds[:-2])) < _LEAST_GAIN * still_open
     is_done = focus == m.focus or has_stalled or len(bounds) >= _MOST_ROUNDS
-    if is_done:  # branching is slow on a large model
-        return replace(m.focus, spans=_in_use(m, hints.duals), lp_bounds=None)
-    return replace(focus, lp_bounds=bounds)
+    if not is_done:
+        return replace(focus, lp_bounds=bounds)
+    # On a large model a solver never gets to branching. The bound is won, and the plain model finds plans.
+    if m.block.nconstraints() > MOST_ROWS_TO_BRANCH and focus.plain is not None:
+        return replace(focus.plain, is_tightened=True)
+    return replace(m.focus, spans=_in_use(m, hints.duals), lp_bounds=None)
 
 
 def _with_broken_rows(m: MergedModel, duals: Mapping[Any, float] | None) -> Focus:

@@ -1,5 +1,6 @@
 """Between the values of an adaptive model's variables and a schedule."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 import pyomo.core as pyo
@@ -27,6 +28,16 @@ def chosen_in_copies(m: MergedModel, family: Variables) -> list[Pair]:
         start = min(round(sum(pyo.value(x, exception=False) or 0 for x in remade)), len(copies) - count)
         chosen += [(p, copy) for copy in copies[start : start + count]]
     return chosen
+
+
+def kept_by_rounding(m: MergedModel, threshold: float) -> list[Pair]:
+    """From an LP's solution: an operation is rerun each time that its summed R passes a threshold, plus 1."""
+    total, reruns = defaultdict[int, float](lambda: 1 - threshold), set[Pair]()
+    for (p, v), variable in m.R.items():
+        before, total[v] = total[v], total[v] + (variable.value or 0)
+        if int(total[v]) > int(before):
+            reruns.add((p, v))
+    return [(p, i) for p, i in m.S if (p, m.maker[i]) not in reruns]
 
 
 def schedule_keeping(m: MergedModel, kept: Iterable[Pair]) -> Schedule:

@@ -18,7 +18,7 @@ _BATCH = 20_000  # moves between looks at the clock
 _POLL_SECONDS = 0.05
 _COLD = 0.02  # temperatures are in units of a typical rerun's cost
 _REHEATS = (0.05, 0.1, 0.2)
-_NESTED = 5  # operations that are rerun more than once
+_NESTED = 0.1  # of the operations that are rerun, those that are rerun more than once
 _SQUEEZING = 0.7  # the share of a cycle
 _FIRST_CYCLE = 500  # moves for each operation
 _PATIENCE = 20_000  # moves without a gain, for each pair of operations
@@ -57,9 +57,7 @@ class Search:
         length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * _BATCH)
         for cycle in count(self._stream):
             if self._starts:
-                # Where reruns nest, a start is far from any plan that fits.
-                hot, moves = (_REHEATS[-1], length) if self._nests else (_REHEATS[0], length // 2)
-                yield from self._cool(self._starts.pop(), hot, moves)
+                yield from self._cool(self._starts.pop(), _REHEATS[self._nests], length // (2 - self._nests))
             has_plan = self.session.incumbent.best is not None
             if not has_plan or (cycle % 2 == 0 and (self.problem.rules.reorder or cycle % 4 == 2)):
                 yield from self._cool(given_runs(self.problem), _REHEATS[-1], 3 * length, squeeze=True)
@@ -72,7 +70,7 @@ class Search:
         best = self.session.incumbent.best
         if best is None:
             return not self.problem.rules.reorder
-        return bool(np.count_nonzero(best._runs > 2) >= _NESTED)
+        return bool(np.count_nonzero(best._runs > 2) > _NESTED * np.count_nonzero(best._runs > 1))
 
     def _best_runs(self) -> Ints:
         best = self.session.incumbent.best

@@ -16,6 +16,7 @@ from remat_opt.encodings.runs import runs_of, tidy
 from remat_opt.engine.session import Session
 from remat_opt.errors import OptionError
 from remat_opt.formulations.context import Hints
+from remat_opt.formulations.merged.tightening import MOST_ROWS_TO_BRANCH
 from remat_opt.methods.assistance import Assistance, offer_greedy
 from remat_opt.methods.pyomo_model import Changes, PyomoModel
 from remat_opt.simulator import Replay, replay
@@ -26,6 +27,7 @@ _LAST_SLICE = 1e6
 _NODES_PER_WORK = 30
 _ROWS_PER_WORK = 10_000
 _LP_ROWS_PER_WORK = 12_000
+_HARD_AFTER = 2  # rounds that ran out of their slice
 _SLICE_IN_LPS = 12
 _WORK_PER_ROUND = 0.01
 _HURRIED_GAP = 0.002  # the most that a hurried round may leave open
@@ -45,7 +47,7 @@ class Rounds:
         self.model, self.solver, self.session, self.assistance = model, solver, session, assistance
         self.formulation, self.problem = model.formulation, model.problem
         self.done = False
-        self.count = 0
+        self.count = self._unfinished = 0
         self.work = 0.0  # a repeatable measure of the effort so far
         # The latest solution that was over the budget, for a search to start from.
         self.overflowing: deque[Ints] = deque(maxlen=1) if overflowing is None else overflowing
@@ -88,6 +90,7 @@ class Rounds:
             started = time.monotonic()
             outcome = self.solver.solve(block, request)
             self.count += 1
+            self._unfinished += not outcome.finished
             session.stats["rounds"] += 1
             self.work += _WORK_PER_ROUND + session.stats["constraints"] / _ROWS_PER_WORK
             self.work += 0 if outcome.finished else self._slice
@@ -97,7 +100,7 @@ class Rounds:
             # A subclass's `refine` may add a row against this very solution, so it is asked first.
             refined = self._refine(decoded, deadline=None) if model.adds_rows_later else None
             if decoded is not None and not (refined and session.customised and not holds(block)):
-                self._enter(decoded, outcome)
+                self._enter(decoded, outcome, is_linear)
         if outcome.note and outcome.note not in session.notes:
             session.notes.append(outcome.note)
         if plan.proves and session.states_bound:
@@ -115,10 +118,13 @@ class Rounds:
         """The MILP that follows needs a slice in which to get well past its LP."""
         work = (self.session.stats["constraints"] / _LP_ROWS_PER_WORK) ** 2
         self.work += work
+        if self.session.stats["constraints"] > MOST_ROWS_TO_BRANCH:
+            self._slice = min(self._slice, 2 * _FIRST_SLICE)
+            return
         self._slice = max(self._slice, _SLICE_IN_LPS * (seconds if self.session.settings.work_limit is None else work))
 
     def _hints(self, outcome: Outcome) -> Hints:
-        is_hard = self.assistance.tightening and not outcome.finished
+        is_hard = self.assistance.tightening and self._unfinished >= _HARD_AFTER
         return Hints(is_hard, self.session.incumbent.best, outcome.duals)
 
     def _refine(self, decoded: Replay | None, deadline: Clock | None) -> bool:
@@ -203,7 +209,7 @@ class Rounds:
             schedule = as_schedule(self.formulation.decode(self.model.block, self.problem))
         return replay(self.problem, schedule)
 
-    def _enter(self, judged: Replay, outcome: Outcome) -> None:
+    def _enter(self, judged: Replay, outcome: Outcome, is_linear: bool) -> None:
         session, name, schedule = self.session, self.formulation.name, judged.schedule
         if session.customised or not judged._complete:  # a user's row may be about residency, so no tidying
             session.enter(judged, name)
@@ -215,7 +221,8 @@ class Rounds:
         session.enter(replay(self.problem, tidy(self.problem, schedule)), name, wins_ties=wins_ties)
         if not judged.valid and self.formulation.is_relaxation and self.assistance.repair:
             program = runs_of(self.problem, schedule)
-            self.overflowing.append(program)
+            if not (is_linear and self.overflowing):  # a whole solution is the better start
+                self.overflowing.append(program)
             offer_greedy(session, program, f"{name}+greedy")
 
     @contextmanager
