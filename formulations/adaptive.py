@@ -66,7 +66,9 @@ class Adaptive(Formulation):
         elif replay is None:
             return False
         else:
-            focus = tightening.tightened_focus(m, hints) if m.is_linear_for_now else self._next_focus(m, replay)
+            focus = (
+                tightening.tightened_focus(m, hints) if m.is_linear_for_now else self._next_focus(m, replay)
+            )
         if focus == m.focus:
             return False
         m.context._clear(block)

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 import remat_opt as ro
+from tests.support.checks import wait_for_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -10,8 +11,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _compiled():
     """Compile the kernels first, so that tests with a time limit get the search."""
-    ro.solve("example:chain:4", 3, "search", work_limit=0.01)
-    ro.solve("example:chain:4", 3, "search", work_limit=0.01, constraints=[ro.constraints.MaxReruns(9)])
+    for constraints in ([], [ro.constraints.MaxReruns(9)]):
+        ro.solve("example:chain:4", 3, "search", work_limit=0.01, constraints=constraints)
+    wait_for_kernels()
 
 
 @pytest.fixture(scope="session", autouse=True)

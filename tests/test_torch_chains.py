@@ -320,6 +320,16 @@ def test_a_budget_that_only_splitting_meets_says_so():
         wrap(Block(gated), WIDE_BYTES, split=False, optimizer_in_backward=True)(**batch())
 
 
+def test_an_error_names_what_kept_a_chain_whole_and_other_things_to_change():
+    model = Block(lambda m, x: m.down(functional.dropout(functional.gelu(m.up(x)), 0.1)))
+    step(model, batch())
+    with pytest.raises(ro.NoPlanError) as caught:
+        wrap(model, WIDE_BYTES, optimizer_in_backward=True)(**batch())
+    for part in ("whole for `dropout`", "until zero_grad", "no parameter has a post-accumulate hook"):
+        assert part in str(caught.value)
+    assert "--" not in str(caught.value)
+
+
 SIZES = {"vocab_size": 100, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 SIZES |= {"use_cache": False, "max_position_embeddings": 64}
 LANGUAGE_MODELS = {

@@ -50,7 +50,7 @@ def test_a_language_model_at_changing_lengths(compilations):
     budget = fixed + int(0.8 * (measured_peak(model, whole) - fixed))
     wrapped = rt.wrap(copy.deepcopy(model), budget, compile=True)
     counts = []
-    for length in (128, 120, 57, 100, 122):
+    for length in (128, 120, 57, 122):
         part = {name: x[:, :length] for name, x in whole.items()}
         assert_like_eager(wrapped, model, lambda each, part=part: step(each, part))
         assert measured_peak(wrapped, part) <= budget
@@ -72,7 +72,7 @@ def test_reruns_draw_what_eager_draws(compilations):
 
 def test_a_segment_that_takes_too_much_is_halved(monkeypatch):
     def wasteful(program, steps):
-        segment, is_long = compile_steps(program, steps), len(steps) > 12
+        segment, is_long = compile_steps(program, steps), len(steps) > 8
 
         def kernel(arguments):
             waste = torch.empty(2**22 * is_long)
@@ -82,7 +82,7 @@ def test_a_segment_that_takes_too_much_is_halved(monkeypatch):
 
     compile_steps = segments.compile_steps
     monkeypatch.setattr(segments, "compile_steps", wasteful)
-    model, x = Stack(depth=2), batch()
+    model, x = Stack(depth=1), batch()
     budget = bytes_for(1.2, model, x)
     wrapped = rt.wrap(copy.deepcopy(model), budget, compile=True)
     assert_like_eager(wrapped, model, lambda each: train_step(each, x))

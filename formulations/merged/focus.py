@@ -13,7 +13,7 @@ from remat_opt.formulations.context import Context, Pair
 
 
 class Rounding(NamedTuple):
-    """RAM at a point is also counted in whole units of some bytes, beside tensors that are likely resident."""
+    """RAM at a point is also counted in whole units of some bytes, beside the `likely` residents."""
 
     point: int
     unit: int
@@ -29,7 +29,9 @@ class Focus:
     folds: bool = False  # one block stands for all that are like it
     bursts: frozenset[Pair] = frozenset()  # (p, v): RAM is checked while v is rerun just before point p
     covers: frozenset[tuple[int, tuple[int, ...]]] = frozenset()  # (p, tensors): not all are resident at p
-    spans: Mapping[Pair, frozenset[int]] = field(default_factory=dict)  # from p up to q: the operations followed
+    spans: Mapping[Pair, frozenset[int]] = field(
+        default_factory=dict
+    )  # from p up to q: the operations followed
     roundings: frozenset[Rounding] = frozenset()
     unfollowed: frozenset[int] = frozenset()  # operations whose reruns bring no input into scope
     # While the solver is given the LP: its bounds so far. None before, and after.
@@ -62,7 +64,9 @@ def scope_at(context: Context, point: int, focus: Focus, is_live: Bools) -> Scop
     for level in range(1, focus.depth + 1):
         operations = {v for i in layer if may_rerun[v := problem.producer[i]]} - reruns
         reruns |= operations
-        layer = list({i for v in operations - focus.unfollowed for i in problem.inputs[v] if size[i]} - tensors)
+        layer = list(
+            {i for v in operations - focus.unfollowed for i in problem.inputs[v] if size[i]} - tensors
+        )
         if not layer or level == focus.depth:
             break
         tensors.update(layer)

@@ -19,7 +19,7 @@ class Demand(NamedTuple):
 
 
 class Fractions:
-    """The solved values as arrays, by tensor or operation and then by stage. One more stage is for the end."""
+    """The solved values as arrays, by tensor or operation and then by stage, with one more for the end."""
 
     def __init__(self, m: MergedModel) -> None:
         self.m, self.problem, stages = m, m.problem, len(m.points)
@@ -39,7 +39,7 @@ class Fractions:
         stage = np.searchsorted(m.points, moments) - 1
         start, stop = np.append(-1, m.points)[stage + 1], self.ends[stage + 1]
         # How much of each tensor is read in the stage up to the moment, and from the moment on.
-        before, after = defaultdict(lambda: zero), defaultdict(lambda: zero)
+        before, after = (defaultdict[int, np.ndarray](lambda: zero) for _ in range(2))
         ram = np.array(m.workspace)[moments]
         for v in reversed(range(len(inputs))):
             check_time()
@@ -58,9 +58,13 @@ class Fractions:
 
     def demand_in(self, firsts: Ints, lasts: Ints) -> Demand:
         """For spans from one point up to another, which are given by their numbers."""
-        inputs, costs, zero = self.problem.inputs, self.m.scale.compute_costs, np.zeros(len(firsts), np.float32)
+        inputs, costs, zero = (
+            self.problem.inputs,
+            self.m.scale.compute_costs,
+            np.zeros(len(firsts), np.float32),
+        )
         start, stop = self.ends[firsts], self.ends[lasts]
-        read = defaultdict(lambda: zero)
+        read = defaultdict[int, np.ndarray](lambda: zero)
         operations, needed, lacking = [], [], []
         for v in reversed(range(len(inputs))):
             check_time()

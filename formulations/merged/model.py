@@ -49,7 +49,9 @@ class MergedModel(ScheduleModel):
             self.Min = self.variables("Min", self.S)
             self.Mout = self.variables("Mout", sorted({(self.maker[i], i) for _, i in self.S}))
 
-        spanned = ((p, q, v) for (p, q), its in sorted(focus.spans.items()) for v in sorted(its) if (p, v) in self.R)
+        spanned = (
+            (p, q, v) for (p, q), its in sorted(focus.spans.items()) for v in sorted(its) if (p, v) in self.R
+        )
         self.V = self.variables("V", spanned, within=pyo.UnitInterval) if focus.spans else Variables()
         self.idle_spans: set[Pair] = set()  # those that did not bear on the last LP's bound
 

@@ -1,6 +1,6 @@
 """Rows that every whole solution keeps already, and that cut off fractional ones.
 
-Stage by stage, a tenth of a checkpoint can serve a tenth of a rerun ten times over. So a *span* of stages, from
+Stage by stage, a tenth of a checkpoint can serve a tenth of a rerun ten times over. So a span of stages, from
 point p up to point q, is also written as one stage, in which V[p, q, v] says that v is rerun at least once.
 """
 
@@ -40,7 +40,9 @@ def write_spans(m: MergedModel) -> None:
     def supplied_in_span(p: int, q: int, i: int) -> Relation:
         return S[p, i] + V[p, q, maker[i]] >= (1 if i in reads[p, q] else S[q, i])
 
-    @m.constraint((p, q, i, v) for p, q, v in V for i in m.inputs[v] if m.is_open(p, i) and i not in reads[p, q])
+    @m.constraint(
+        (p, q, i, v) for p, q, v in V for i in m.inputs[v] if m.is_open(p, i) and i not in reads[p, q]
+    )
     def input_in_span(p: int, q: int, i: int, v: int) -> Relation:
         remade = V[p, q, maker[i]] if (p, q, maker[i]) in V else reruns(p, q, maker[i])
         return V[p, q, v] <= S[p, i] + remade
@@ -55,7 +57,9 @@ def write_roundings(m: MergedModel) -> None:
     def fits_in_whole_units(number: int) -> Relation:
         p, unit, likely = roundings[number]
         tensors = [i for i in m.scopes[p].tensors if m.is_open(p, i)]
-        weights, limit = rounded_row(m.problem.arrays.size[tensors], np.isin(tensors, likely), m.room_at(p), unit)
+        weights, limit = rounded_row(
+            m.problem.arrays.size[tensors], np.isin(tensors, likely), m.room_at(p), unit
+        )
         terms = zip(weights.tolist(), tensors, strict=True)
         return pyo.quicksum(weight * m.S[p, i] for weight, i in terms if weight > 1e-6) <= limit + 1e-6
 

@@ -38,15 +38,22 @@ def first_lp_focus(m: MergedModel, hints: Hints) -> Focus:
     first = first_focus(m.problem)
     reruns = [] if hints.best is None else np.flatnonzero(hints.best._runs > 1).tolist()
     unfollowed = frozenset(range(m.problem.operation_count)) - with_ancestors(m.problem, reruns, 1)
-    return replace(first, depth=m.focus.depth, unfollowed=unfollowed, lp_bounds=(), is_tightened=True, plain=m.focus)
+    return replace(
+        first, depth=m.focus.depth, unfollowed=unfollowed, lp_bounds=(), is_tightened=True, plain=m.focus
+    )
 
 
 def tightened_focus(m: MergedModel, hints: Hints) -> Focus:
     """With the rows that the LP's solution breaks, or with binaries again once they gain little."""
     bounds = (*(m.focus.lp_bounds or ()), pyo.value(m.block.cost) * m.scale.cost)
     focus = deepened(m, _with_broken_rows(m, hints.duals), m.R.chosen(above=_SMALL))
-    still_open = min(np.inf if hints.best is None else hints.best.cost, 2 * bounds[-1] - m.problem.base_cost) - bounds[-1]
-    has_stalled = len(bounds) > _LEAST_ROUNDS and abs(bounds[-1] - max(bounds[:-2])) < _LEAST_GAIN * still_open
+    still_open = (
+        min(np.inf if hints.best is None else hints.best.cost, 2 * bounds[-1] - m.problem.base_cost)
+        - bounds[-1]
+    )
+    has_stalled = (
+        len(bounds) > _LEAST_ROUNDS and abs(bounds[-1] - max(bounds[:-2])) < _LEAST_GAIN * still_open
+    )
     is_done = focus == m.focus or has_stalled or len(bounds) >= _MOST_ROUNDS
     if not is_done:
         return replace(focus, lp_bounds=bounds)
@@ -63,7 +70,9 @@ def _with_broken_rows(m: MergedModel, duals: Mapping[Any, float] | None) -> Focu
         spans[span] = spans.get(span, frozenset()) | operations
     new_points, roundings = [*_overflowing_moments(values)], {*_broken_roundings(values)}
     for point in new_points if roundings else ():  # it will break what its nearest neighbour does
-        roundings.add(min(sorted(roundings), key=lambda known: abs(known.point - point))._replace(point=point))
+        roundings.add(
+            min(sorted(roundings), key=lambda known: abs(known.point - point))._replace(point=point)
+        )
     return replace(
         m.focus,
         points=tuple(sorted({*m.points, *new_points})),

@@ -39,17 +39,18 @@ def terminating_like_ctrl_c() -> Iterator[None]:
 def passing_sigterm_on() -> Iterator[None]:
     """Around a solver's library, where no Python handler runs: send it the SIGINT that it listens for."""
     handler = signal.getsignal(signal.SIGTERM)
-    if not (_is_main_thread() and isinstance(handler, _Handler)):
+    can_pass = hasattr(signal, "pthread_kill") and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not (can_pass and _is_main_thread() and isinstance(handler, _Handler)):
         yield
         return
-    reader, writer = socket.socketpair()
+    main, (reader, writer) = threading.get_ident(), socket.socketpair()
     writer.setblocking(False)
 
     def watch() -> None:
         with reader:
             while number := reader.recv(1):
                 if number[0] == signal.SIGTERM:
-                    signal.raise_signal(signal.SIGINT)
+                    signal.pthread_kill(main, signal.SIGINT)
 
     threading.Thread(target=watch, name="remat-opt-signals", daemon=True).start()
     previous, handler.is_passed_on = signal.set_wakeup_fd(writer.fileno()), True

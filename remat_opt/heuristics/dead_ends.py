@@ -26,7 +26,8 @@ def look_for_dead_end(problem: Problem) -> Iterator[int | None]:
     while queue:
         _, level, operation = heapq.heappop(queue)
         ancestors, is_all = _ancestors(problem, operation, _DEPTHS[level])
-        is_open, states = True, 0
+        is_open: bool | None = True
+        states = 0
         if sum(footprints[v] for v in ancestors) > problem.capacity:
             is_open, states = yield from _can_be_emptied(problem, operation, ancestors)
         if is_open is False:
@@ -34,7 +35,9 @@ def look_for_dead_end(problem: Problem) -> Iterator[int | None]:
             return
         if is_open and not is_all and level + 1 < len(_DEPTHS):
             heaviest = max(footprints[v] for v in ancestors) / problem.capacity
-            heapq.heappush(queue, (-heaviest * (1 + states) ** 0.1 / (2 + level) ** 0.5, level + 1, operation))
+            heapq.heappush(
+                queue, (-heaviest * (1 + states) ** 0.1 / (2 + level) ** 0.5, level + 1, operation)
+            )
         if (effort := effort + len(ancestors) + states % _STATES_PER_STEP) > _STATES_PER_STEP:
             effort = 0
             yield None
@@ -54,7 +57,9 @@ def _can_be_emptied(
 ) -> Generator[None, None, tuple[bool | None, int]]:
     """None if there are too many states to tell. Also the number of states."""
     size, producer, inputs, results = problem.size, problem.producer, problem.inputs, problem.results
-    followed = {v: frozenset(i for i in inputs[v] if producer[i] in ancestors) for v in (*ancestors, operation)}
+    followed = {
+        v: frozenset(i for i in inputs[v] if producer[i] in ancestors) for v in (*ancestors, operation)
+    }
     seen, states = {followed[operation]}, 0
     # The fewest bytes first, and among equals the newest.
     frontier = [(sum(size[i] for i in followed[operation]), 0, followed[operation])]

@@ -24,7 +24,15 @@ class Assistance:
     exhaustive_tensors: int = 40  # a graph this small is searched through if the relaxation cannot settle it
 
 
-NO_ASSISTANCE = Assistance(greedy=False, repair=False, annealing=False, refuting=False, tightening=False, any_order=False, exhaustive_tensors=0)
+NO_ASSISTANCE = Assistance(
+    greedy=False,
+    repair=False,
+    annealing=False,
+    refuting=False,
+    tightening=False,
+    any_order=False,
+    exhaustive_tensors=0,
+)
 
 
 def offer_greedy(session: Session, program: Ints | None, found_by: str, *, staged: bool = False) -> None:

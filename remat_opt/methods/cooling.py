@@ -15,20 +15,27 @@ from remat_opt.heuristics.annealing.annealer import Annealer
 
 MOVES_PER_WORK = 1_000_000
 _BATCH = 20_000  # moves between looks at the clock
+_INTERPRETED_BATCH, _MOST_INTERPRETED = 1000, 2000  # moves; operations
 _POLL_SECONDS = 0.05
 _COLD = 0.02  # temperatures are in units of a typical rerun's cost
 _REHEATS = (0.05, 0.1, 0.2)
 _NESTED = 0.1  # of the operations that are rerun, those that are rerun more than once
 _SQUEEZING = 0.7  # the share of a cycle
-_FIRST_CYCLE = 500  # moves for each operation
+_FIRST_CYCLE, _LONGEST_CYCLE = 500, 2500  # moves for each operation
 _PATIENCE = 20_000  # moves without a gain, for each pair of operations
+_LATE = "The search started late, since its kernel was being compiled; later solves find it cached."
 
 
 class Search:
-    """Each cycle cools from a start: a decoded solution, the best schedule, or the given order."""
+    """Each cycle cools from a start: a decoded solution, the best plan, the first one, or the given order."""
 
-    def __init__(self, session: Session, stream: int = 0, starts: deque[Ints] | None = None) -> None:
-        """Searches of different `stream` draw different moves. Another thread may add to `starts`."""
+    def __init__(
+        self, session: Session, stream: int = 0, starts: deque[Ints] | None = None, *, is_alone: bool = False
+    ) -> None:
+        """Searches of different `stream` draw different moves. Another thread may add to `starts`.
+
+        Until its kernel is compiled it waits, unless it `is_alone` and can take the GIL to run interpreted.
+        """
         self.session, self.problem = session, session.problem
         self.moves = 0
         self.done = False
@@ -38,6 +45,8 @@ class Search:
         self._batches = self._cycles()
         self._last_gain = 0
         self._is_compiling = False
+        self._is_timed = session.settings.work_limit is None
+        self._interprets = is_alone and self._is_timed and self.problem.operation_count < _MOST_INTERPRETED
 
     def run(self, moves: float = math.inf, *, waits: bool = True) -> None:
         """Carry on for some moves, or until the solve ends or the search has long found nothing.
@@ -48,6 +57,8 @@ class Search:
         while self.moves < goal and not self.done and not self.session.clock.expired:
             next(self._batches)
             if self._is_compiling:
+                if self._is_timed and _LATE not in self.session.notes:
+                    self.session.notes.append(_LATE)
                 if not waits:
                     return
                 time.sleep(_POLL_SECONDS)
@@ -55,15 +66,22 @@ class Search:
 
     def _cycles(self) -> Iterator[None]:
         length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * _BATCH)
+        longest, reorders = _LONGEST_CYCLE * self.problem.operation_count, self.problem.rules.reorder
+        first_plan: Ints | None = None
         for cycle in count(self._stream):
             if self._starts:
                 yield from self._cool(self._starts.pop(), _REHEATS[self._nests], length // (2 - self._nests))
             has_plan = self.session.incumbent.best is not None
-            if not has_plan or (cycle % 2 == 0 and (self.problem.rules.reorder or cycle % 4 == 2)):
+            if has_plan and first_plan is None:
+                first_plan = self._best_runs()
+            if not has_plan or (cycle % 2 == 0 and (reorders or cycle % 4 == 2)):
                 yield from self._cool(given_runs(self.problem), _REHEATS[-1], 3 * length, squeeze=True)
+            elif cycle % 4 == 0 and length > longest // 4 and first_plan is not None:
+                yield from self._cool(first_plan, _REHEATS[1], length)  # another walk finds other checkpoints
             else:
-                yield from self._cool(self._best_runs(), self._random.choice(_REHEATS) * (1 + self._nests), length)
-            length += length // 3
+                hot = self._random.choice(_REHEATS) * (1 + self._nests)
+                yield from self._cool(self._best_runs(), hot, length)
+            length += length // 3 if reorders or length < longest else 0
 
     @property
     def _nests(self) -> bool:
@@ -81,8 +99,10 @@ class Search:
         """To `squeeze` is to raise the penalty on overflow slowly, alike everywhere. It suits reordering."""
         session, incumbent, clock = self.session, self.session.incumbent, self.session.clock
         guide = start if incumbent.best is None else runs_of(self.problem, incumbent.best.schedule)
-        annealer = Annealer(self.problem, start, guide, int(self._random.integers(2**63)), long_bursts=self._nests)
-        while not annealer.is_compiled:
+        annealer = Annealer(
+            self.problem, start, guide, int(self._random.integers(2**63)), long_bursts=self._nests
+        )
+        while not (annealer.is_compiled or self._interprets):
             self._is_compiling = True
             yield
         self._is_compiling = False
@@ -95,8 +115,9 @@ class Search:
             if progress >= 1:
                 break
             pressure = gentle * 80 ** (progress / _SQUEEZING) if squeeze and progress < _SQUEEZING else None
-            annealer.walk(_BATCH, hot * (_COLD / hot) ** progress, pressure)
-            self.moves += _BATCH
+            batch = _INTERPRETED_BATCH if self._interprets and not annealer.is_compiled else _BATCH
+            annealer.walk(batch, hot * (_COLD / hot) ** progress, pressure)
+            self.moves += batch
             if annealer.is_stuck and incumbent.best is not None:
                 annealer.go_back_to(self._best_runs() if annealer.best is None else annealer.best)
             if annealer.best is not None and annealer.best_cost < min(offered, incumbent.cost) * (1 - 1e-9):

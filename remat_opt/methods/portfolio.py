@@ -82,7 +82,7 @@ class _Loops:
 
 
 def _refine(loops: _Loops, search: Search | None, *, shares_core: bool) -> None:
-    """Run rounds for as long as they can help. The search gets a turn after each, or after a fruitless one."""
+    """Run rounds for as long as they can help. The search follows each, or each fruitless one."""
     session, given = loops.session, loops.given
     may_exhaust = len(session.problem.graph) <= given.assistance.exhaustive_tensors
     while not session.clock.expired and (loop := loops.next_due()) and loops.work_left(search) > 0:

@@ -15,6 +15,7 @@ from remat_opt.heuristics.dead_ends import look_for_dead_end
 from remat_opt.solvers import Request, Solver
 
 _UNPAGED = ScheduleClass(paging=False)
+_MOST_OPERATIONS = 10_000  # for a model of the whole graph
 _THRESHOLDS = 6  # of what counts as heavy
 _SECONDS_EACH, _NODES_EACH = 2.0, 200
 _WORK_PER_STEP = 0.08
@@ -40,18 +41,21 @@ class Refuter:
             self._steps = None
         if reason:
             budget = format_exact_bytes(self.problem.budget)
-            proof = f"No schedule fits in {budget} without paging: {reason}. Raise the budget{other_remedies(_UNPAGED)}."
+            remedy = f"Raise the budget{other_remedies(_UNPAGED)}"
+            proof = f"No schedule fits in {budget} without paging: {reason}. {remedy}."
             self.session.prove(Bound(math.inf, _UNPAGED, "A local proof", proof))
 
     def _reasons(self) -> Iterator[str | None]:
         problem, footprints = self.problem, self.problem.indexed.footprints[:-1]
-        if problem.indexed.footprints[-1]:
+        if problem.indexed.footprints[-1] and problem.operation_count <= _MOST_OPERATIONS:
             for least in np.unique(footprints)[::-1][:_THRESHOLDS].tolist():
                 heavy = np.flatnonzero(footprints >= least).tolist()
-                is_stuck = self.solver.solve(last_heavy_run(problem, heavy), self._request()).bound == math.inf
+                is_stuck = (
+                    self.solver.solve(last_heavy_run(problem, heavy), self._request()).bound == math.inf
+                )
                 yield (
-                    f"when an operation as large as {name_of(problem, heavy[-1])} runs for the last time, what "
-                    "the outputs are made from does not fit beside it"
+                    f"when an operation as large as {name_of(problem, heavy[-1])} runs for the last time, "
+                    "what the outputs are made from does not fit beside it"
                     if is_stuck
                     else None
                 )

@@ -121,7 +121,9 @@ class Rounds:
         if self.session.stats["constraints"] > MOST_ROWS_TO_BRANCH:
             self._slice = min(self._slice, 2 * _FIRST_SLICE)
             return
-        self._slice = max(self._slice, _SLICE_IN_LPS * (seconds if self.session.settings.work_limit is None else work))
+        self._slice = max(
+            self._slice, _SLICE_IN_LPS * (seconds if self.session.settings.work_limit is None else work)
+        )
 
     def _hints(self, outcome: Outcome) -> Hints:
         is_hard = self.assistance.tightening and self._unfinished >= _HARD_AFTER

@@ -27,7 +27,9 @@ class SearchAlone(Method):
         if session.is_settled:
             return
         offer_greedy(session, None, "greedy")
-        first, *others = searches = [Search(session, stream) for stream in range(settings.cores)]
+        first, *others = searches = [
+            Search(session, stream, is_alone=not stream) for stream in range(settings.cores)
+        ]
         try:
             with session.running_beside([search.run for search in others]):
                 first.run(math.inf if settings.work_limit is None else settings.work_limit * MOVES_PER_WORK)

@@ -53,7 +53,12 @@ class Highs(Adapter):
             )
         highs = _configured(self.options_for(request, float(min(request.seconds, request.clock.remaining))))
         is_mip = _pass_model(highs, matrix)
-        if request.roughly and not (is_mip or request.options) and len(matrix.rows) > _ROUGH_ROWS and np.isfinite(matrix.bounds).all():
+        if (
+            request.roughly
+            and not (is_mip or request.options)
+            and len(matrix.rows) > _ROUGH_ROWS
+            and np.isfinite(matrix.bounds).all()
+        ):
             outcome = _solve_roughly(highs, matrix, request)
             return outcome or self.solve(model, replace(request, roughly=False))
         if request.warm_start and is_mip:
@@ -72,7 +77,7 @@ class Highs(Adapter):
 
 
 def _solve_roughly(highs: highspy.Highs, matrix: Matrix, request: Request) -> Outcome | None:
-    """By PDLP, which is many times faster on large LPs. None if it has no answer, as for an infeasible one."""
+    """By PDLP, which is many times faster on a large LP. None if it has no answer, as when there is none."""
     for name, value in _ROUGHLY.items():
         highs.setOptionValue(name, value)
     # It cannot be cancelled, so it is kept short.

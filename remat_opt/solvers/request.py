@@ -25,7 +25,9 @@ class Request:
     nodes: int | None = None
     warm_start: bool = False  # every variable holds a value to start from
     duals: bool = False  # wanted, of a model with no integers
-    roughly: bool = False  # for such a model, a nearly feasible solution will do; the bound must still be true
+    roughly: bool = (
+        False  # for such a model, a nearly feasible solution will do; the bound must still be true
+    )
     options: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -3,9 +3,11 @@
 import importlib.util
 import math
 import os
+import time
 
 import pytest
 
+from remat_opt._support import jit
 from remat_opt.solvers import SOLVERS
 from tests.support import twin
 
@@ -24,6 +26,11 @@ def need_module(name):
 
 def need_solver(name):
     need(SOLVERS[name].installed, name)
+
+
+def wait_for_kernels():
+    while not all(build.is_done for build in jit._process.builds.values()):
+        time.sleep(0.05)
 
 
 def assert_sound(graph, result):

@@ -35,7 +35,9 @@ _COST, _BEST_COST = range(2)
 class Annealer:
     """One walk. `best` is the cheapest sequence that it has seen fit, by its own accounting."""
 
-    def __init__(self, problem: Problem, runs: Ints, guide: Ints, seed: int, *, long_bursts: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, runs: Ints, guide: Ints, seed: int, *, long_bursts: bool = False
+    ) -> None:
         """Start from `runs`, which need not fit. The reruns of `guide` set the scale of temperatures."""
         graph, count = problem.arrays, problem.operation_count
         self.problem = problem

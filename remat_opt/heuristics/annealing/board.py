@@ -50,7 +50,16 @@ def new_board(graph: GraphArrays, runs: Ints, slots: int, widest: int, reserved:
 
 
 @inner
-def spread(graph: GraphArrays, board: Board, profile: Profile, runs: Ints, count: int, capacity: int, group: int, phase: int) -> bool:
+def spread(
+    graph: GraphArrays,
+    board: Board,
+    profile: Profile,
+    runs: Ints,
+    count: int,
+    capacity: int,
+    group: int,
+    phase: int,
+) -> bool:
     """Lay the runs out in evenly spaced groups. False if the board has become too small for them.
 
     The gap before a large group has room for a whole burst, which must not overlap the runs before it.
@@ -64,7 +73,10 @@ def spread(graph: GraphArrays, board: Board, profile: Profile, runs: Ints, count
     for index in range(count):
         first = max(index - (index + phase) % group, 0)
         last = min(index - (index + phase) % group + group, count) - 1
-        slot, operation = (first + last + 1) * end // (2 * count) + index - (first + last + 1) // 2, runs[index]
+        slot, operation = (
+            (first + last + 1) * end // (2 * count) + index - (first + last + 1) // 2,
+            runs[index],
+        )
         board.operation_at[slot] = operation
         level[slot] += board.vacancy + graph.workspace[operation]
         level[slot + 1] -= board.vacancy + graph.workspace[operation]

@@ -51,7 +51,9 @@ def advice_on_start(start: Start, settings: Settings) -> str:
         advice.append(f"The gradients of earlier steps take {format_bytes(kept)} until zero_grad frees them.")
     parameters = start.members.parameters.values()
     if settings.optimizer_in_backward and not any(x._post_accumulate_grad_hooks for x in parameters):
-        advice.append("optimizer_in_backward=True saves nothing, since no parameter has a post-accumulate hook.")
+        advice.append(
+            "optimizer_in_backward=True saves nothing, since no parameter has a post-accumulate hook."
+        )
     return " ".join(advice)
 
 
