@@ -1,6 +1,7 @@
 """Print the Markdown table of overhead, bound and seconds for each method: `python -m benchmarks.table`."""
 
 import argparse
+import math
 from pathlib import Path
 from statistics import median
 
@@ -41,8 +42,9 @@ def main():
     parser.add_argument("--targets", type=Path, default=DEFAULT_TARGETS)
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--methods", nargs="+", default=METHODS)
+    parser.add_argument("--tiers", nargs="+", default=["proven", "hard", "reorder"])
     options = parser.parse_args()
-    rows = read_targets(options.targets, options.graphs, "proven", "hard", "reorder")
+    rows = read_targets(options.targets, options.graphs, *options.tiers)
     if not rows:
         parser.error(f"{options.targets} has no rows to measure. Pass --graphs and --targets.")
     warm_up()
@@ -54,11 +56,13 @@ def main():
     for row in (row for row in rows if row.tier != "proven" or str(row) in PUBLISHED):
         results = [run(row, method, options.seconds) for method in options.methods]
         first = results[0]
-        known = f"{100 * (row.best_known / first.base_cost - 1):.3f}"
+        known = f"{100 * (row.best_known / first.base_cost - 1):.3f}" if row.best_known else "-"
         order = "any" if row.tier == "reorder" else "given"
         cells = [row.name, row.share, order, known, *map(cell, results), PUBLISHED.get(str(row), "")]
         print(f"| {' | '.join(cells)} |", flush=True)
-        misses += [f"{row} ({order})"] * (first.cost is None or first.cost > row.best_known * 1.0005)
+        misses += [f"{row} ({order})"] * bool(
+            row.best_known and (first.cost or math.inf) > row.best_known * 1.0005
+        )
         gaps += [first.gap] * (row.tier == "hard" and first.gap is not None)
     print(f"\nMedian gap on the hard rows: {median(gaps or [float('nan')]):.3%}.")
     print(f"Rows more than 0.05% above the best known: {', '.join(misses) or 'none'}.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import remat_opt as ro
+from tests.support.checks import wait_for_kernels
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 DEFAULT_GRAPHS, DEFAULT_TARGETS = SHARED / "graphs", SHARED / "targets.csv"
@@ -17,7 +18,7 @@ class Target(NamedTuple):
     budget: int
     max_slowdown: float | None
     lower_bound: float
-    best_known: float
+    best_known: float | None
     path: Path
 
     def graph(self):
@@ -39,7 +40,7 @@ def read_targets(targets: Path, graphs: Path, *tiers: str) -> list[Target]:
                 int(row["budget"]),
                 float(row["max_slowdown"]) if row["max_slowdown"] else None,
                 float(row["lower_bound"]),
-                float(row["best_known"]),
+                float(row["best_known"]) if row["best_known"] else None,
                 graphs / f"{row['graph']}.json",
             )
             for row in csv.DictReader(file)
@@ -51,3 +52,5 @@ def warm_up():
     """Load the kernels and the solver, so that no measurement pays for it."""
     ro.solve("example:chain:8", 4)
     ro.solve("example:chain:8", 4, "search", work_limit=0.01)
+    ro.solve("example:chain:8", 4, "greedy")
+    wait_for_kernels()

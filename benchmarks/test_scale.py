@@ -57,13 +57,13 @@ def test_ten_llama_steps(targets, once, report):
 
 def test_growth_of_a_transformer(once, report):
     runs = once(
-        lambda: [alone(partial(ro.examples.transformer, layers), "50%", 10) for layers in (107, 1071)]
+        lambda: [alone(partial(ro.examples.transformer, layers), "50%", 30) for layers in (107, 1071, 3571)]
     )
     for nodes, result, seconds, first, idle, peak in runs:
         report(
             f"transformer of {nodes:,} nodes: first plan after {first:.3f} s, {result.status} with gap "
-            f"{result.gap:.3%} after {seconds:.1f} s, {peak:.0f} MB of which {idle:.0f} before the graph"
+            f"{result.gap:.3%} after {seconds:.1f} s with {result.stats['variables']} variables, {peak:.0f} MB of which {idle:.0f} before the graph"
         )
-    small, large = runs
+    small, *_, large = runs
     report(f"growth: first plan {large[3] / small[3]:.1f} times, memory {large[5] / small[5]:.1f} times")
     assert all(result.schedule for _, result, *_ in runs)

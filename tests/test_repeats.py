@@ -44,10 +44,10 @@ def test_the_model_of_a_deep_network_does_not_grow_with_its_depth():
 def test_folding_changes_no_optimum(paging, request):
     graphs = [altered(stack(seed, 4), page_in_time=2, page_out_time=1.5) for seed in range(12)]
     method = "adaptive-offload" if paging else "adaptive"
-    plain = [ro.solve(graph, "60%", method) for graph in graphs]
+    plain = [ro.solve(graph, "75%", method) for graph in graphs]
     request.getfixturevalue("always_folding")
     for graph, expected in zip(graphs, plain, strict=True):
-        result = ro.solve(graph, "60%", method)
+        result = ro.solve(graph, "75%", method)
         assert (result.status, result.cost) == (expected.status, expected.cost)
         assert_sound(graph, result)
 

@@ -75,10 +75,11 @@ def test_valid_schedules_keep_the_added_rows():
         assert holds(model.block, 1e-9)
 
 
+@pytest.mark.usefixtures("tightened_at_once")
 def test_tightening_raises_the_bound_where_reruns_nest():
     def bound(tightening):
         method = Milp(Adaptive(), assistance=Assistance(annealing=False, tightening=tightening))
-        return ro.solve("example:chain:60", 7, method, work_limit=3).lower_bound
+        return ro.solve("example:chain:60", 7, method, work_limit=1).lower_bound
 
     assert bound(True) > 1.03 * bound(False)
 

@@ -39,7 +39,9 @@ def terminating_like_ctrl_c() -> Iterator[None]:
 def passing_sigterm_on() -> Iterator[None]:
     """Around a solver's library, where no Python handler runs: send it the SIGINT that it listens for."""
     handler = signal.getsignal(signal.SIGTERM)
-    can_pass = hasattr(signal, "pthread_kill") and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    can_pass = (
+        hasattr(signal, "pthread_kill") and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
     if not (can_pass and _is_main_thread() and isinstance(handler, _Handler)):
         yield
         return

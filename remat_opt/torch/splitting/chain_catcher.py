@@ -46,6 +46,8 @@ class ChainCatcher:
         chain = self._open
         if chain is not None and func in DESCRIPTIONS and torch.is_grad_enabled():
             return None
+        if chain is not None and _is_below_autograd():  # the tape's own call, under a script's operation
+            return None
         product = Product.of(func, args, kwargs)
         if chain is not None:
             if not chain.is_read and chain.is_as_it_began:
@@ -145,6 +147,11 @@ class ChainCatcher:
             wanted = _SHARE_OF_ROOM * self._room / row_bytes
         chunk = max(min(wanted, _MOST_ROWS, rows / _LEAST_CHUNKS) * self._share, _LEAST_ROWS)
         return 1 << math.floor(math.log2(chunk))
+
+
+def _is_below_autograd() -> bool:
+    is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    return is_off and not torch.is_inference_mode_enabled()
 
 
 def _widened(chain: Chain, product: Product) -> DeferredWide:
