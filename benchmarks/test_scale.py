@@ -62,7 +62,8 @@ def test_growth_of_a_transformer(once, report):
     for nodes, result, seconds, first, idle, peak in runs:
         report(
             f"transformer of {nodes:,} nodes: first plan after {first:.3f} s, {result.status} with gap "
-            f"{result.gap:.3%} after {seconds:.1f} s with {result.stats['variables']} variables, {peak:.0f} MB of which {idle:.0f} before the graph"
+            f"{result.gap:.3%} after {seconds:.1f} s with {result.stats['variables']} variables, "
+            f"{peak:.0f} MB of which {idle:.0f} before the graph"
         )
     small, *_, large = runs
     report(f"growth: first plan {large[3] / small[3]:.1f} times, memory {large[5] / small[5]:.1f} times")

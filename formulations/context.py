@@ -27,6 +27,7 @@ class Hints(NamedTuple):
     """How the solve stands after a round."""
 
     is_hard: bool = False  # the solver is getting nowhere
+    is_finished: bool = True  # it solved the model as it stands
     best: Replay | None = None
     duals: Mapping[Any, float] | None = None
 

@@ -30,8 +30,9 @@ def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list
     refined = _with_overflows(m, replay)
     if not m.repeats.operations:
         return _with_covers(m, replace(refined, folds=False), kept)
+    is_exhausted = refined == focus and m.context._hints.is_finished
     # Folding hides reruns that run on through many blocks, which a tight budget needs.
-    return replace(refined, folds=refined != focus and len(refined.points) <= _MOST_FOLDED_POINTS)
+    return replace(refined, folds=not is_exhausted and len(refined.points) <= _MOST_FOLDED_POINTS)
 
 
 def deepened(m: MergedModel, focus: Focus, reruns: list[Pair]) -> Focus:

@@ -27,7 +27,8 @@ _LAST_SLICE = 1e6
 _NODES_PER_WORK = 30
 _ROWS_PER_WORK = 10_000
 _LP_ROWS_PER_WORK = 12_000
-_HARD_AFTER = 2  # rounds that ran out of their slice
+_FRUITFUL = 0.25  # the share of the gap that a round must close, if it runs out of its slice
+_HARD_AFTER = 2  # rounds that did not
 _SLICE_IN_LPS = 12
 _WORK_PER_ROUND = 0.01
 _HURRIED_GAP = 0.002  # the most that a hurried round may leave open
@@ -47,7 +48,7 @@ class Rounds:
         self.model, self.solver, self.session, self.assistance = model, solver, session, assistance
         self.formulation, self.problem = model.formulation, model.problem
         self.done = False
-        self.count = self._unfinished = 0
+        self.count = self._fruitless = 0
         self.work = 0.0  # a repeatable measure of the effort so far
         # The latest solution that was over the budget, for a search to start from.
         self.overflowing: deque[Ints] = deque(maxlen=1) if overflowing is None else overflowing
@@ -76,7 +77,7 @@ class Rounds:
 
     def _run_round(self) -> bool:
         """Returns whether another is worth it."""
-        session, model = self.session, self.model
+        session, model, bound_before = self.session, self.model, self._bound
         with self._timing("build_seconds"):
             block = model.block
             with model.rewriting():
@@ -90,7 +91,6 @@ class Rounds:
             started = time.monotonic()
             outcome = self.solver.solve(block, request)
             self.count += 1
-            self._unfinished += not outcome.finished
             session.stats["rounds"] += 1
             self.work += _WORK_PER_ROUND + session.stats["constraints"] / _ROWS_PER_WORK
             self.work += 0 if outcome.finished else self._slice
@@ -108,6 +108,8 @@ class Rounds:
             session.prove(Bound(outcome.bound * model.context.scale.cost, self._covers, source))
         if session.clock.expired or (plan.proves and self._has_nothing_better()):
             return False
+        still_open = session.incumbent.cost - bound_before
+        self._fruitless += not outcome.finished and self._bound - bound_before < _FRUITFUL * still_open
         model.context._hints = self._hints(outcome)
         with self._timing("build_seconds"):
             refined = self._refine(decoded, session.clock) if refined is None else refined
@@ -126,8 +128,8 @@ class Rounds:
         )
 
     def _hints(self, outcome: Outcome) -> Hints:
-        is_hard = self.assistance.tightening and self._unfinished >= _HARD_AFTER
-        return Hints(is_hard, self.session.incumbent.best, outcome.duals)
+        is_hard = self.assistance.tightening and self._fruitless >= _HARD_AFTER
+        return Hints(is_hard, outcome.finished, self.session.incumbent.best, outcome.duals)
 
     def _refine(self, decoded: Replay | None, deadline: Clock | None) -> bool:
         block = self.model.block
@@ -146,6 +148,10 @@ class Rounds:
                 "model: build_model(..., formulation='checkmate')."
             )
         return changes
+
+    @property
+    def _bound(self) -> float:
+        return self.session.incumbent.bound_on(self._covers).value
 
     def _has_nothing_better(self) -> bool:
         return self.count > 0 and self.session.has_nothing_better(self._covers)
@@ -170,7 +176,7 @@ class Rounds:
             return self._final_gap / 10  # it is quick so far, and the last digits come cheap
         if not self._hurried or incumbent.best is None:
             return self._final_gap
-        still_open = relative_gap(incumbent.cost, incumbent.bound_on(self._covers).value)
+        still_open = relative_gap(incumbent.cost, self._bound)
         return max(self._final_gap, min(still_open / 6, _HURRIED_GAP))
 
     def _write_warm_start(self) -> bool:
