@@ -10,7 +10,7 @@ import pyomo.core as pyo
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
 from remat_opt.formulations.base import Formulation, built_in
-from remat_opt.formulations.merged import refinement, rows, tightening, values
+from remat_opt.formulations.merged import channels, refinement, rows, tightening, values
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
@@ -33,7 +33,9 @@ class Adaptive(Formulation):
             focus = earlier.focus
         else:
             focus = refinement.first_focus(problem)
-        may_fold = block.context._extent is not None and not problem.rules.constraints
+        may_fold = block.context._extent is not None and not (
+            problem.rules.constraints or problem.rules.channels
+        )
         self._write(block, replace(focus, folds=may_fold))
 
     def _first_extent(self, operations: int) -> Any:
@@ -80,7 +82,8 @@ class Adaptive(Formulation):
         MergedModel.of(block).end_linear_rounds()
 
     def _next_focus(self, m: MergedModel, replay: Replay) -> Focus:
-        return refinement.refined_focus(m, replay, m.S.chosen(), m.R.chosen())
+        focus = refinement.refined_focus(m, replay, m.S.chosen(), m.R.chosen())
+        return channels.with_stalls(m, replay) if m.is_timed and focus == m.focus else focus
 
     def report(self, block: pyo.Block) -> Mapping[str, Any]:
         return {"points": len(MergedModel.of(block).points)}

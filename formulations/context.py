@@ -103,6 +103,9 @@ class ScheduleModel(ABC):
         )
         self.size, self.workspace, self.budget = self.scale.sizes, self.scale.workspaces, self.scale.capacity
         self.R, self.S, self.Min, self.Mout = Variables(), Variables(), Variables(), Variables()
+        # Under channels: their rows, and the variables that `formulations.channels` describes.
+        self.channels: Any = None
+        self.A, self.Back, self.stall = Variables(), Variables(), Variables()
         self.counters: list[tuple[Any, Term]] = []  # the constraints' counts, each with what the model sees
         # By constraint: the rows that hold its limit, and what one unit of that limit is in each.
         self.limit_rows: list[list[tuple[Any, float]] | None] = []
@@ -168,6 +171,8 @@ class ScheduleModel(ABC):
         """Call this once the other variables have been given a schedule's values."""
         for count, seen in self.counters:
             count.set_value(max(0.0, pyo.value(seen)))
+        if self.channels is not None:
+            self.channels.assign()
 
     def _seal(self) -> None:
         """Mark the end of a built-in relaxation's writing, so that what a subclass adds is noticed."""

@@ -11,9 +11,14 @@ _NEGLIGIBLE = 1e-7  # of a limit; less counts as zero, and the limit gets as muc
 
 
 def minimise_cost(m: ScheduleModel, compute_costs: Sequence[float] | None = None) -> None:
-    """minimise  sum of c[v] R[t, v] + c_out[i] Mout[t, i] + c_in[i] Min[t, i]"""
+    """minimise  sum of c[v] R[t, v] + c_out[i] Mout[t, i] + c_in[i] Min[t, i]
+
+    On channels a transfer takes no time of its own, and the stalls count instead.
+    """
     scale = m.scale
     extra = _extra(m, compute_costs or scale.compute_costs, scale.page_out_costs, scale.page_in_costs)
+    if m.problem.pays_for_stalls:
+        extra += pyo.quicksum(m.stall.values())
     m.block.cost = pyo.Objective(expr=m.problem.base_cost / scale.cost + extra)
     m.cost = m.block.cost.expr if compute_costs is None else None
 
@@ -60,7 +65,7 @@ def _extra(
     """The price of all but the first runs."""
     total = pyo.quicksum(
         prices[item] * binary
-        for family, prices in ((m.R, compute), (m.Mout, page_out), (m.Min, page_in))
+        for family, prices in ((m.R, compute), (m.Mout, page_out), (m.Min, page_in), (m.Back, page_in))
         for (_, item), binary in family.items()
         if prices[item]
     )

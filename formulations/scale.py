@@ -4,12 +4,14 @@ Every change made here relaxes the model, so its bounds stay true; the simulator
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from remat_opt.core.problem import Problem
+from remat_opt.core.problem import Prices, Problem
 
 _NEGLIGIBLE_SIZE = 1e-7  # of the capacity
 _NEGLIGIBLE_COST = 1e-10  # of the base cost
+_LONGEST = 2.0**28  # of a step in the model's unit of time
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Scale:
     page_out_costs: list[float]
     page_in_costs: list[float]
     margin: float = 0.0  # what `capacity` has to spare
+    # Under channels: the unit of time, and the steps' durations in it.
+    time: float = 1.0
+    compute_times: Sequence[float] = ()
+    write_times: Sequence[float] = ()
+    read_times: Sequence[float] = ()
 
     def room(self, capacity: int) -> float:
         """A smaller capacity in the model's units."""
@@ -36,7 +43,11 @@ def scale_of(problem: Problem) -> Scale:
     # Small whole numbers are left as they are, so that small models read like their graphs.
     exact = capacity <= 2**12
     size = 1.0 if exact else _power_of_two(capacity / 2**12)
-    typical = problem.base_cost or _largest_transfer(problem) or 1
+    typical = (
+        problem.base_cost
+        or _largest_transfer(problem.durations if problem.pays_for_stalls else problem.prices)
+        or 1
+    )
     cost = 1.0 if problem.whole_costs and typical <= 2**20 else _power_of_two(typical / 2**20)
 
     def sizes(values: list[int]) -> list[float]:
@@ -48,7 +59,7 @@ def scale_of(problem: Problem) -> Scale:
         return [min(value / cost, 1e12) if value >= _NEGLIGIBLE_COST * typical else 0.0 for value in values]
 
     compute_costs, page_out_costs, page_in_costs = (costs(prices.tolist()) for prices in problem.prices)
-    return Scale(
+    scale = Scale(
         size,
         cost,
         # The margin keeps a schedule that fits to the byte clear of the solver's tolerances.
@@ -60,10 +71,21 @@ def scale_of(problem: Problem) -> Scale:
         page_in_costs,
         margin=0.0 if exact else capacity / size * _NEGLIGIBLE_SIZE,
     )
+    return scale if problem.rules.channels is None else _with_times(scale, problem)
 
 
-def _largest_transfer(problem: Problem) -> float:
-    return max((price for price in problem.prices.page_in.tolist() if price > 0), default=0.0)
+def _with_times(scale: Scale, problem: Problem) -> Scale:
+    typical = problem.graph.base_cost or _largest_transfer(problem.durations) or 1
+    unit = scale.cost if problem.pays_for_stalls else _power_of_two(typical / 2**20)
+    compute, write, read = (
+        [min(time / unit, _LONGEST) if time >= _NEGLIGIBLE_COST * typical else 0.0 for time in times.tolist()]
+        for times in problem.durations
+    )
+    return replace(scale, time=unit, compute_times=compute, write_times=write, read_times=read)
+
+
+def _largest_transfer(prices: Prices) -> float:
+    return max((price for price in prices.page_in.tolist() if price > 0), default=0.0)
 
 
 def _power_of_two(value: float) -> float:

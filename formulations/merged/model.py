@@ -70,8 +70,15 @@ class MergedModel(ScheduleModel):
         held_through = ((p, i) for p, tensors in self.through.items() for i in tensors)
         self.H = self.variables("H", held_through, within=pyo.UnitInterval)
         self.held = self.variables("held", self.through, bounds=(0, 2 * self.budget))
+        if self.is_timed:
+            self.Back = self.variables("Back", self.H, within=pyo.UnitInterval)
         if repeats.operations:
             self._count_copies()
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its transfers queue on channels."""
+        return self.context.pages and self.problem.rules.channels is not None
 
     def _count_copies(self) -> None:
         """A variable of a repeated block counts the copies in which it is 1."""

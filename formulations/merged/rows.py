@@ -1,14 +1,14 @@
 """The constraints of the adaptive models. p is a point and q the next, i a tensor, and v an operation.
 
 Every valid schedule in the given order satisfies them all, so the model's bound is a proof. Without
-paging, Min and Mout are zero, and so is W in the given order.
+paging, Min and Mout are zero, and so are W in the given order and Back without channels.
 """
 
 import pyomo.core as pyo
 
 from remat_opt.formulations import costs
 from remat_opt.formulations.context import Relation
-from remat_opt.formulations.merged import strengthening
+from remat_opt.formulations.merged import channels, strengthening
 from remat_opt.formulations.merged.model import MergedModel
 
 
@@ -30,6 +30,8 @@ def write_stages(m: MergedModel) -> None:
     require_inputs(m)
     carry_over(m)
     fit_in_bursts(m)
+    if m.is_timed:
+        channels.write_channels(m)
     costs.limit_slowdown(m)
     costs.minimise_cost(m)
 
@@ -97,7 +99,7 @@ def page_in_from_storage(m: MergedModel) -> None:
 def fit_in_bursts(m: MergedModel) -> None:
     """While v is rerun, it fits beside the tensors that are held through its stage.
 
-    H[p, i] >= S[q, i] - R[p, maker(i)] - Min[p, i] - W[p, maker(i)]
+    H[p, i] >= S[q, i] - R[p, maker(i)] - Min[p, i] - Back[p, i] - W[p, maker(i)]
     held[p] = sum of size[i] H[p, i]
     held[p] - v's own tensors among them + footprint[v] R[p, v] <= the budget
     """
@@ -105,7 +107,7 @@ def fit_in_bursts(m: MergedModel) -> None:
 
     @m.constraint(H)
     def held_through(p: int, i: int) -> Relation:
-        return H[p, i] >= S[m.following[p], i] - R[p, maker[i]] - Min[p, i] - m.W[p, maker[i]]
+        return H[p, i] >= S[m.following[p], i] - R[p, maker[i]] - Min[p, i] - m.Back[p, i] - m.W[p, maker[i]]
 
     @m.constraint(held)
     def held_in_all(p: int) -> Relation:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import pyomo.core as pyo
 
 from remat_opt.core.schedule import Schedule
-from remat_opt.encodings.points import read_points, runs_through_points
+from remat_opt.encodings.points import AtPoint, read_points, runs_through_points, with_waiting_buffers
 from remat_opt.encodings.runs import first_run_positions, runs_of, schedule_from_runs
 from remat_opt.formulations.context import Pair, Variables
 from remat_opt.formulations.merged.model import MergedModel
@@ -59,6 +59,8 @@ def write_schedule(m: MergedModel, schedule: Schedule) -> bool:
         return False
     seen = read_points(m.problem, runs, m.points)
     stored = {i for stage in seen.values() for i in stage.paged_in}
+    if m.is_timed:
+        seen = with_waiting_buffers(m.problem, schedule, seen)
 
     def is_held(p: int, i: int) -> bool:
         made_anew = (
@@ -78,5 +80,17 @@ def write_schedule(m: MergedModel, schedule: Schedule) -> bool:
     m.V.assign(lambda p, q, v: any(v in seen[r].reruns for r in m.points if p <= r < q))
     m.H.assign(held)
     m.held.assign(lambda p: sum(m.size[i] * held(p, i) for i in m.through[p]))
+    if m.is_timed:
+        _write_away(m, seen)
     m.assign_counters()
     return True
+
+
+def _write_away(m: MergedModel, seen: Mapping[int, AtPoint]) -> None:
+    away: dict[int, set[int]] = {}
+    for p in reversed(m.points):
+        later = away.get(m.following.get(p, -1), set())
+        away[p] = {i for i in seen[p].paged_in | later if m.maker[i] not in seen[p].reruns} - seen[p].resident
+    m.A.assign(lambda p, i: i in away[p])
+    m.Min.assign(lambda p, i: i in away[p] and i in seen[p].paged_in)
+    m.Back.assign(lambda p, i: i not in away[p] and i in seen[p].paged_in)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from remat_opt.formulations import costs
-from remat_opt.formulations.staged import paging, rows
+from remat_opt.formulations.staged import channels, paging, rows
 from remat_opt.formulations.staged.model import StagedModel
 
 
@@ -25,5 +25,7 @@ def write_model(
     rows.restrict_frees(m)
     rows.account_for_ram(m)
     rows.fit_budget(m)
+    if m.paging and m.problem.rules.channels is not None:
+        channels.write_channels(m)
     costs.limit_slowdown(m)
     costs.minimise_cost(m, compute_costs)

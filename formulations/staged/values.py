@@ -1,6 +1,7 @@
 """Between the values of a full model's variables and the stages of a schedule."""
 
 from remat_opt.encodings.stages import Stage, empty_stages, last_uses, must_keep
+from remat_opt.formulations.staged.channels import assign_away
 from remat_opt.formulations.staged.model import StagedModel
 
 
@@ -38,6 +39,7 @@ def write_stages(m: StagedModel, stages: list[Stage]) -> None:
     m.Ssd.assign(lambda t, i: written.get(i, t) < t)
     ram = _ram_in_use(m)
     m.U.assign(lambda t, k: ram[t, k])
+    assign_away(m)
     m.assign_counters()
 
 

@@ -9,6 +9,7 @@ from remat_opt.core.problem import NO_BUDGET, Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import as_schedule
 from remat_opt.core.storage import Storage
+from remat_opt.core.units import warn_of_missing_unit
 from remat_opt.errors import PlanError
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.simulator import Replay, replay
@@ -24,6 +25,7 @@ def simulate(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    channels: int | None = None,
     constraints: Iterable[Constraint] | None = None,
 ) -> Replay:
     """Replay a schedule: its validity, cost, peak and RAM timeline. With no budget, any peak is valid.
@@ -37,6 +39,7 @@ def simulate(
         "max_slowdown": max_slowdown,
         "storage": storage,
         "overlap": overlap,
+        "channels": channels,
         "constraints": constraints,
     }
     rules: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -47,11 +50,13 @@ def simulate(
                 f"The plan was made for another graph ({plan.graph_name or 'unnamed'}), or this one has "
                 "changed since. Solve again for this graph."
             )
-        rules = vars(plan._rules) | rules
+        retimed = overlap is not None or channels is not None  # either replaces both of the plan's
+        rules = vars(plan._rules) | ({"overlap": None, "channels": None} if retimed else {}) | rules
         budget = plan.budget if budget is None else budget
         schedule = plan.schedule or ()
     limit = NO_BUDGET if budget is None else graph.budget_bytes(budget)
     steps = as_schedule(schedule)
     problem = Problem(graph, limit, make_rules(**rules))
     _ = problem.limits  # a constraint that does not suit the graph is refused, whatever the schedule
+    warn_of_missing_unit(problem)
     return replay(problem, steps)

@@ -164,22 +164,24 @@ def build_model(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    channels: int | None = None,
     constraints: Iterable[Constraint] | None = None,
 ) -> Model:
     """Model the cheapest way to run `graph` within `budget`.
 
     graph: a `Graph`, a `networkx.DiGraph`, a path or `example:NAME`.
     budget: bytes (`8_000_000`, `"8GiB"`) including `fixed_ram`, or a share of the activation peak (`"70%"`).
-    formulation: a name or a configured instance; `adaptive` by default, `adaptive-offload` with a `storage`.
+    formulation: a name or a configured instance; `adaptive` by default, `adaptive-offload` for paging.
     reorder: let first runs leave the given order.
     objective: `time` or `energy`.
     max_slowdown: the most time allowed, as a multiple of the base cost.
     storage: a `Storage` or a preset's name, to price paging in place of the graph's own attributes.
-    overlap: whether transfers run beside compute and so take no time; by default only under `energy`.
+    overlap: idealise transfers as free of time and buffers; the default under `energy` with no `channels`.
+    channels: transfers run beside compute, in one shared queue (1) or in one each way (2).
     constraints: rules that the plan must keep, from `remat_opt.constraints` or your own.
     """
-    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints)
-    method = configured(formulation, storage)
+    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints, channels)
+    method = configured(formulation, problem.rules.offloads)
     if not isinstance(method, Formulation):
         raise OptionError(
             f"{method.name!r} is a heuristic, and has no model. Pass it to solve() as the method."

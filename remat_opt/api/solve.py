@@ -9,6 +9,7 @@ from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
+from remat_opt.core.units import warn_of_missing_unit
 from remat_opt.engine.method import Method
 from remat_opt.engine.progress import Progress
 from remat_opt.engine.session import Session
@@ -32,6 +33,7 @@ def solve(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    channels: int | None = None,
     constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     gap: float | None = None,
@@ -58,10 +60,10 @@ def solve(
         progress=progress,
     )
     clock = Clock(settings.seconds)
-    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints)
+    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints, channels)
     if order not in ("given", "list"):
         raise OptionError(unknown("order", order, ("given", "list")))
-    chosen = method_for(method, storage)
+    chosen = method_for(method, problem.rules.offloads)
     if order == "list":
         chosen = InListOrder(chosen, reorder=problem.rules.reorder)
     return new_session(problem, chosen, settings, clock).run()
@@ -73,9 +75,10 @@ def new_session(problem: Problem, method: Method, settings: Settings, clock: Clo
     return Session(problem, method, settings, clock)
 
 
-def pose(graph: GraphSource, budget: Budget, *rules: Any) -> Problem:
+def pose(graph: GraphSource, budget: Budget, *rules: Any, **named: Any) -> Problem:
     graph = as_graph(graph)
-    problem = Problem(graph, graph.budget_bytes(budget), make_rules(*rules))
+    problem = Problem(graph, graph.budget_bytes(budget), make_rules(*rules, **named))
     # Missing data and unknown nodes are refused here, not in the middle of a solve.
     _ = problem.prices, problem.limits
+    warn_of_missing_unit(problem)
     return problem

@@ -15,7 +15,7 @@ from remat_opt.errors import OptionError, unknown
 if TYPE_CHECKING:
     from remat_opt.studies.sweeps import Sweep
 
-_PLOTS = ("tradeoff", "profile", "ram", "lifetimes", "matrices", "graph")
+_PLOTS = ("tradeoff", "profile", "ram", "lifetimes", "lanes", "matrices", "graph")
 
 
 def sweep(
@@ -35,6 +35,7 @@ def sweep(
     storage: options.Storage = None,
     storage_capacity: options.StorageCapacity = None,
     seconds_per_cost: options.SecondsPerCost = None,
+    channels: options.Channels = None,
     overlap: options.Overlap = None,
     constraints: options.Constraints = None,
     workers: options.Workers = None,
@@ -58,6 +59,7 @@ def sweep(
             objective=objective,
             max_slowdown=max_slowdown,
             storage=storage_from(storage, storage_capacity, seconds_per_cost),
+            channels=channels,
             overlap=overlap,
             constraints=constraints_from(constraints),
             time_limit=time_limit,
@@ -83,7 +85,7 @@ def plot(
     kind: Annotated[str, Argument(metavar="KIND", help=", ".join(_PLOTS))],
     source: Annotated[str, Argument(metavar="GRAPH|SWEEP", help="For tradeoff and profile, a JSON table.")],
     output: Annotated[Path, Option(metavar="FILE", help="Write .png, .svg or .pdf; for graph, also .dot.")],
-    plan: Annotated[Path | None, Argument(metavar="[PLAN]", help="For ram, lifetimes and matrices.")] = None,
+    plan: Annotated[Path | None, Argument(metavar="[PLAN]", help="For a plot of a plan.")] = None,
 ) -> None:
     """Draw a sweep, a plan or a graph."""
     if kind not in _PLOTS:

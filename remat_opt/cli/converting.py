@@ -45,6 +45,9 @@ def convert(
     ] = None,
     decimal: Annotated[str | None, Option(metavar=".|,", help="A table's decimal mark.")] = None,
     fixed_ram: Annotated[str | None, Option(metavar="SIZE", help="What is always resident.")] = None,
+    seconds_per_cost: Annotated[
+        float | None, Option(metavar="S", help="The length of one unit of cost: 1e-3 for milliseconds.")
+    ] = None,
 ) -> None:
     """Rewrite a graph that has its own attribute names, or needs other help to be read."""
     require_writable(output)
@@ -55,7 +58,13 @@ def convert(
         raise OptionError("--attribute takes two names. Write it as in cost_cpu=time.")
     names = {ours: theirs for ours, _, theirs in pairs}
     _save(
-        read_graph(source, attributes=names, decimal=decimal, fixed_ram=size_from("--fixed-ram", fixed_ram)),
+        read_graph(
+            source,
+            attributes=names,
+            decimal=decimal,
+            fixed_ram=size_from("--fixed-ram", fixed_ram),
+            seconds_per_cost=seconds_per_cost,
+        ),
         output,
     )
 

@@ -1,5 +1,6 @@
 """Commands that report on graphs, plans and the installation."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +22,9 @@ def check(
     constraints: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="In place of the plan's own constraints.")
     ] = None,
+    channels: Annotated[
+        int | None, typer.Option(metavar="1|2", help="Time its transfers on these, in place of its own rule.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Replay a plan, and say whether it is valid."""
@@ -28,16 +32,21 @@ def check(
     from remat_opt.io.plans import read_plan
 
     saved = read_plan(plan)
-    replay = simulate(graph, saved, budget, constraints=constraints_from(constraints))
+    replay = simulate(graph, saved, budget, channels=channels, constraints=constraints_from(constraints))
     message = replay.message
     if saved.schedule is None:
         message = f"The file holds no schedule: its status is {saved.status}."
-    elif replay.valid and saved.cost is not None and not math.isclose(saved.cost, replay.cost, rel_tol=1e-9):
+    elif (
+        replay.valid
+        and channels is None
+        and saved.cost is not None
+        and not math.isclose(saved.cost, replay.cost, rel_tol=1e-9)
+    ):
         message += f" The cost that the file states, {format_cost(saved.cost)}, is not what it costs here."
     if as_json:
         fields = {name: getattr(replay, name) for name in ("valid", "bad_step", "cost", "peak_ram")}
         overhead = replay.overhead if math.isfinite(replay.overhead) else None
-        print_json({**fields, "overhead": overhead, "message": message})
+        print_json({**fields, "overhead": overhead, "timing": replay.timing._asdict(), "message": message})
     else:
         print_fields([("status", "valid" if replay.valid else "invalid")])
         if replay._complete:
@@ -45,6 +54,7 @@ def check(
                 [("peak RAM", format_bytes(replay.peak_ram)), ("overhead", f"{replay.overhead:.3%}")]
             )
             print_fields([("cost", format_cost(replay.cost))])
+            print_fields([("time", replay.timing)] if replay._problem.rules.channels else [])
         print_fields([("note", message)])
     raise typer.Exit(0 if replay.valid else 1)
 
@@ -63,15 +73,19 @@ def info(graph: options.GraphArgument, as_json: options.Json = False) -> None:
         "outputs": sum(node.output for node in loaded.nodes),
         "run_once": sum(not node.recomputable for node in loaded.operations),
     }
-    floor = loaded.fixed_ram + numbered(loaded).least_ram
+    floor, unit = loaded.fixed_ram + numbered(loaded).least_ram, loaded.seconds_per_cost
     if as_json:
         sizes = {"fixed_ram": loaded.fixed_ram, "base_peak": loaded.base_peak, "ram_floor": floor}
-        print_json({**counts, "base_cost": loaded.base_cost, **sizes})
+        print_json({**counts, "base_cost": loaded.base_cost, "seconds_per_cost": unit, **sizes})
         return
     print_fields((name.replace("_", " "), value) for name, value in counts.items())
     print_fields(
         [
             ("base cost", format_cost(loaded.base_cost)),
+            (
+                "cost unit",
+                "not stated" if unit is None else f"{unit:g} s, so {unit * loaded.base_cost:.4g} s in all",
+            ),
             ("fixed RAM", format_bytes(loaded.fixed_ram)),
             ("base peak", f"{format_bytes(loaded.base_peak)} with nothing recomputed"),
             ("RAM floor", f"{format_bytes(floor)}; no schedule peaks lower"),
@@ -107,7 +121,7 @@ def methods(as_json: options.Json = False) -> None:
             name,
             "formulation" if method_for(method).uses_solver else "heuristic",
             (type(method).__doc__ or "").partition("\n")[0],
-            list(vars(method)),
+            [field.name for field in dataclasses.fields(method)],  # type: ignore[arg-type]
         )
         for name, method in METHODS.items()
     ]

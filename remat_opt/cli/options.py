@@ -30,10 +30,19 @@ Storage = Annotated[
 ]
 StorageCapacity = Annotated[str | None, Option(metavar="SIZE", help="The most that the storage holds.")]
 SecondsPerCost = Annotated[
-    float | None, Option(metavar="S", help="The length of one unit of cost_cpu, for --storage. [default: 1]")
+    float | None,
+    Option(
+        metavar="S", help="The length of one unit of cost_cpu, for --storage. [default: the graph's, or 1]"
+    ),
+]
+Channels = Annotated[
+    int | None, Option(metavar="1|2", help="Transfers run beside compute: in one queue, or in one each way.")
 ]
 Overlap = Annotated[
-    bool | None, Option("--overlap/--no-overlap", help="Transfers take no time. [default: under energy]")
+    bool | None,
+    Option(
+        "--overlap/--no-overlap", help="Idealise transfers as free. [default: under energy, with no channels]"
+    ),
 ]
 Constraints = Annotated[
     list[Path] | None, Option(metavar="FILE", help="A JSON list of constraints; may be repeated.")

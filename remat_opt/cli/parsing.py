@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from remat_opt._support.units import parse_budget
-from remat_opt.core.storage import Storage
+from remat_opt.core.storage import UNSTATED, Storage
 from remat_opt.errors import OptionError, unknown
 
 
@@ -23,9 +23,8 @@ def storage_from(name: str | None, capacity: str | None, seconds_per_cost: float
             raise OptionError("--storage-capacity and --seconds-per-cost describe a storage. Add --storage.")
         return None
     room = size_from("--storage-capacity", capacity)
-    return Storage.preset(
-        name, capacity=room, seconds_per_cost=1 if seconds_per_cost is None else seconds_per_cost
-    )
+    unit = UNSTATED if seconds_per_cost is None else seconds_per_cost
+    return Storage.preset(name, capacity=room, seconds_per_cost=unit)
 
 
 def constraints_from(paths: list[Path] | None) -> Any:
@@ -36,13 +35,13 @@ def constraints_from(paths: list[Path] | None) -> Any:
     return [constraint for path in paths for constraint in read_constraints(path)]
 
 
-def method_from(name: str | None, assignments: list[str] | None, storage: Storage | None) -> Any:
+def method_from(name: str | None, assignments: list[str] | None, offloads: object) -> Any:
     """A method's name, or its instance with the options that `--set` gives."""
     if not assignments:
         return name
     from remat_opt.methods.table import configured
 
-    method = configured(name, storage)
+    method = configured(name, offloads)
     fields = {field.name: field.default for field in dataclasses.fields(method)}  # type: ignore[arg-type]
     changes = {}
     for assignment in assignments:

@@ -30,6 +30,21 @@ class Rules:
     storage: Storage | None = None
     overlap: bool = False  # transfers run beside compute, and so take no time
     constraints: tuple[Constraint, ...] = ()
+    channels: int | None = None  # transfers queue on these beside compute, which waits where it must
+
+    @property
+    def offloads(self) -> bool:
+        """Whether they ask for a method that pages."""
+        return self.storage is not None or self.channels is not None
+
+    def without_offloading(self) -> "Rules":
+        return replace(self, storage=None, channels=None)
+
+    def in_unit_of(self, graph: Graph) -> "Rules":
+        """A storage with no unit of its own takes the graph's."""
+        if self.storage is None or self.storage._states_unit or graph.seconds_per_cost is None:
+            return self
+        return replace(self, storage=replace(self.storage, seconds_per_cost=graph.seconds_per_cost))
 
 
 def make_rules(
@@ -39,6 +54,7 @@ def make_rules(
     storage: Storage | str | None = None,
     overlap: bool | None = None,
     constraints: Iterable[Constraint] | None = None,
+    channels: int | None = None,
 ) -> Rules:
     """Check a user's options and fill in the defaults."""
     if objective not in OBJECTIVES:
@@ -46,13 +62,18 @@ def make_rules(
     require_number("max_slowdown", max_slowdown, least=1)
     if not (storage is None or isinstance(storage, Storage)):
         storage = Storage.preset(str(storage))
+    if isinstance(channels, bool) or channels not in (None, 1, 2):
+        raise OptionError(f"channels is {channels!r}. Give 1 for a shared one, or 2 for one each way.")
+    if channels and overlap:
+        raise OptionError("overlap takes transfers as free, and channels times them. Leave overlap out.")
     return Rules(
         reorder=bool(reorder),
         objective=objective,
         max_slowdown=None if max_slowdown is None or max_slowdown == math.inf else float(max_slowdown),
         storage=storage,
-        overlap=objective == "energy" if overlap is None else bool(overlap),
+        overlap=objective == "energy" and not channels if overlap is None else bool(overlap),
         constraints=as_constraints(constraints),
+        channels=channels and int(channels),
     )
 
 
@@ -71,6 +92,9 @@ class Problem:
     graph: Graph
     budget: int = NO_BUDGET
     rules: Rules = Rules()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rules", self.rules.in_unit_of(self.graph))
 
     @property
     def capacity(self) -> int:
@@ -137,14 +161,30 @@ class Problem:
         return replace(self, rules=replace(self.rules, reorder=True))
 
     @cached_property
-    def times(self) -> Prices:
+    def durations(self) -> Prices:
+        """How long each step takes."""
         compute = self._attribute("cost_cpu")[self.arrays.result_start[: self.operation_count]]
         storage = self.rules.storage
-        if self.rules.overlap:
-            return Prices(compute, np.zeros(len(self.graph)), np.zeros(len(self.graph)))
         if storage is None:
             return Prices(compute, self._attribute("page_out_time"), self._attribute("page_in_time"))
         return Prices(compute, *self._transfers(storage, 1 / storage.seconds_per_cost))
+
+    @cached_property
+    def times(self) -> Prices:
+        """What each step surely adds to the time. A transfer on a channel may add nothing."""
+        if self.rules.overlap or self.rules.channels:
+            return Prices(self.durations.compute, np.zeros(len(self.graph)), np.zeros(len(self.graph)))
+        return self.durations
+
+    @property
+    def pays_for_stalls(self) -> bool:
+        """Whether a schedule costs its stalls on top of the `prices` of its steps."""
+        return self.rules.channels is not None and self.rules.objective == "time"
+
+    @cached_property
+    def cost_parts(self) -> Floats:
+        """Every schedule's cost is a sum of whole multiples of these."""
+        return np.nan_to_num(np.concatenate(self.durations if self.pays_for_stalls else self.prices))
 
     @cached_property
     def prices(self) -> Prices:
@@ -182,7 +222,7 @@ class Problem:
     @cached_property
     def whole_costs(self) -> bool:
         """Whether every schedule costs a whole number."""
-        return not (np.nan_to_num(np.concatenate(self.prices)) % 1).any()
+        return not (self.cost_parts % 1).any()
 
     def as_cost(self, total: float) -> float:
         """A total as users see it: an integer where the graph's costs are."""
@@ -191,7 +231,9 @@ class Problem:
     def require_transfer_costs(self) -> None:
         """Refuse to plan paging at a price that nobody gave."""
         needed = [(self.rules.objective, self.prices)]
-        if self.rules.max_slowdown is not None:
+        if self.rules.channels is not None:
+            needed.append(("time", self.durations))
+        elif self.rules.max_slowdown is not None:
             needed.append(("time", self.times))
         for unit, prices in needed:
             for step, costs in (("page_in", prices.page_in), ("page_out", prices.page_out)):

@@ -13,12 +13,14 @@ from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import Rules, make_rules, overhead
 from remat_opt.core.schedule import Schedule
 from remat_opt.core.storage import Storage
+from remat_opt.core.timing import Timing
 
 Status = Literal["optimal", "feasible", "infeasible", "no_solution"]
-PLAN_FIELDS = ("schedule", "cost", "compute_cost", "paging_cost", "peak_ram")  # those that a replay gives
+# Those that a replay gives.
+PLAN_FIELDS = ("schedule", "cost", "compute_cost", "paging_cost", "peak_ram", "timing", "one_channel_time")
 
 FORMAT = "remat-opt-plan"
-VERSION = 2  # a plan with no constraints is written as version 1, which differs in nothing else
+VERSION = 3  # 2 adds constraints and 3 channels; a plan is written in the lowest that can say it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Result:
     `status` and `lower_bound` hold for the schedules that `covers` describes, whose order is `bound_class`.
     `covers` is None for a file that does not state it. `found_by` names the part of the method that
     produced the schedule, and `stats` holds sizes, times and whatever else the method reports.
+    `timing` splits the plan's time. Under `overlap` that is idealised, and `one_channel_time` is real.
     """
 
     status: Status
@@ -43,9 +46,12 @@ class Result:
     storage: Storage | None = None
     overlap: bool = False
     constraints: tuple[Constraint, ...] = ()
+    channels: int | None = None
     base_cost: float | None = None
     compute_cost: float | None = None
     paging_cost: float | None = None
+    timing: Timing | None = None
+    one_channel_time: float | None = None
     message: str = ""
     method: str | None = None
     solver: str | None = None
@@ -71,20 +77,19 @@ class Result:
 
     @property
     def _rules(self) -> Rules:
-        return make_rules(
-            self.reorder, self.objective, self.max_slowdown, self.storage, self.overlap, self.constraints
-        )
+        return make_rules(**{spec.name: getattr(self, spec.name) for spec in fields(Rules)})
 
     def to_dict(self) -> dict[str, Any]:
         """The content of the plan file, as plain data."""
         record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name != "schedule"}
         return {
             "format": FORMAT,
-            "version": VERSION if self.constraints else 1,
+            "version": 3 if self.channels else 2 if self.constraints else 1,
             **record,
             "overhead": self.overhead if self.base_cost else None,
             "gap": self.gap,
             "covers": None if self.covers is None else asdict(self.covers),
+            "timing": None if self.timing is None else self.timing._asdict(),
             "storage": None if self.storage is None else asdict(self.storage),
             "constraints": [constraint._to_record() for constraint in self.constraints],
             "stats": dict(self.stats),
@@ -106,7 +111,12 @@ class Result:
             lines.append(("overhead", f"{self.overhead:.3%}"))
         if self.cost is not None:
             paging = f", of which paging {format_cost(self.paging_cost)}" if self.paging_cost else ""
-            lines.append((f"cost ({self.objective})", format_cost(self.cost) + paging))
+            is_split_below = self.channels and self.objective == "time"
+            lines.append((f"cost ({self.objective})", format_cost(self.cost) + paging * (not is_split_below)))
+        if self.channels and self.timing is not None:
+            lines.append(
+                ("time", f"{self.timing}, on {'one channel' if self.channels == 1 else 'two channels'}")
+            )
         if self.lower_bound is not None:
             gap = "" if self.gap is None else f", gap {self.gap:.3%}"
             lines.append(

@@ -7,6 +7,7 @@ import numpy as np
 
 from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
+from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, Schedule
 from remat_opt.encodings.bursts import burst_for
 from remat_opt.encodings.runs import first_runs
 
@@ -89,3 +90,21 @@ def read_points(problem: Problem, runs: Ints, points: Collection[int]) -> dict[i
             reruns, paged_in = set(), set()
         live.difference_update(problem.results[run])
     return seen
+
+
+def with_waiting_buffers(
+    problem: Problem, schedule: Schedule, seen: Mapping[int, AtPoint]
+) -> dict[int, AtPoint]:
+    """With all that the schedule holds at each point, which on channels is more than its runs need."""
+    actions, tensors = schedule._arrays(problem.indexed.ids)
+    resident, held = set[int](), dict[int, set[int]]()
+    for action, tensor in zip(actions.tolist(), tensors.tolist(), strict=True):
+        if action == FREE:
+            resident.remove(tensor)
+        elif action == PAGE_IN:
+            resident.add(tensor)
+        elif action == COMPUTE:
+            resident.update(problem.results[operation := problem.producer[tensor]])
+            if operation in seen and operation not in held:
+                held[operation] = set(resident)
+    return {point: at._replace(resident=held.get(point, resident)) for point, at in seen.items()}

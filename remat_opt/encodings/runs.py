@@ -1,7 +1,8 @@
 """Schedules as sequences of runs.
 
 The runs decide the rest: each read is served by the latest run that made its tensor, and a tensor
-is freed after the last read it serves. No schedule with the same runs costs less or peaks lower.
+is freed after the last read it serves. No schedule with the same runs costs less or peaks lower, but on
+channels, where the transfers are then moved to hide them.
 """
 
 import numpy as np
@@ -11,6 +12,8 @@ from remat_opt._support.jit import inner, kernel
 from remat_opt.core.graph import Bools, GraphArrays, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT, Schedule
+from remat_opt.encodings.retiming import retimed
+from remat_opt.encodings.slack import Steps
 
 
 def given_runs(problem: Problem) -> Ints:
@@ -21,15 +24,23 @@ def given_runs(problem: Problem) -> Ints:
 def schedule_from_runs(problem: Problem, runs: Ints) -> Schedule:
     """Drop the reruns that serve nothing, and add the frees and page-outs."""
     graph = problem.arrays
-    steps = 1 + 2 * (graph.result_stop - graph.result_start) + np.diff(graph.input_start)
-    room = int(steps[runs].sum())
+    room = int(most_steps(graph)[runs].sum())
     actions, nodes = np.empty(room, np.int8), np.empty(room, np.int64)
     live, paged = graph.output.copy(), np.zeros(len(graph.size), np.bool_)
     kept_until = np.full(len(graph.size), -1, np.int64)
     if problem.limits.kept:
         kept_until = problem.limits.kept_until(first_run_positions(problem, runs), len(runs))
-    start = _write_steps(graph, runs, first_runs(problem, runs), kept_until, live, paged, actions, nodes)
-    return Schedule._from_arrays(actions[start:].copy(), nodes[start:].copy(), problem.indexed.ids)
+    first = first_runs(problem, runs)
+    start = _write_steps(graph, runs, first, kept_until, live, paged, Steps(actions, nodes))
+    written = Steps(actions[start:].copy(), nodes[start:].copy())
+    if problem.rules.channels is not None and paged.any():
+        written = retimed(problem, written, runs[first])
+    return Schedule._from_arrays(*written, problem.indexed.ids)
+
+
+def most_steps(graph: GraphArrays) -> Ints:
+    """By run: itself, and the frees and page-outs that can follow it."""
+    return 1 + 2 * (graph.result_stop - graph.result_start) + np.diff(graph.input_start)
 
 
 def runs_of(problem: Problem, schedule: Schedule) -> Ints:
@@ -61,18 +72,25 @@ def first_run_positions(problem: Problem, runs: Ints) -> Ints:
 
 @kernel
 def _write_steps(
+    graph: GraphArrays, runs: Ints, first: Bools, kept_until: Ints, live: Bools, paged: Bools, steps: Steps
+) -> int:
+    return write_steps(graph, runs, len(runs), first, kept_until, live, paged, steps)
+
+
+@inner
+def write_steps(
     graph: GraphArrays,
     runs: Ints,
+    count: int,
     first: Bools,
     kept_until: Ints,
     live: Bools,
     paged: Bools,
-    actions: NDArray[np.int8],
-    nodes: Ints,
+    steps: Steps,
 ) -> int:
     """Fill the steps from the back, where it is known what is still read. Returns where they start."""
-    at = len(actions)
-    for position in range(len(runs) - 1, -1, -1):
+    actions, nodes, at = steps.actions, steps.nodes, len(steps.actions)
+    for position in range(count - 1, -1, -1):
         run = runs[position]
         start, stop = graph.result_start[run], graph.result_stop[run]
         if not first[position] and not _is_read(live, kept_until, position, start, stop):

@@ -79,5 +79,5 @@ class Incumbent:
 
 def _cost_step(problem: Problem) -> int:
     """What every schedule's cost is a multiple of, or 0."""
-    prices = np.nan_to_num(np.concatenate(problem.prices))
+    prices = problem.cost_parts
     return int(np.gcd.reduce(prices.astype(np.int64))) if problem.whole_costs and prices.max() < 2**53 else 0

@@ -182,7 +182,9 @@ class Session:
             raise PlanError(
                 f"The warm start is not valid here. {judged.message} Give one that fits, or none."
             )
-        schedule = tidy(self.problem, schedule)
+        tidied = tidy(self.problem, schedule)
+        if self.problem.rules.channels is None or replay(self.problem, tidied)._rank <= judged._rank:
+            schedule = tidied
         if not replace(self.target, order=ANY_ORDER).includes(class_of(self.problem, schedule)):
             raise PlanError(
                 "The warm start pages or recomputes, and this method does not. Give one that does not."
@@ -238,7 +240,8 @@ class Session:
 
 
 def require_use_for_storage(problem: Problem, method: Method) -> None:
-    if problem.rules.storage is not None and not method.takes_storage:
+    if problem.rules.offloads and not method.takes_storage:
+        unused = "channels" if problem.rules.storage is None else "a storage"
         raise OptionError(
-            f"{method.name!r} does not page, so it has no use for a storage. Use an offload form."
+            f"{method.name!r} does not page, so it has no use for {unused}. Use an offload form."
         )

@@ -59,4 +59,4 @@ def _with_energy(graph: Graph) -> Graph:
                 page_in_energy=watts * read,
             )
         )
-    return Graph(nodes, graph.edges, name=graph.name, fixed_ram=graph.fixed_ram)
+    return Graph(nodes, graph.edges, name=graph.name, fixed_ram=graph.fixed_ram, seconds_per_cost=1)

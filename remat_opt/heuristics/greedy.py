@@ -18,6 +18,7 @@ from remat_opt.encodings.runs import first_run_positions, given_runs, schedule_f
 from remat_opt.heuristics.heap import Heap, least_key, new_heap, pop, put
 
 _CAP_PRICES = (0.03, 0.3, 3.0)  # what a whole cap may be worth, in base costs
+_TRANSFER_PRICES = (0.1, 1.0, 0.3, 0.03, 0.01)
 
 _NEVER = -1
 _RAM, _WRITTEN, _WALK, _STORED, _EFFORT, _NOW, _BEGUN, _CURSOR, _RUN, _IN_BURST, _CROWDED = _COUNTERS = range(
@@ -61,6 +62,8 @@ def greedy_ways(problem: Problem, *, recompute: bool = True, paging: bool = Fals
     ways: list[dict[str, Any]] = [{}, {"look_back": False}, {"forward_only": True}] if recompute else [{}]
     if recompute and paging:  # either alone may keep a limit that the mix breaks
         ways += [{"recompute": False}, {"paging": False}]
+    if recompute and paging and problem.rules.channels is not None:
+        ways = [*({"transfer_price": price} for price in _TRANSFER_PRICES), *ways]
     if any(cap.at_most for cap in problem.limits.caps):
         ways += [{"cap_price": price} for price in _CAP_PRICES]
     return [{"recompute": recompute, "paging": paging, **way} for way in ways]
@@ -75,16 +78,24 @@ def evict_greedily(
     look_back: bool = True,
     forward_only: bool = False,
     cap_price: float = 0.0,
+    transfer_price: float = 0.0,
 ) -> Schedule | None:
     """Make `program` (the given order by default) fit. Where no victim is left the schedule overflows.
 
     `forward_only` reruns no backward operation, which saves a tight budget from bursts that overflow.
     `cap_price` makes a step dearer by its share of the constraints' caps.
+    `transfer_price` is the share of a transfer's time that it is expected to stall, on channels.
     Returns None when the evictions thrash, or outlast the solve.
     """
     graph, prices, limits = problem.arrays, problem.prices, problem.limits
     program = given_runs(problem) if program is None else program
     tensors, operations = len(graph.size), problem.operation_count
+    if transfer_price:
+        price = transfer_price * (problem.base_cost or 1) / (problem.graph.base_cost or 1)
+        _, writes, reads = problem.durations
+        prices = prices._replace(
+            page_out=prices.page_out + price * writes, page_in=prices.page_in + price * reads
+        )
     # Free operations still cost a little, so that short bursts win ties.
     least = 1e-9 * (problem.base_cost or 1) / operations
     room = problem.storage_capacity

@@ -18,12 +18,14 @@ def read_graph(
     attributes: Mapping[str, str] | None = None,
     decimal: str | None = None,
     fixed_ram: int | None = None,
+    seconds_per_cost: float | None = None,
 ) -> Graph:
     """Read node-link JSON, GraphML, or a node table as CSV or TSV; any of them may be gzipped.
 
     attributes: the file's own names for node attributes, as in {"cost_cpu": "time"}.
     decimal: a table's decimal mark, "." or ",", where its numbers do not show it.
     fixed_ram: bytes, in place of the file's own; a table has none.
+    seconds_per_cost: the length of one unit of the costs, in place of the file's own.
     """
     if decimal not in (None, ".", ","):
         raise OptionError(f"decimal is {decimal!r}. Give '.' or ','.")
@@ -37,9 +39,8 @@ def read_graph(
         else:
             records, edges, shared = graphml.parse(text) if opening == "<" else node_link.parse(text)
             records = [names.standardise(record) for record in records]
-        return Graph._from_records(
-            records, edges, shared if fixed_ram is None else {**shared, "fixed_ram": fixed_ram}
-        )
+        given = {"fixed_ram": fixed_ram, "seconds_per_cost": seconds_per_cost}
+        return Graph._from_records(records, edges, shared | {k: v for k, v in given.items() if v is not None})
     except (GraphError, Unreadable) as error:
         raise GraphError(f"{path}: {error}") from None
 

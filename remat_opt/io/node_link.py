@@ -13,14 +13,14 @@ from remat_opt.errors import GraphError
 from remat_opt.io.names import Parsed
 
 FORMAT = "remat-opt-graph"
-VERSION = 1
+VERSION = 2  # only a graph whose costs are in a stated unit other than seconds needs more than 1
 _ENDS = (("source", "target"), ("0", "1"))  # the second is Moccasin's spelling
 
 
 def dumps(graph: Graph) -> str:
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1 if graph.seconds_per_cost in (None, 1) else 2,
         "directed": True,
         "multigraph": False,
         "graph": graph._attributes(),
@@ -38,9 +38,9 @@ def parse(text: str) -> Parsed:
         raise GraphError(
             'Not a graph: it needs a list of "nodes", each an object. Save it as node-link JSON.'
         )
-    if document.get("format") == FORMAT and document.get("version") not in (VERSION, str(VERSION)):
+    if document.get("format") == FORMAT and document.get("version") not in (1, 2, "1", "2"):
         raise GraphError(
-            f"The graph has version {document.get('version')!r}, and this release reads {VERSION}. "
+            f"The graph has version {document.get('version')!r}, and this release reads up to {VERSION}. "
             "Upgrade remat-opt."
         )
     if document.get("directed") is False:
@@ -49,7 +49,7 @@ def parse(text: str) -> Parsed:
     if not isinstance(attributes, dict):
         raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
     require_node_count(len(nodes))
-    for name in document.keys() & {"fixed_ram", "order"}:
+    for name in document.keys() & {"fixed_ram", "order", "seconds_per_cost"}:
         raise GraphError(f'"{name}" is at the top level. Move it into "graph".')
     return nodes, list(_edges(document)), attributes
 

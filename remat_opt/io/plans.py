@@ -13,6 +13,7 @@ from remat_opt.core.problem import Rules, make_rules
 from remat_opt.core.result import FORMAT, VERSION, Result, Status
 from remat_opt.core.schedule import Schedule
 from remat_opt.core.storage import Storage
+from remat_opt.core.timing import Timing
 from remat_opt.errors import OptionError, PlanError
 
 _Bytes = Annotated[int, Field(ge=0)]
@@ -30,6 +31,12 @@ class _Covers(_Strict):
     constrained: bool
 
 
+class _Timing(_Strict):
+    compute: _Amount
+    reruns: _Amount
+    stalls: _Amount
+
+
 class _Plan(_Strict):
     """The fields of a file. One that is absent or null takes the default of `Result`."""
 
@@ -41,6 +48,8 @@ class _Plan(_Strict):
     base_cost: _Amount | None = None
     compute_cost: _Amount | None = None
     paging_cost: _Amount | None = None
+    timing: _Timing | None = None
+    one_channel_time: _Amount | None = None
     seconds: _Amount | None = None
     bound_class: str | None = None
     covers: _Covers | None = None
@@ -49,6 +58,7 @@ class _Plan(_Strict):
     max_slowdown: _Amount | None = None
     storage: dict[str, Any] | None = None
     overlap: bool | None = None
+    channels: int | None = None
     constraints: list[Any] | None = None
     message: str | None = None
     method: str | None = None
@@ -80,6 +90,8 @@ def result_from_dict(record: Any) -> Result:
         ) from None
     if "covers" in values:
         values["covers"] = ScheduleClass(**dict(values["covers"]))
+    if "timing" in values:
+        values["timing"] = Timing(**dict(values["timing"]))
     values["constraints"] = from_records(values.get("constraints", []))
     if "storage" in values:
         try:

@@ -14,7 +14,7 @@ from remat_opt.engine.session import Session
 from remat_opt.heuristics.annealing.annealer import Annealer
 
 MOVES_PER_WORK = 1_000_000
-_BATCH = 20_000  # moves between looks at the clock
+BATCH = 20_000  # moves between looks at the clock
 _INTERPRETED_BATCH, _MOST_INTERPRETED = 1000, 2000  # moves; operations
 _POLL_SECONDS = 0.05
 _COLD = 0.02  # temperatures are in units of a typical rerun's cost
@@ -62,10 +62,14 @@ class Search:
                 if not waits:
                     return
                 time.sleep(_POLL_SECONDS)
-            self.done = self.moves - self._last_gain > _PATIENCE * self.problem.operation_count**2
+            self.done = self.moves - self._last_gain > self._patience
+
+    @property
+    def _patience(self) -> float:
+        return _PATIENCE * self.problem.operation_count**2
 
     def _cycles(self) -> Iterator[None]:
-        length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * _BATCH)
+        length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * BATCH)
         longest, reorders = _LONGEST_CYCLE * self.problem.operation_count, self.problem.rules.reorder
         first_plan: Ints | None = None
         for cycle in count(self._stream):
@@ -115,7 +119,7 @@ class Search:
             if progress >= 1:
                 break
             pressure = gentle * 80 ** (progress / _SQUEEZING) if squeeze and progress < _SQUEEZING else None
-            batch = _INTERPRETED_BATCH if self._interprets and not annealer.is_compiled else _BATCH
+            batch = _INTERPRETED_BATCH if self._interprets and not annealer.is_compiled else BATCH
             annealer.walk(batch, hot * (_COLD / hot) ** progress, pressure)
             self.moves += batch
             if annealer.is_stuck and incumbent.best is not None:

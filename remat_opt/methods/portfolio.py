@@ -11,6 +11,7 @@ from remat_opt.formulations import Adaptive
 from remat_opt.formulations.any_order import AnyOrder
 from remat_opt.methods.assistance import offer_greedy, settle_exhaustively
 from remat_opt.methods.cooling import MOVES_PER_WORK, Search
+from remat_opt.methods.paging_search import PagingSearch
 from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.methods.refuting import Refuter
 from remat_opt.methods.rounds import Rounds
@@ -29,9 +30,13 @@ def run_portfolio(given: Rounds) -> None:
     if given.assistance.greedy:
         offer_greedy(session, None, "greedy")
     loops = _Loops(given)
-    search = Search(session, starts=given.overflowing)
-    only_recomputes = session.target.reruns and not session.target.paging  # as the search does
-    if not (given.assistance.annealing and only_recomputes):
+    # Paging off channels has a model that closes the gap by itself.
+    is_timed = session.target.paging and session.problem.rules.channels is not None
+    kind = PagingSearch if is_timed else Search
+    search = kind(session, starts=given.overflowing)
+    if not (
+        given.assistance.annealing and (is_timed or (session.target.reruns and not session.target.paging))
+    ):
         _refine(loops, None, shares_core=False)
     elif session.settings.cores == 1:
         _refine(loops, search, shares_core=True)
@@ -39,7 +44,7 @@ def run_portfolio(given: Rounds) -> None:
     else:
         delay = _HEAD_START_SECONDS if jit.is_loaded() else _FIRST_HEAD_START_SECONDS
         with session.running_beside([search.run], delay=min(delay, session.clock.remaining / 5)):
-            _refine(loops, second := Search(session, stream=1), shares_core=False)
+            _refine(loops, second := kind(session, stream=1), shares_core=False)
             second.run()
 
 

@@ -232,6 +232,8 @@ class Rounds:
             if not (is_linear and self.overflowing):  # a whole solution is the better start
                 self.overflowing.append(program)
             offer_greedy(session, program, f"{name}+greedy")
+        elif self.problem.rules.channels is not None:  # it stalls more than the model sees
+            self.overflowing.append(runs_of(self.problem, schedule))
 
     @contextmanager
     def _timing(self, account: str) -> Iterator[None]:

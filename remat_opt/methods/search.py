@@ -1,22 +1,33 @@
 """The method `search`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from remat_opt.encodings.runs import given_runs, schedule_from_runs
 from remat_opt.engine.method import Method
 from remat_opt.engine.session import Session
 from remat_opt.methods.assistance import offer_greedy
 from remat_opt.methods.cooling import MOVES_PER_WORK, Search
+from remat_opt.methods.paging_search import PagingSearch
 
 
 @dataclass(frozen=True)
 class SearchAlone(Method):
-    """Annealing over schedules, with no solver and no bound."""
+    """Annealing over schedules, with no solver and no bound.
+
+    paging: whether it pages too. Named as "search", it does where a storage or channels are given.
+    """
 
     name = "search"
 
+    paging: bool = field(default=False, repr=False)
+
+    def __post_init__(self) -> None:
+        vars(self).update(pages=self.paging, takes_storage=self.paging)
+
     def prepare(self, session: Session) -> None:
+        if self.paging:
+            session.problem.require_transfer_costs()
         session.settings.refuse(self.name, "options")
         session.stats["moves"] = 0
 
@@ -27,8 +38,9 @@ class SearchAlone(Method):
         if session.is_settled:
             return
         offer_greedy(session, None, "greedy")
+        kind = PagingSearch if self.paging else Search
         first, *others = searches = [
-            Search(session, stream, is_alone=not stream) for stream in range(settings.cores)
+            kind(session, stream, is_alone=not stream) for stream in range(settings.cores)
         ]
         try:
             with session.running_beside([search.run for search in others]):

@@ -42,10 +42,12 @@ _ALL: tuple[Configured, ...] = (
 METHODS = {method.name: method for method in _ALL}
 
 
-def configured(choice: Choice, storage: object = None) -> Configured:
-    """The default depends on whether there is a storage to page to."""
+def configured(choice: Choice, offloads: object = False) -> Configured:
+    """The default, and the search, page if the user `offloads`: has given a storage or channels."""
     if choice is None:
-        choice = "adaptive" if storage is None else "adaptive-offload"
+        choice = "adaptive-offload" if offloads else "adaptive"
+    if offloads and choice == "search":
+        return SearchAlone(paging=True)
     if isinstance(choice, Configured):
         return choice
     if not isinstance(choice, str) or choice not in METHODS:
@@ -53,7 +55,7 @@ def configured(choice: Choice, storage: object = None) -> Configured:
     return METHODS[choice]
 
 
-def method_for(choice: Choice, storage: object = None) -> Method:
+def method_for(choice: Choice, offloads: object = False) -> Method:
     """What a session can run."""
-    chosen = configured(choice, storage)
+    chosen = configured(choice, offloads)
     return Milp(chosen) if isinstance(chosen, Formulation) else chosen

@@ -10,8 +10,10 @@ from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.graph import Ints, NodeId
 from remat_opt.core.problem import Prices, Problem, overhead
 from remat_opt.core.schedule import PAGE_OUT, Schedule
+from remat_opt.core.timing import Timing
 from remat_opt.errors import OptionError, PlanError
 from remat_opt.simulator import kernel
+from remat_opt.simulator.channels import lanes_of
 
 _REASONS = {
     kernel.UNKNOWN_NODE: "the graph has no such node",
@@ -40,6 +42,7 @@ class Replay:
     compute_cost: float
     paging_cost: float
     time: float
+    timing: Timing
     peak_ram: int
     timeline: Ints = field(repr=False)
     schedule: Schedule = field(repr=False)
@@ -52,6 +55,16 @@ class Replay:
     @property
     def overhead(self) -> float:
         return overhead(self.cost, self._problem.base_cost)
+
+    @property
+    def one_channel_time(self) -> float | None:
+        """Under `overlap`, what these steps take on one real channel, if they page and it is known."""
+        problem = self._problem
+        if not (problem.rules.overlap and self._complete and self._page_outs.any()):
+            return None
+        if np.isnan(np.concatenate(problem.durations)).any():
+            return None
+        return self.time + lanes_of(problem, self.schedule, 1).stalls
 
     @property
     def reruns(self) -> Counter[NodeId]:
@@ -84,7 +97,12 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
     machine, (done, fault, culprit) = _execute(problem, schedule)
     timeline = machine.timeline[:done]
     compute_cost, paging_cost, unpriced = _totals(machine, problem.prices)
-    time = sum(_totals(machine, problem.times)[:2])
+    computing, stalls, _ = _totals(machine, problem.times)
+    if problem.rules.channels is not None and machine.page_outs.any():
+        problem.require_transfer_costs()
+        stalls = lanes_of(problem, schedule[:done], problem.rules.channels).stalls
+        paging_cost = stalls if problem.pays_for_stalls else paging_cost
+    time, first_runs = computing + stalls, math.fsum(problem.times.compute[machine.runs > 0].tolist())
     peak = int(timeline.max(initial=problem.graph.fixed_ram))
 
     if fault == kernel.OK:
@@ -108,6 +126,7 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
         compute_cost=problem.as_cost(compute_cost),
         paging_cost=problem.as_cost(paging_cost),
         time=time,
+        timing=Timing(first_runs, computing - first_runs, stalls),
         peak_ram=peak,
         timeline=timeline,
         schedule=schedule,

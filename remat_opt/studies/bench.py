@@ -6,18 +6,25 @@ from itertools import product
 
 from remat_opt._support.files import PathLike
 from remat_opt._support.units import Budget
+from remat_opt.api.solve import pose
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import Graph
 from remat_opt.core.problem import Problem, Rules, make_rules
 from remat_opt.core.storage import Storage
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.formulations import Formulation
-from remat_opt.io.node_link import dumps
 from remat_opt.io.sources import GraphSource, as_graph
-from remat_opt.methods.table import METHODS, configured, method_for
+from remat_opt.methods.table import METHODS, configured
 from remat_opt.studies.standings import Benchmark
 from remat_opt.studies.sweeps.cell import Cell
-from remat_opt.studies.sweeps.grid import distinct, listed, solver_names, travelling
+from remat_opt.studies.sweeps.grid import (
+    distinct,
+    listed,
+    rules_for,
+    solver_names,
+    travelling,
+    travelling_graph,
+)
 from remat_opt.studies.sweeps.table import Row
 from remat_opt.studies.sweeps.workers import Workers
 
@@ -77,12 +84,11 @@ def bench(
     rows: list[Row] = []
     cells, refusals = [], {}
     for graph, name in zip(loaded, distinct([graph.name or "graph" for graph in loaded]), strict=True):
-        text, rules = dumps(graph), common if objective else _rules_for(graph, common)
+        text, rules = travelling_graph(graph), common if objective else _default_rules(graph, common)
         labelled = zip(chosen, distinct([formulation.name for formulation in chosen]), strict=True)
         for budget, (formulation, label), solver in product(asked, labelled, names):
-            own = rules if method_for(formulation).takes_storage else replace(rules, storage=None)
-            problem = Problem(graph, graph.budget_bytes(budget), own)
-            _ = problem.prices, problem.limits
+            own = rules_for(formulation, graph, rules)
+            problem = pose(graph, budget, **vars(own))
             row = Row(graph=name, budget=problem.budget, asked=str(budget), method=label, solver=solver)
             if formulation.pages and formulations is None and not _prices_paging(problem):
                 continue
@@ -117,7 +123,7 @@ def _formulations(given: Sequence[str | Formulation] | None) -> list[Formulation
     return chosen
 
 
-def _rules_for(graph: Graph, common: Rules) -> Rules:
+def _default_rules(graph: Graph, common: Rules) -> Rules:
     if any(node.cost_energy is None for node in graph.operations):
         return common
     return make_rules(objective="energy", storage=common.storage, constraints=common.constraints)

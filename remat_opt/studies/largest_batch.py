@@ -58,6 +58,7 @@ def max_batch(
     solver: object = None,
     reorder: bool = False,
     storage: Storage | str | None = None,
+    channels: int | None = None,
     constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     seed: int | None = None,
@@ -76,6 +77,7 @@ def max_batch(
         method,
         reorder,
         storage,
+        channels,
         constraints,
         Settings(solver=solver, time_limit=time_limit, seed=seed),
     )

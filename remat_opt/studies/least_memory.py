@@ -36,6 +36,7 @@ def min_memory(
     solver: object = None,
     reorder: bool = False,
     storage: Storage | str | None = None,
+    channels: int | None = None,
     constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     gap: float | None = None,
@@ -51,6 +52,7 @@ def min_memory(
         method,
         reorder,
         storage,
+        channels,
         constraints,
         Settings(solver=solver, time_limit=time_limit, gap=gap, seed=seed),
     )

@@ -13,6 +13,7 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
+from remat_opt.core.units import warn_of_missing_unit
 from remat_opt.engine.settings import Settings
 from remat_opt.methods.table import Choice, method_for
 
@@ -28,12 +29,15 @@ class Prober:
         method: Choice,
         reorder: bool,
         storage: Storage | str | None,
+        channels: int | None,
         constraints: Iterable[Constraint] | None,
         settings: Settings,
     ) -> None:
         require_number("max_overhead", max_overhead, least=0)
         slowdown = None if max_overhead is None else 1 + max_overhead
-        self.rules = make_rules(reorder, max_slowdown=slowdown, storage=storage, constraints=constraints)
+        self.rules = make_rules(
+            reorder, max_slowdown=slowdown, storage=storage, constraints=constraints, channels=channels
+        )
         self.method = method
         self.covers: ScheduleClass | None = None  # the schedules that the probes' proofs are about
         self.settings = replace(settings, gap=None, first_plan_only=True)  # the caller's gap is not of cost
@@ -42,8 +46,11 @@ class Prober:
     def probe(self, graph: Graph, budget: int) -> tuple[Result, bool]:
         """The result, and whether it proves that nothing of its class fits."""
         clock = Clock(self.clock.remaining / _FIRST_PROBES + min(self.clock.remaining / 2, 1))
-        method = method_for(self.method, self.rules.storage)
-        session = new_session(Problem(graph, budget, self.rules), method, self.settings, clock)
+        method = method_for(self.method, self.rules.offloads)
+        problem = Problem(graph, budget, self.rules)
+        if self.covers is None:
+            warn_of_missing_unit(problem)
+        session = new_session(problem, method, self.settings, clock)
         result = session.run()
         self.covers = session.target
         if result.interrupted:

@@ -54,7 +54,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Traced:
             backward.update(node.id for node in made if is_backward)
             nodes += made
             edges += [(tensor, operation.name) for tensor in reads]
-    return Traced(concrete, Graph(nodes, edges, name=source.name, fixed_ram=fixed_ram))
+    return Traced(concrete, Graph(nodes, edges, name=source.name, fixed_ram=fixed_ram, seconds_per_cost=1))
 
 
 def _needed(source: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,22 +18,27 @@ from remat_opt.core.graph.node import (
     node_from_record,
     node_to_record,
     read_bytes,
+    read_unit,
 )
 from remat_opt.errors import GraphError
 
 if TYPE_CHECKING:
     import networkx as nx
 
+ATTRIBUTES: tuple[str, ...] = ("name", "fixed_ram", "order", "seconds_per_cost")
+
 
 class Graph:
     """A DAG of operations and the tensors they produce. An edge `(u, v)` means that `v` reads `u`.
 
     `nodes` holds every tensor in the given order, each operation followed by its further results.
-    `fixed_ram` is always resident. `extra` keeps attributes that remat_opt does not use.
+    `fixed_ram` is always resident. `seconds_per_cost` is the length of one unit of `cost_cpu`, if that is
+    known: 1e-9 for nanoseconds. `extra` keeps attributes that remat_opt does not use.
     """
 
     name: str
     fixed_ram: int
+    seconds_per_cost: float | None = None
     nodes: tuple[Node, ...]
     operations: tuple[Node, ...]
     extra: Mapping[str, Any]
@@ -47,6 +53,7 @@ class Graph:
         fixed_ram: int = 0,
         order: Sequence[NodeId] | None = None,
         extra: Mapping[str, Any] | None = None,
+        seconds_per_cost: float | None = None,
     ) -> None:
         by_id = structure.index_nodes(nodes)
         reads = structure.collect_inputs(by_id, edges)
@@ -63,6 +70,7 @@ class Graph:
         vars(self).update(
             name=str(name),
             fixed_ram=fixed_ram,
+            seconds_per_cost=read_unit(seconds_per_cost),
             nodes=tensors,
             operations=tuple(group[0] for group in results.values()),
             extra=dict(extra or {}),
@@ -87,7 +95,13 @@ class Graph:
         attributes: Mapping[str, Any],
     ) -> "Graph":
         extra = {key: value for key, value in attributes.items() if value is not None}
-        known = {key: extra.pop(key) for key in ("name", "fixed_ram", "order") if key in extra}
+        try:
+            read_unit(extra.get("seconds_per_cost"))
+            ours = ATTRIBUTES
+        except GraphError as error:  # a file of version 1 may use the name for something else
+            warnings.warn(f"{error} It is not used as the graph's unit.", stacklevel=2)
+            ours = ATTRIBUTES[:-1]
+        known = {key: extra.pop(key) for key in ours if key in extra}
         return cls(map(node_from_record, records), edges, **known, extra=extra)
 
     def to_networkx(self) -> "nx.DiGraph":
@@ -101,13 +115,18 @@ class Graph:
         return graph
 
     def _attributes(self) -> dict[str, Any]:
-        return {**self.extra, "name": self.name, "fixed_ram": self.fixed_ram}
+        unit = {} if self.seconds_per_cost is None else {"seconds_per_cost": self.seconds_per_cost}
+        return {**self.extra, "name": self.name, "fixed_ram": self.fixed_ram, **unit}
 
     def with_order(self, order: Sequence[NodeId]) -> "Graph":
         """The same graph with another given order."""
-        return Graph(
-            self.nodes, self.edges, name=self.name, fixed_ram=self.fixed_ram, order=order, extra=self.extra
-        )
+        own: dict[str, Any] = {name: getattr(self, name) for name in ATTRIBUTES}
+        return Graph(self.nodes, self.edges, **{**own, "order": order}, extra=self.extra)
+
+    def _with_unit(self, seconds_per_cost: float | None) -> "Graph":
+        graph = object.__new__(Graph)
+        vars(graph).update(vars(self), seconds_per_cost=read_unit(seconds_per_cost))
+        return graph
 
     def _with_amounts(self, changes: Callable[[Node], Mapping[str, Any]]) -> "Graph":
         """The same graph with other costs and sizes. They must be valid, since checking takes most time."""
@@ -118,6 +137,7 @@ class Graph:
         vars(graph).update(
             name=self.name,
             fixed_ram=self.fixed_ram,
+            seconds_per_cost=self.seconds_per_cost,
             nodes=nodes,
             operations=tuple(node for node in nodes if node.produced_by is None),
             extra=dict(self.extra),

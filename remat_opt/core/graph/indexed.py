@@ -47,6 +47,15 @@ class IndexedGraph:
         return np.repeat(np.arange(count), np.diff(self.arrays.input_start[: count + 1]))
 
     @cached_property
+    def readers_of(self) -> list[list[int]]:
+        """By tensor: the operations that read it, in order, and the end if it is an output."""
+        readers: list[list[int]] = [[] for _ in self.ids]
+        for operation, tensors in enumerate(self.inputs):
+            for tensor in tensors:
+                readers[tensor].append(operation)
+        return readers
+
+    @cached_property
     def footprints(self) -> Ints:
         """The bytes that each operation, and the end, cannot do without: inputs, results and workspace."""
         graph = self.arrays

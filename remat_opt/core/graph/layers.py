@@ -37,4 +37,4 @@ def training_graph(layers: Sequence[Layer], name: str, fixed_ram: int) -> Graph:
             edges.append((layer.name, gradient))
         for source in layer.inputs:
             readers[source].append(layer)
-    return Graph(nodes, edges, name=name, fixed_ram=fixed_ram)
+    return Graph(nodes, edges, name=name, fixed_ram=fixed_ram, seconds_per_cost=1)

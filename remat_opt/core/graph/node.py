@@ -115,6 +115,15 @@ def read_cost(name: str, value: object) -> float:
     return number if isinstance(number, int) else float(number)
 
 
+def read_unit(value: object) -> float | None:
+    if value is None:
+        return None
+    seconds = float(_read_number("seconds_per_cost", value, MAX_COST))
+    if seconds < 1e-30:
+        raise GraphError(f"seconds_per_cost is {value!r}. Give the length of one unit of cost, such as 1e-9.")
+    return seconds
+
+
 def read_bytes(name: str, value: object) -> int:
     number = _read_number(name, value, MAX_BYTES)
     if number != int(number):

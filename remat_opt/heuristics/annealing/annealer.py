@@ -23,7 +23,8 @@ from remat_opt.heuristics.annealing.excess import (
     penalty_change,
     sort_changes,
 )
-from remat_opt.heuristics.annealing.moves import Mover, try_move, uniform
+from remat_opt.heuristics.annealing.moves import Mover, try_move
+from remat_opt.heuristics.chance import uniform
 
 _SLOTS_PER_RUN = 4
 _RAISE, _RELAX, _FADE = 1.01, 0.985, 0.9998  # a weight's step: it overflows; all fits; another part overflows
@@ -171,8 +172,10 @@ def _walk(
     """Returns the lengths of `runs`, negated if the board is too small, and of a new `best`, or 0."""
     best_count = 0
     while moves > 0:
-        group = 1 if uniform(mover) >= mover.grouping else 4 << int(3 * uniform(mover))
-        if not spread(graph, board, profile, runs, count, capacity, group, int(group * uniform(mover))):
+        group = 1 if uniform(mover.random) >= mover.grouping else 4 << int(3 * uniform(mover.random))
+        if not spread(
+            graph, board, profile, runs, count, capacity, group, int(group * uniform(mover.random))
+        ):
             return -count, best_count
         batch = min(moves, 20 * count + 1000)
         tick = min(count, 1000) // 10 + len(profile.weight) // 8 + 50
@@ -204,7 +207,7 @@ def _judge(
     change = 0.0
     for index in range(board.counters[EDITS]):
         change += prices[board.edits[index, 1]] * (2 * board.edits[index, 2] - 1)
-    allowance = -temperature * math.log(1 - uniform(mover))
+    allowance = -temperature * math.log(1 - uniform(mover.random))
     if caps is not None:
         allowance -= count_move(caps, board, 1.0)
     if change <= allowance or profile.total[0] > 0:

@@ -22,6 +22,7 @@ from remat_opt.heuristics.annealing.board import (
     place_of,
 )
 from remat_opt.heuristics.annealing.excess import Profile
+from remat_opt.heuristics.chance import uniform
 
 _NONE = -1
 _REPEAT = -2.0  # as a chain's eagerness: rerun just the ancestors that this move removed
@@ -38,25 +39,15 @@ class Mover(NamedTuple):
 
 
 @inner
-def uniform(mover: Mover) -> float:
-    """From [0, 1), by SplitMix64: the same in every process, and private to one search."""
-    mover.random[0] += np.uint64(0x9E3779B97F4A7C15)
-    bits = mover.random[0]
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return np.int64(bits >> np.uint64(11)) * 2.0**-53
-
-
-@inner
 def _below(mover: Mover, count: int) -> int:
-    return int(uniform(mover) * count)
+    return int(uniform(mover.random) * count)
 
 
 @inner
 def _nearby(mover: Mover, slot: int, slots: int) -> int:
     """A slot at a distance of any order of magnitude."""
-    distance = int(2 * (slots / 2) ** (uniform(mover) ** 1.5))
-    return min(max(slot + (distance if uniform(mover) < 0.5 else -distance), 0), slots - 1)
+    distance = int(2 * (slots / 2) ** (uniform(mover.random) ** 1.5))
+    return min(max(slot + (distance if uniform(mover.random) < 0.5 else -distance), 0), slots - 1)
 
 
 @inner
@@ -64,8 +55,8 @@ def try_move(graph: GraphArrays, board: Board, profile: Profile, mover: Mover) -
     """Make a random move; it may turn out to edit nothing."""
     slots = len(board.operation_at)
     board.counters[EDITS] = board.counters[SUSPECTS] = profile.changes[0] = 0
-    kind, slot = uniform(mover), _below(mover, slots)
-    if mover.reorder and uniform(mover) < 0.7:
+    kind, slot = uniform(mover.random), _below(mover, slots)
+    if mover.reorder and uniform(mover.random) < 0.7:
         _shift(graph, board, profile, mover, _run_from(board, slot))
     elif kind < 0.3:
         _rerun_for(graph, board, profile, mover, _run_from(board, slot))
@@ -120,8 +111,8 @@ def _rerun_for(graph: GraphArrays, board: Board, profile: Profile, mover: Mover,
         if idle > relief and graph.recomputable[graph.producer[tensor]]:
             best, since, relief = tensor, last_use, idle
     if best != _NONE:
-        slot = reader if uniform(mover) < 0.6 else reader - _below(mover, reader - since)
-        eagerness = 2 * uniform(mover) - 0.7
+        slot = reader if uniform(mover.random) < 0.6 else reader - _below(mover, reader - since)
+        eagerness = 2 * uniform(mover.random) - 0.7
         _place_chain(graph, board, profile, mover, graph.producer[best], slot, eagerness)
 
 
@@ -142,7 +133,7 @@ def _place_chain(
     spare = (
         len(pending) - 1
         if eagerness == _REPEAT
-        else min(int(2 / (uniform(mover) + 0.01)) - 1, len(pending) - 1)
+        else min(int(2 / (uniform(mover.random) + 0.01)) - 1, len(pending) - 1)
     )
     while count:
         count -= 1
@@ -157,7 +148,9 @@ def _place_chain(
             parent = graph.producer[tensor]
             if is_read(board, tensor, place_of(board, tensor, slot)) or not graph.recomputable[parent]:
                 continue
-            wanted = _was_removed(board, parent) if eagerness == _REPEAT else uniform(mover) < eagerness
+            wanted = (
+                _was_removed(board, parent) if eagerness == _REPEAT else uniform(mover.random) < eagerness
+            )
             if wanted and spare:
                 count, spare = _insert_sorted(pending, count, parent), spare - 1
         edit(graph, board, profile, slot, operation, ADD)
@@ -207,7 +200,7 @@ def _shift(graph: GraphArrays, board: Board, profile: Profile, mover: Mover, slo
     if mover.later[operation] != _NONE:
         high = min(high, first_slot(graph, board, mover.later[operation]))
 
-    choice = uniform(mover)
+    choice = uniform(mover.random)
     target = (
         low + 1 if choice < 0.15 else high - 1 if choice < 0.3 else low + 1 + _below(mover, high - low - 1)
     )

@@ -33,7 +33,9 @@ class Cell(NamedTuple):
     def key(self) -> str:
         """The same for the same work, in any process and however many cores there are."""
         options = sorted(
-            (name, value) for name, value in self.options.items() if name != "threads" and value != ()
+            (name, value)
+            for name, value in self.options.items()
+            if name != "threads" and value != () and (name, value) != ("channels", None)
         )
         fields = getattr(self.method, "__dict__", {}).values()
         schedules = [

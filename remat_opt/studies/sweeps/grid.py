@@ -4,8 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from remat_opt.core.graph import Graph
+from remat_opt.core.problem import Problem, Rules
+from remat_opt.core.units import warn_of_missing_unit
 from remat_opt.errors import OptionError
-from remat_opt.methods.table import METHODS, Choice, Configured
+from remat_opt.io.node_link import dumps
+from remat_opt.methods.table import METHODS, Choice, Configured, method_for
 from remat_opt.solvers import Solver
 
 
@@ -29,6 +33,19 @@ def solver_names(solvers: Sequence[str]) -> list[Any]:
 def travelling(method: Configured) -> Choice:
     """A method with its default options travels as its name."""
     return method.name if METHODS.get(method.name) == method else method
+
+
+def travelling_graph(graph: Graph) -> str:
+    """Its unit travels in the storage, which alone needs it, so stating one keeps a journal's cells."""
+    return dumps(graph._with_unit(None))
+
+
+def rules_for(method: Configured, graph: Graph, rules: Rules) -> Rules:
+    """A storage gets its unit here, so that a doubt about it is raised once, and not in each worker."""
+    if not method_for(method).takes_storage:
+        return rules.without_offloading()
+    warn_of_missing_unit(Problem(graph, rules=rules))
+    return rules.in_unit_of(graph._with_unit(graph.seconds_per_cost or 1))
 
 
 def distinct(names: list[str]) -> list[str]:

@@ -12,11 +12,17 @@ from remat_opt.core.problem import make_rules
 from remat_opt.core.result import PLAN_FIELDS, Result
 from remat_opt.core.storage import Storage
 from remat_opt.engine.settings import DEFAULT_GAP
-from remat_opt.io.node_link import dumps
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.methods.table import Choice, configured, method_for
 from remat_opt.studies.sweeps.cell import Cell
-from remat_opt.studies.sweeps.grid import distinct, listed, solver_names, travelling
+from remat_opt.studies.sweeps.grid import (
+    distinct,
+    listed,
+    rules_for,
+    solver_names,
+    travelling,
+    travelling_graph,
+)
 from remat_opt.studies.sweeps.table import Row, Sweep
 from remat_opt.studies.sweeps.workers import Workers
 
@@ -32,6 +38,7 @@ def sweep(
     max_slowdown: float | None = None,
     storage: Storage | str | None = None,
     overlap: bool | None = None,
+    channels: int | None = None,
     constraints: Iterable[Constraint] | None = None,
     time_limit: float | None = None,
     gap: float | None = None,
@@ -50,17 +57,21 @@ def sweep(
     """
     pool = Workers(workers, executor, ray_address)
     limits = pool.limits(time_limit=time_limit, gap=gap, seed=seed, work_limit=work_limit)
-    rules = vars(make_rules(reorder, objective, max_slowdown, storage, overlap, constraints))
-    chosen = [configured(method, storage) for method in listed("methods", methods or [None])]
+    rules = make_rules(reorder, objective, max_slowdown, storage, overlap, constraints, channels)
+    # A storage alone is for the offload forms, and leaves the search as a baseline that does not page.
+    chosen = [
+        configured(method, rules.offloads if method is None else channels)
+        for method in listed("methods", methods or [None])
+    ]
     names = solver_names(solvers) if any(method_for(method).uses_solver for method in chosen) else []
 
     loaded = [as_graph(graph) for graph in listed("graphs", graphs)]
     rows, cells = [], []
     for graph, name in zip(loaded, distinct([graph.name or "graph" for graph in loaded]), strict=True):
-        text = dumps(graph)
+        text = travelling_graph(graph)
         labelled = zip(chosen, distinct([method.name for method in chosen]), strict=True)
         for (method, label), budget in product(labelled, listed("budgets", budgets)):
-            own_rules = rules if method_for(method).takes_storage else {**rules, "storage": None}
+            own_rules = vars(rules_for(method, graph, rules))
             for solver in names if method_for(method).uses_solver else [None]:
                 cells.append(
                     Cell(text, graph.budget_bytes(budget), travelling(method), solver, own_rules | limits)

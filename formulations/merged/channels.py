@@ -1,0 +1,84 @@
+"""Channels in the adaptive models, whose moments are their points.
+
+Min[p, i] now says that tensor i is away at p and read in stage p. Back[p, i] stands for any other page-in.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pyomo.core as pyo
+
+from remat_opt.core.schedule import COMPUTE, FREE
+from remat_opt.encodings.runs import first_runs
+from remat_opt.formulations.channels import Channels, Moment, rerun_times, write_whole_run
+from remat_opt.formulations.context import Relation
+from remat_opt.formulations.merged.focus import Focus
+from remat_opt.formulations.merged.model import MergedModel
+from remat_opt.simulator import Replay
+from remat_opt.simulator.channels import lanes_of
+
+_NEW_POINTS = 2
+_MOST_POINTS = 24  # for the sake of stalls alone
+
+
+def write_channels(m: MergedModel) -> None:
+    """Min[p, i] <= A[p, i] <= Mout[maker(i), i]
+    A[p, i] + S[p, i] <= 1
+    A[q, i] + S[q, i] <= A[p, i] + S[p, i] + R[p, maker(i)]
+    """
+    S, R, Min, Mout, maker = m.S, m.R, m.Min, m.Mout, m.maker
+
+    @m.constraint(m.Back)
+    def back_from_storage(p: int, i: int) -> Relation:
+        return m.Back[p, i] <= Mout[maker[i], i]
+
+    if m.reorders:
+        write_whole_run(m)
+        return
+    m.A = A = m.variables("A", S, within=pyo.UnitInterval)
+
+    @m.constraint(A)
+    def read_if_away(p: int, i: int) -> Relation:
+        return Min[p, i] <= A[p, i]
+
+    @m.constraint(A)
+    def away_if_written(p: int, i: int) -> Relation:
+        return A[p, i] <= Mout[maker[i], i]
+
+    @m.constraint(A)
+    def away_or_resident(p: int, i: int) -> Relation:
+        return A[p, i] + S[p, i] <= 1
+
+    @m.constraint((p, q, i) for p, q in m.following.items() for i in m.scopes[q].tensors if m.is_open(p, i))
+    def stays_at_hand(p: int, q: int, i: int) -> Relation:
+        return A[q, i] + S[q, i] <= A[p, i] + S[p, i] + R[p, maker[i]]
+
+    count, reruns = m.problem.operation_count, rerun_times(m)
+    moments = [Moment(p, p, {i: A[p, i] for i in m.scopes[p].tensors if m.is_open(p, i)}) for p in m.points]
+    ends = sorted({*m.points, count})
+    channels = Channels(m, ends, [reruns[p] for p in (-1, *ends[:-1])])
+    channels.write_rows([moment for moment in moments if moment.after < count])
+
+
+def with_stalls(m: MergedModel, replay: Replay) -> Focus:
+    """Points where a plan that fits waits longest, since that is where RAM is too tight for its transfers."""
+    problem = m.problem
+    if m.reorders or len(m.points) >= _MOST_POINTS or not replay._complete:
+        return m.focus
+    actions, nodes = replay.schedule._arrays(problem.indexed.ids)
+    holds_clock = np.flatnonzero((actions == COMPUTE) | (actions == FREE))
+    lanes = lanes_of(problem, replay.schedule, problem.rules.channels or 1)
+    waits = lanes.starts[holds_clock] - np.append(0, lanes.ends[holds_clock][:-1])
+    computes = np.flatnonzero(actions == COMPUTE)
+    firsts = computes[first_runs(problem, problem.arrays.producer[nodes[computes]])]
+    # A free waits to make room for the next first run. A read was kept out by one before.
+    upcoming = np.searchsorted(firsts, holds_clock)
+    by_point = np.bincount(
+        np.where(actions[holds_clock] == FREE, upcoming, np.maximum(upcoming - 1, 0)), waits
+    )
+    for point in m.points:  # where the model has looked, its neighbours are next
+        if point < len(by_point):
+            by_point[max(point - 1, 0)] += by_point[point] / 2
+    by_point[[p for p in m.points if p < len(by_point)]] = 0
+    longest = np.argsort(-by_point, kind="stable")[:_NEW_POINTS]
+    return replace(m.focus, points=tuple(sorted({*m.points, *longest[by_point[longest] > 0].tolist()})))
