@@ -53,4 +53,5 @@ def warm_up():
     ro.solve("example:chain:8", 4)
     ro.solve("example:chain:8", 4, "search", work_limit=0.01)
     ro.solve("example:chain:8", 4, "greedy")
+    ro.solve("example:edge-vgg", "50%", "search", channels=1, work_limit=0.01)
     wait_for_kernels()

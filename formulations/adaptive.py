@@ -83,7 +83,7 @@ class Adaptive(Formulation):
 
     def _next_focus(self, m: MergedModel, replay: Replay) -> Focus:
         focus = refinement.refined_focus(m, replay, m.S.chosen(), m.R.chosen())
-        return channels.with_stalls(m, replay) if m.is_timed and focus == m.focus else focus
+        return channels.with_stalls(m, replay) if m.problem.rules.channels and focus == m.focus else focus
 
     def report(self, block: pyo.Block) -> Mapping[str, Any]:
         return {"points": len(MergedModel.of(block).points)}

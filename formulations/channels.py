@@ -32,6 +32,7 @@ class Moment(NamedTuple):
     before: int
     after: int
     away: Mapping[int, Term]
+    due: Mapping[int, int] | None = None  # the first run that needs each, if more is known than who reads it
 
 
 class _Window(NamedTuple):
@@ -106,9 +107,9 @@ class Channels:
         """Ever longer windows on each side of each moment. Each holds the last one's transfers, and more."""
         m, most = self.m, max(_FEWEST_WINDOWS, _MOST_WINDOWS // (2 * len(moments) or 1))
         loads = {}
-        for number, (before, after, away) in enumerate(moments):
+        for number, (before, after, away, due) in enumerate(moments):
             made = _grouped({i: -m.maker[i] for i in away}, most)
-            needed = _grouped({i: self._due(i, after) for i in away}, most)
+            needed = _grouped({i: due[i] if due else self._due(i, after) for i in away}, most)
             for side, groups, times in (
                 (_WRITES, made, m.scale.write_times),
                 (_READS, needed, m.scale.read_times),
@@ -129,7 +130,7 @@ class Channels:
     def _between(self, moments: Sequence[Moment]) -> Iterator[tuple[Term, _Window]]:
         """A shared channel takes both the reads after one moment and the writes before the next."""
         m = self.m
-        for (_, after, away), (before, _, leaving) in pairwise(moments if self._is_shared else ()):
+        for (_, after, away, _), (before, _, leaving, _) in pairwise(moments if self._is_shared else ()):
             reads = (m.scale.read_times[i] * x for i, x in away.items() if self._due(i, after) <= before)
             writes = (m.scale.write_times[i] * x for i, x in leaving.items() if m.maker[i] >= after)
             yield pyo.quicksum(reads) + pyo.quicksum(writes), _Window(after, before)

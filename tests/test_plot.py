@@ -82,3 +82,20 @@ def test_explain(cli, tmp_path, plan):
     told = json.loads(cli("explain", "example:unet", tmp_path / "plan.json", "--json")[1])
     sizes = [tensor["bytes"] for tensor in told["resident"]]
     assert (sizes, sum(sizes) + told["fixed_ram"]) == (sorted(sizes, reverse=True), result.peak_ram)
+
+
+@pytest.mark.parametrize("rule", [{"channels": 1}, {"channels": 2}, {"overlap": True}, {}])
+def test_the_lanes_hold_all_the_time_and_every_transfer(rule):
+    graph = altered(ro.examples.chain(6), recomputable=False, page_in_time=2, page_out_time=3)
+    plan = ro.solve(graph, 4, "adaptive-offload", work_limit=0.2, **rule)
+    (axis,) = ro.plot.lanes(graph, plan).axes
+    drawn = {
+        bars.get_label(): sum(path.get_extents().width for path in bars.get_paths()) * graph.base_cost / 100
+        for bars in axis.collections
+    }
+    pages = ro.simulate(graph, plan).page_outs.total()
+    assert drawn["first run"] + drawn["stall"] == pytest.approx(plan.one_channel_time or plan.cost)
+    assert (drawn["write"], drawn["read"]) == pytest.approx((3 * pages, 2 * pages))
+    if plan.channels:
+        planned = ro.plot.ram(graph, plan).axes[0].lines[1]
+        assert planned.get_xdata()[-1] == pytest.approx(100 * plan.cost / graph.base_cost)

@@ -55,14 +55,33 @@ def write_channels(m: MergedModel) -> None:
 
     count, reruns = m.problem.operation_count, rerun_times(m)
     moments = [Moment(p, p, {i: A[p, i] for i in m.scopes[p].tensors if m.is_open(p, i)}) for p in m.points]
+    moments[-1] = moments[-1]._replace(due=_due_for_reruns(m, m.points[-1]))
     ends = sorted({*m.points, count})
     channels = Channels(m, ends, [reruns[p] for p in (-1, *ends[:-1])])
     channels.write_rows([moment for moment in moments if moment.after < count])
 
 
+def _due_for_reruns(m: MergedModel, p: int) -> dict[int, int]:
+    """The latest that each tensor can be needed, to bring back for the first time what is missing at p.
+
+    No other use of a page-in matters after the last point.
+    """
+    readers_of, due = m.problem.indexed.readers_of, dict[int, int]()
+    count, is_rerun = m.problem.operation_count, set(m.scopes[p].reruns)
+    for i in reversed(m.scopes[p].tensors):
+        later = [v for v in readers_of[i] if v > p]
+        made = [due.get(j, p + 1) for v in readers_of[i] if v in is_rerun for j in m.results[v]]
+        due[i] = later[0] if later else max(made, default=count)
+    return due
+
+
 def with_stalls(m: MergedModel, replay: Replay) -> Focus:
     """Points where a plan that fits waits longest, since that is where RAM is too tight for its transfers."""
     problem = m.problem
+    if not (problem.pays_for_stalls or replay.time > problem.time_cap):
+        return m.focus
+    if not m.is_timed:
+        return replace(m.focus, was_late=True)
     if m.reorders or len(m.points) >= _MOST_POINTS or not replay._complete:
         return m.focus
     actions, nodes = replay.schedule._arrays(problem.indexed.ids)

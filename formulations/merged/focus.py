@@ -37,6 +37,7 @@ class Focus:
     # While the solver is given the LP: its bounds so far. None before, and after.
     lp_bounds: tuple[float, ...] | None = None
     is_tightened: bool = False
+    was_late: bool = False  # a solution has missed the deadline on channels
     plain: "Focus | None" = None  # as it was before
 
 

@@ -77,8 +77,8 @@ class MergedModel(ScheduleModel):
 
     @property
     def is_timed(self) -> bool:
-        """Whether its transfers queue on channels."""
-        return self.context.pages and self.problem.rules.channels is not None
+        """Whether it times transfers on channels. For energy, that can wait until a plan is late."""
+        return self.context.pages and (self.problem.pays_for_stalls or self.focus.was_late)
 
     def _count_copies(self) -> None:
         """A variable of a repeated block counts the copies in which it is 1."""

@@ -230,19 +230,23 @@ class Problem:
 
     def require_transfer_costs(self) -> None:
         """Refuse to plan paging at a price that nobody gave."""
-        needed = [(self.rules.objective, self.prices)]
-        if self.rules.channels is not None:
-            needed.append(("time", self.durations))
-        elif self.rules.max_slowdown is not None:
-            needed.append(("time", self.times))
-        for unit, prices in needed:
-            for step, costs in (("page_in", prices.page_in), ("page_out", prices.page_out)):
-                if np.isnan(costs).any():
-                    node = self.graph.nodes[int(np.isnan(costs).argmax())]
-                    raise GraphError(
-                        f"Node {node.id!r} has no {step}_{unit}, which paging needs. Add page_in_{unit} and "
-                        f"page_out_{unit} to every node, or name a storage (storage='nvme', --storage nvme)."
-                    )
+        self._require(self.rules.objective, self.prices)
+        if self.rules.channels is not None or (
+            self.rules.max_slowdown is not None and not self.rules.overlap
+        ):
+            self.require_durations()
+
+    def require_durations(self) -> None:
+        self._require("time", self.durations)
+
+    def _require(self, unit: str, prices: Prices) -> None:
+        for step, costs in (("page_in", prices.page_in), ("page_out", prices.page_out)):
+            if np.isnan(costs).any():
+                node = self.graph.nodes[int(np.isnan(costs).argmax())]
+                raise GraphError(
+                    f"Node {node.id!r} has no {step}_{unit}, which paging needs. Add page_in_{unit} and "
+                    f"page_out_{unit} to every node, or name a storage (storage='nvme', --storage nvme)."
+                )
 
     def _attribute(self, name: str) -> Floats:
         return np.array([getattr(node, name) for node in self.graph.nodes], np.float64)  # None becomes NaN

@@ -4,5 +4,6 @@ from remat_opt.plot.plans import lifetimes, matrices, ram
 from remat_opt.plot.profiles import profile
 from remat_opt.plot.structure import dot, graph
 from remat_opt.plot.sweeps import tradeoff
+from remat_opt.plot.transfers import lanes
 
-__all__ = ["dot", "graph", "lifetimes", "matrices", "profile", "ram", "tradeoff"]
+__all__ = ["dot", "graph", "lanes", "lifetimes", "matrices", "profile", "ram", "tradeoff"]

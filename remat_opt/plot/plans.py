@@ -9,7 +9,7 @@ from remat_opt._support.units import format_bytes
 from remat_opt.analysis.explain import replay_plan
 from remat_opt.core.graph import Floats, Graph, Ints
 from remat_opt.core.result import Result
-from remat_opt.core.schedule import COMPUTE, PAGE_IN, PAGE_OUT
+from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT
 from remat_opt.encodings.runs import first_runs, is_page_in, runs_of
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.plot.canvas import (
@@ -25,6 +25,7 @@ from remat_opt.plot.canvas import (
     ram_axis,
 )
 from remat_opt.simulator import Replay, lifetimes_of
+from remat_opt.simulator.channels import lanes_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,8 +52,14 @@ def ram(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figu
         axis.plot(edges, np.append(used, used[-1]) / unit, drawstyle="steps-post", lw=1.2, **style)
 
     draw(base, graph.fixed_ram + problem.indexed.unplanned_ram, color=GREY, label="unplanned")
-    during_runs = judged.timeline[(actions == COMPUTE) | (actions == PAGE_IN)]
-    draw(durations[runs_of(problem, judged.schedule)], during_runs, color=BLUE, label="planned")
+    if plan.channels and graph.base_cost:  # a step's RAM lasts until the clock moves on from it
+        holds_clock = (actions == COMPUTE) | (actions == FREE)
+        clock = np.maximum.accumulate(lanes_of(problem, judged.schedule, plan.channels).ends * holds_clock)
+        held = np.where(actions == FREE, np.roll(judged.timeline, 1), judged.timeline)
+        draw(np.diff(clock, prepend=0), held, color=BLUE, label="planned")
+    else:
+        during_runs = judged.timeline[(actions == COMPUTE) | (actions == PAGE_IN)]
+        draw(durations[runs_of(problem, judged.schedule)], during_runs, color=BLUE, label="planned")
     if plan.budget is not None:
         axis.axhline(plan.budget / unit, color=RED, ls="--", lw=1.2, label="budget")
     if graph.fixed_ram:

@@ -19,13 +19,13 @@ class Lanes(NamedTuple):
     stalls: float  # all the waiting, that for the last transfers included
 
 
-def lanes_of(problem: Problem, schedule: Schedule, channels: int) -> Lanes:
-    """For steps that can all be run."""
+def lanes_of(problem: Problem, schedule: Schedule, channels: int | None) -> Lanes:
+    """For steps that can all be run. With no channels, a transfer holds the clock."""
     actions, nodes = schedule._arrays(problem.indexed.ids)
     starts, ends = np.empty(len(actions)), np.empty(len(actions))
     arrived, written = np.zeros(len(problem.graph)), np.zeros(len(problem.graph))
     durations = problem.durations
-    stalls = _follow(problem.arrays, durations, channels == 1, actions, nodes, arrived, written, starts, ends)
+    stalls = _follow(problem.arrays, durations, channels or 0, actions, nodes, arrived, written, starts, ends)
     return Lanes(starts, ends, stalls)
 
 
@@ -33,7 +33,7 @@ def lanes_of(problem: Problem, schedule: Schedule, channels: int) -> Lanes:
 def _follow(
     graph: GraphArrays,
     durations: Prices,
-    is_shared: bool,
+    channels: int,
     actions: NDArray[np.int8],
     nodes: Ints,
     arrived: Floats,
@@ -60,7 +60,10 @@ def _follow(
         else:
             start = max(now, reading, written[tensor])
             reading = arrived[tensor] = end = start + durations.page_in[tensor]
-        if is_shared:
+        if channels == 1:
             writing = reading = max(writing, reading)
+        elif channels == 0:
+            stalls += end - now
+            now = end
         starts[step], ends[step] = start, end
     return stalls + (max(now, writing, reading) - now)
