@@ -18,6 +18,7 @@ from remat_opt.formulations.merged.strengthening import rounded_row
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 30
 _LEAST_GAIN = 0.05  # of the gap, in two rounds
 MOST_ROWS_TO_BRANCH = 25_000
+_MOST_OPERATIONS = 10_000  # beyond, finding the rows takes longer than the rounds that they would save
 _NEW_POINTS = 6
 _NEW_SPANS = 16
 _MOST_MOMENTS = 1024  # at which RAM is worked out
@@ -30,7 +31,8 @@ _SPAN_DEPTH = 3  # how many ancestors a span follows beyond those in demand
 
 
 def can_tighten(m: MergedModel) -> bool:
-    return not (m.focus.is_tightened or m.reorders or m.context.pages or m.repeats.operations)
+    is_too_large = m.problem.operation_count > _MOST_OPERATIONS
+    return not (m.focus.is_tightened or m.reorders or m.context.pages or m.repeats.operations or is_too_large)
 
 
 def first_lp_focus(m: MergedModel, hints: Hints) -> Focus:
