@@ -35,6 +35,9 @@ from .io import read_graph as read_graph
 from .io import write_graph as write_graph
 from .io.plans import read_plan as read_plan
 from .methods.relaxation import Relaxation as Relaxation
+from .placement.place import place as place
+from .placement.result import Block as Block
+from .placement.result import Placement as Placement
 from .simulator import Replay as Replay
 from .studies.bench import bench as bench
 from .studies.largest_batch import LargestBatch as LargestBatch

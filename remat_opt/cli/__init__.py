@@ -12,7 +12,7 @@ import typer
 
 from remat_opt import __version__
 from remat_opt._support.signals import terminating_like_ctrl_c
-from remat_opt.cli import benchmarking, comparing, converting, inspecting, planning
+from remat_opt.cli import benchmarking, comparing, converting, inspecting, placing, planning
 from remat_opt.cli.output import print_error
 from remat_opt.errors import RematError
 
@@ -30,6 +30,7 @@ for command in (
     comparing.plot,
     inspecting.check,
     inspecting.explain,
+    placing.place,
     inspecting.methods,
     inspecting.info,
     inspecting.solvers,

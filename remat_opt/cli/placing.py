@@ -1,0 +1,82 @@
+"""The command that gives a plan addresses."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from remat_opt._support.files import replacing, require_writable
+from remat_opt.cli import options
+from remat_opt.cli.output import live_progress, print_error, print_fields, print_json
+from remat_opt.errors import NoPlanError, OptionError
+
+
+def place(
+    graph: options.GraphArgument,
+    plan: options.PlanArgument,
+    output: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Write .json, or a C header .h; may be repeated.")
+    ] = None,
+    alignment: Annotated[int, Option(metavar="N", help="A power of two that divides every offset.")] = 64,
+    budget: Annotated[
+        str | None, Option(metavar="B", help="For the arena and fixed RAM. [default: the plan's own]")
+    ] = None,
+    replan: Annotated[bool, Option(help="Plan again with less if the arena is over the budget.")] = True,
+    time_limit: Annotated[
+        float | None, Option(metavar="SECONDS", help="For packing and planning again. [default: 60]")
+    ] = None,
+    prefix: Annotated[str, Option(metavar="NAME", help="Starts every name in the header.")] = "remat",
+    plan_output: Annotated[
+        Path | None, Option(metavar="PLAN", help="Write the plan that was placed, which may be a new one.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Give every tensor of a plan an offset in one arena."""
+    from remat_opt.io.plans import read_plan
+    from remat_opt.placement import place as api
+    from remat_opt.placement.result import require_format
+
+    outputs = output or []
+    for path in outputs:
+        require_format(path, prefix)
+    _require_new_files([*outputs, *filter(None, [plan_output])], {"graph": Path(graph), "plan": plan})
+    try:
+        with live_progress():
+            placement = api.place(
+                graph, read_plan(plan), alignment, budget=budget, replan=replan, time_limit=time_limit
+            )
+    except NoPlanError as error:
+        print_error(str(error))
+        raise Exit(1) from None
+
+    texts = {path: placement._text_for(path, prefix) for path in outputs}
+    if plan_output is not None:
+        texts[plan_output] = json.dumps(placement.plan.to_dict(), allow_nan=False) + "\n"
+    with ExitStack() as stack:  # they belong together, so none is replaced until all are written
+        for path, text in texts.items():
+            stack.enter_context(replacing(path)).write_text(text, encoding="utf-8", newline="")
+    if as_json:
+        print_json(placement.to_dict())
+    else:
+        print_fields(placement._summary() + [("wrote", str(path)) for path in texts])
+
+
+def _require_new_files(outputs: Sequence[Path], inputs: dict[str, Path]) -> None:
+    used = [(f"the {role}", path) for role, path in inputs.items()]
+    for path in outputs:
+        for role, other in used:
+            if _is_same_file(path, other):
+                raise OptionError(f"The output {path} is also {role}. Give it a name of its own.")
+        require_writable(path)
+        used.append(("another output", path))
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:  # one does not exist yet
+        return os.path.normcase(os.path.realpath(first)) == os.path.normcase(os.path.realpath(second))

@@ -1,0 +1,1 @@
+"""Addresses for a plan's tensors, in one arena."""

@@ -1,0 +1,29 @@
+"""The calls to omnimalloc. Import this late: omnimalloc loads matplotlib if that is installed.
+
+Its objects never leave a function here, as it prints a warning about any that are alive at exit.
+"""
+
+from collections.abc import Sequence
+
+from omnimalloc import Allocation
+from omnimalloc.allocators import GreedyBySizeAllocator, SupermallocAllocator
+
+from remat_opt.placement.spans import Span
+
+
+def largest_first(spans: Sequence[Span]) -> list[int]:
+    return _offsets(GreedyBySizeAllocator().allocate(_allocations(spans)))
+
+
+def search(spans: Sequence[Span], seconds: float, threads: int) -> tuple[list[int], bool]:
+    """The best offsets that branch and bound finds, and whether it proved that none are better."""
+    answer = SupermallocAllocator(seconds, num_threads=threads).solve(_allocations(spans))
+    return _offsets(answer.allocations), answer.proved_optimal
+
+
+def _allocations(spans: Sequence[Span]) -> tuple[Allocation, ...]:
+    return tuple(Allocation(number, span.size, span.start, span.stop) for number, span in enumerate(spans))
+
+
+def _offsets(placed: Sequence[Allocation]) -> list[int]:
+    return [block.offset or 0 for block in sorted(placed, key=lambda block: block.id)]

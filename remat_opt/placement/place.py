@@ -1,0 +1,70 @@
+"""`place`: from a plan to addresses that fit its budget."""
+
+from numbers import Integral
+
+from remat_opt._support.clock import Clock
+from remat_opt._support.units import Budget
+from remat_opt.analysis.simulate import simulate
+from remat_opt.constraints.records import Own
+from remat_opt.core.graph import Graph
+from remat_opt.core.problem import NO_BUDGET
+from remat_opt.core.result import Result
+from remat_opt.engine.settings import Settings
+from remat_opt.errors import NoPlanError, OptionError, PlanError
+from remat_opt.io.sources import GraphSource, as_graph
+from remat_opt.placement.layout import lay_out, over_budget
+from remat_opt.placement.result import Placement
+from remat_opt.simulator import Replay
+
+_MOST_ALIGNMENT = 2**30
+
+
+def place(
+    graph: GraphSource,
+    plan: Result,
+    alignment: int = 64,
+    *,
+    budget: Budget | None = None,
+    replan: bool = True,
+    time_limit: float | None = None,
+) -> Placement:
+    """Give every tensor and workspace of a plan an offset in one arena, or raise `NoPlanError`.
+
+    alignment: a power of two that divides every offset.
+    budget: for the arena and `fixed_ram` together; by default the plan's own.
+    replan: if the arena is over the budget, plan again with less, under the plan's rules and constraints.
+    time_limit: seconds for packing and planning again; 60 by default.
+    """
+    is_whole = isinstance(alignment, Integral) and not isinstance(alignment, bool)
+    if not (is_whole and 1 <= alignment <= _MOST_ALIGNMENT and int(alignment).bit_count() == 1):
+        raise OptionError(f"The alignment is {alignment!r}. Give a power of two from 1 to 2**30, such as 16.")
+    alignment, clock = int(alignment), Clock(Settings(time_limit=time_limit).seconds)
+    graph = as_graph(graph)
+    judged = _valid_replay(graph, plan)
+    limit = plan.budget if budget is None else graph.budget_bytes(budget)
+    room = NO_BUDGET if limit is None else limit - graph.fixed_ram
+    layout = lay_out(judged, alignment, room, clock)
+    if limit is None or layout.size <= room:
+        return Placement(plan=plan, budget=limit, replanned=False, _layout=layout)
+    if not replan:
+        raise NoPlanError(
+            f"{over_budget(graph, layout.size, alignment, limit)} Raise the budget, or allow planning again."
+        )
+    from remat_opt.placement.replanning import Replanner  # only this needs Pyomo
+
+    plan, layout = Replanner(plan, layout, limit, clock).run()
+    return Placement(plan=plan, budget=limit, replanned=True, _layout=layout)
+
+
+def _valid_replay(graph: Graph, plan: Result) -> Replay:
+    if not isinstance(plan, Result):
+        raise PlanError(f"A {type(plan).__name__} is not a plan. Give the result of solve or of read_plan.")
+    if plan.schedule is None:
+        raise PlanError(
+            f"There is no schedule to place: the status is {plan.status}. Solve with a larger budget."
+        )
+    # A file lacks the code of a user's own constraint. Addresses change no step, so they cannot break it.
+    judged = simulate(graph, plan, constraints=[c for c in plan.constraints if not isinstance(c, Own)])
+    if not judged.valid:
+        raise PlanError(f"The plan is not valid on this graph. {judged.message} Solve again.")
+    return judged
