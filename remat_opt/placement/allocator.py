@@ -15,10 +15,9 @@ def largest_first(spans: Sequence[Span]) -> list[int]:
     return _offsets(GreedyBySizeAllocator().allocate(_allocations(spans)))
 
 
-def search(spans: Sequence[Span], seconds: float, threads: int) -> tuple[list[int], bool]:
-    """The best offsets that branch and bound finds, and whether it proved that none are better."""
-    answer = SupermallocAllocator(seconds, num_threads=threads).solve(_allocations(spans))
-    return _offsets(answer.allocations), answer.proved_optimal
+def search(spans: Sequence[Span], seconds: float) -> list[int]:
+    """Branch and bound. On one thread, every run that ends in time gives the same answer."""
+    return _offsets(SupermallocAllocator(seconds, num_threads=1).allocate(_allocations(spans)))
 
 
 def _allocations(spans: Sequence[Span]) -> tuple[Allocation, ...]:

@@ -8,11 +8,10 @@ from remat_opt.placement.best_fit import best_fit
 from remat_opt.placement.checking import require_sound
 from remat_opt.placement.spans import Span, arena_size, padded, padded_peak
 
-# omnimalloc lists the pairs of blocks that are live together, and cannot be stopped while it does.
-# At these limits that takes some seconds and a gigabyte.
-_MOST_PAIRS, _MOST_BLOCKS_TO_SEARCH = 20_000_000, 10_000
+_MOST_PAIRS = 20_000_000  # of blocks that are live together; omnimalloc lists them, in half a gigabyte
+_MOST_BLOCKS_TO_SEARCH = 5_000  # its search seldom reads the clock, and at this size overruns by seconds
 _MOST_AREA = 2**62  # it multiplies sizes by steps in 64 bits
-_FIRST_SEARCH, _SECOND_SEARCH = 2.0, 4.0  # seconds
+_TO_FIT, _TO_SHRINK = 4.0, 1.0  # seconds of search, for an arena over the budget and for one within it
 
 
 def pack(spans: Sequence[Span], alignment: int, room: int, clock: Clock) -> list[int]:
@@ -48,17 +47,11 @@ def _packings(spans: Sequence[Span], clock: Clock, is_worth_more: Callable[[], b
     from remat_opt.placement import allocator
 
     yield allocator.largest_first(spans)
-    if len(spans) > _MOST_BLOCKS_TO_SEARCH:
-        return
-    # One thread gives the same answer in every run that ends in time. Three race its three strategies.
-    for threads, most in ((1, _FIRST_SEARCH), (3, _SECOND_SEARCH)):
-        seconds = min(most, clock.remaining / 4)  # the rest is for planning again
-        if seconds <= 0:
-            return
-        offsets, is_proven = allocator.search(spans, seconds, threads)
-        yield offsets
-        if is_proven or not is_worth_more():
-            return
+    seconds = min(
+        _TO_FIT if is_worth_more() else _TO_SHRINK, clock.remaining / 4
+    )  # the rest is to plan again
+    if seconds > 0 and len(spans) <= _MOST_BLOCKS_TO_SEARCH:
+        yield allocator.search(spans, seconds)
 
 
 def _live_pairs(spans: Sequence[Span]) -> int:
