@@ -22,7 +22,7 @@ from remat_opt.placement.spans import padded, padded_peak
 from remat_opt.simulator import replay
 
 _MOST_SOLVES = 12  # for each of the two graphs
-_FIRST_MARGIN = 1.25  # the next plan will have holes of its own, so its peak falls by more than the excess
+_FIRST_MARGIN = 2  # the next plan may have larger holes, so its peak falls by more than the excess
 
 
 class Replanner:
@@ -64,7 +64,7 @@ class Replanner:
         """Plans whose activation peak in `sized` is above `low`, which gave none, and below `high`."""
         low, high = numbered(sized).least_ram - 1, min(first_peak, room + 1)
         holes, margin = max(0, self.first.size - first_peak), _FIRST_MARGIN
-        wanted = room - int(margin * holes)
+        wanted = room - margin * holes
         for _ in range(_MOST_SOLVES):
             if low + 1 >= high or self.clock.expired:
                 return
@@ -78,7 +78,7 @@ class Replanner:
             layout = lay_out(judged, self.alignment, self.room, self.clock)
             yield found, layout
             high, margin = found.peak_ram - sized.fixed_ram, 2 * margin
-            wanted = high - int(margin * (layout.size - self.room))
+            wanted = high - margin * (layout.size - self.room)
 
     def _solve(self, sized: Graph, room: int) -> Result:
         constraints = [_in_bytes(constraint, self.graph) for constraint in self.plan.constraints]
