@@ -11,6 +11,7 @@ from remat_opt.core.problem import Prices, Problem
 
 _NEGLIGIBLE_SIZE = 1e-7  # of the capacity
 _NEGLIGIBLE_COST = 1e-10  # of the base cost
+_LEAST_EXPONENT = -1074  # of a float
 _LONGEST = 2.0**28  # of a step in the model's unit of time
 
 
@@ -42,13 +43,13 @@ def scale_of(problem: Problem) -> Scale:
     capacity = max(problem.capacity, 0)
     # Small whole numbers are left as they are, so that small models read like their graphs.
     exact = capacity <= 2**12
-    size = 1.0 if exact else _power_of_two(capacity / 2**12)
+    size = 1.0 if exact else _unit_for(capacity, 12)
     typical = (
         problem.base_cost
         or _largest_transfer(problem.durations if problem.pays_for_stalls else problem.prices)
         or 1
     )
-    cost = 1.0 if problem.whole_costs and typical <= 2**20 else _power_of_two(typical / 2**20)
+    cost = 1.0 if problem.whole_costs and typical <= 2**20 else _unit_for(typical, 20)
 
     def sizes(values: list[int]) -> list[float]:
         # Nothing above the capacity fits, however far above it is.
@@ -76,7 +77,7 @@ def scale_of(problem: Problem) -> Scale:
 
 def _with_times(scale: Scale, problem: Problem) -> Scale:
     typical = problem.graph.base_cost or _largest_transfer(problem.durations) or 1
-    unit = scale.cost if problem.pays_for_stalls else _power_of_two(typical / 2**20)
+    unit = scale.cost if problem.pays_for_stalls else _unit_for(typical, 20)
     compute, write, read = (
         [min(time / unit, _LONGEST) if time >= _NEGLIGIBLE_COST * typical else 0.0 for time in times.tolist()]
         for times in problem.durations
@@ -88,6 +89,6 @@ def _largest_transfer(prices: Prices) -> float:
     return max((price for price in prices.page_in.tolist() if price > 0), default=0.0)
 
 
-def _power_of_two(value: float) -> float:
-    """Dividing by it loses no digits."""
-    return 2.0 ** math.ceil(math.log2(value))
+def _unit_for(value: float, bits: int) -> float:
+    """A power of two, so that dividing loses no digits, in which the value is about 2 ** bits."""
+    return 2.0 ** max(math.ceil(math.log2(value)) - bits, _LEAST_EXPONENT)

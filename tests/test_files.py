@@ -94,7 +94,7 @@ def test_an_ambiguous_number_needs_the_decimal_mark(read):
         (document(edges=[["b", "z"]]), "'z', which is not a node"),
         (document(edges=None), "no list of"),
         (document(directed=False), "undirected"),
-        (document(format="remat-opt-graph", version=2), "Upgrade"),
+        (document(format="remat-opt-graph", version=3), "Upgrade"),
         (with_node(id="b"), "'b' appears twice"),
         (with_node(cost_ram=-1), "from 0 to"),
         (with_node(cost_cpu=float("nan")), "from 0 to"),
@@ -108,7 +108,7 @@ def test_an_ambiguous_number_needs_the_decimal_mark(read):
         ("", "empty"),
         ('{"nodes": ' + "[" * 10**5, "nests over 100"),
         ("<a>" * 10**5, "nests over 100"),
-        (CSV.replace("size", "size (MB)"), "lacks the columns: size"),
+        (CSV.replace("size", "size (Mbit)"), "lacks the columns: size"),
         (CSV.replace("größe b,true", "größe,b,true"), "under no heading"),
         (CSV.replace("2500000", "2.5E+06"), "rounded by a spreadsheet"),
         (CSV + "Total,3.75,2501032,,", "looks like a sum"),
@@ -147,7 +147,7 @@ def test_an_unwritable_output_is_found_before_the_graph_is_read(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"version": 3}, "Upgrade"), ({"fingerprint": "0"}, "another graph")]
+    ("change", "cause"), [({"version": 4}, "Upgrade"), ({"fingerprint": "0"}, "another graph")]
 )
 def test_a_plan_from_elsewhere(cli, tmp_path, change, cause):
     (tmp_path / "plan.json").write_text(json.dumps(ro.solve(CLEAN, "100%").to_dict() | change))

@@ -293,9 +293,9 @@ def test_the_command(cli, files):
     ("arguments", "status", "words"),
     [
         ("--output arena.c", 2, "End it in .json"),
-        ("--output ./plan.json", 2, "also the plan"),
-        ("--output link.json", 2, "also the graph"),
-        ("--plan-output plan.json", 2, "also the plan"),
+        ("--output ./plan.json", 2, "also an input"),
+        ("--output link.json", 2, "also an input"),
+        ("--plan-output plan.json", 2, "also an input"),
         ("--output a.json --plan-output ./a.json", 2, "also another output"),
         ("--output absent/a.h", 2, "Cannot write"),
         ("--output a.h --prefix 9lives", 2, "cannot start a C name"),

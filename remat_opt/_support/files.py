@@ -3,11 +3,11 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from remat_opt.errors import FileError
+from remat_opt.errors import FileError, OptionError
 
 PathLike = str | os.PathLike[str]
 
@@ -16,6 +16,24 @@ def require_writable(path: PathLike) -> None:
     """Fail now, rather than after a long solve, if `path` cannot be written."""
     with _scratch_beside(path):
         pass
+
+
+def require_new_files(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
+    """Like `require_writable`, for outputs that must overwrite neither an input nor each other."""
+    used = [("an input", path) for path in filter(None, inputs)]
+    for path in filter(None, outputs):
+        for role, other in used:
+            if _is_same_file(path, other):
+                raise OptionError(f"The output {path} is also {role}. Give it a name of its own.")
+        require_writable(path)
+        used.append(("another output", path))
+
+
+def _is_same_file(first: PathLike, second: PathLike) -> bool:
+    try:
+        return os.path.samefile(first, second)
+    except OSError:  # one does not exist yet
+        return os.path.normcase(os.path.realpath(first)) == os.path.normcase(os.path.realpath(second))
 
 
 @contextmanager

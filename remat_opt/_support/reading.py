@@ -15,6 +15,13 @@ MAX_NESTING = 100
 MAX_NODES = 1_000_000
 _MAX_CONTAINERS = 12_000_000  # lists and objects in one JSON file
 _CHUNK = 2**20
+_ENCODINGS = [
+    "ascii",
+    "cp1252",
+    "utf-8",
+    "utf-8-sig",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+]
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -51,20 +58,25 @@ def _require_size(size: int) -> None:
         )
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark; or else Windows-1252, as Excel saves."""
+def decode(data: bytes, encoding: str | None = None) -> str:
+    """By default UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or Excel's Windows-1252."""
+    import chardet
+
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise Unreadable("It is a zip archive or a workbook. Unpack it, or save the sheet as CSV.")
-    encoding = json.detect_encoding(data)
-    for candidate in (encoding, "cp1252") if encoding == "utf-8" else (encoding,):
-        try:
-            text = data.decode(candidate).lstrip("\ufeff").rstrip("\x1a\x00")
-        except UnicodeDecodeError:
-            continue
-        if not text.strip():
-            raise Unreadable("It is empty. Save it again.")
-        return text
-    raise Unreadable("It is not text in a known encoding. Save it as UTF-8.")
+    encoding = (
+        encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    )
+    try:
+        text = data.decode(encoding or "utf-8").lstrip("\ufeff").rstrip("\x1a\x00")
+    except (UnicodeError, LookupError):
+        raise Unreadable(
+            f"It is not text in {encoding or 'a known encoding'}. Save it as UTF-8, or name a graph's "
+            "encoding (encoding=, or convert --encoding)."
+        ) from None
+    if not text.strip():
+        raise Unreadable("It is empty. Save it again.")
+    return text
 
 
 def parse_json(text: str) -> Any:

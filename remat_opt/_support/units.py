@@ -11,7 +11,7 @@ Budget = int | float | str
 
 _BINARY = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _UNITS = {"B": 1, **_BINARY, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
-_FACTORS = {name.lower(): factor for name, factor in _UNITS.items()} | {"": 1, "bytes": 1}
+BYTES_IN = {name.lower(): factor for name, factor in _UNITS.items()} | {"": 1, "bytes": 1}
 _QUANTITY = re.compile(r"((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*([a-zA-Z]*|%)")
 _FORMS = "Give bytes (8000000), a size ('8GiB', '8 GB') or a share ('70%')."
 
@@ -28,9 +28,9 @@ def parse_budget(budget: Budget) -> int | Fraction:
     amount, unit = Fraction(match[1]), match[2]
     if unit == "%":
         return amount / 100
-    if unit.lower() not in _FACTORS:
+    if unit.lower() not in BYTES_IN:
         raise BudgetError(unknown("unit", unit, [*_UNITS, "%"]))
-    factor = _FACTORS[unit.lower()]
+    factor = BYTES_IN[unit.lower()]
     if factor == 1 and amount.denominator != 1:
         raise BudgetError(f"The budget {text!r} is not a whole number of bytes. {_FORMS}")
     return math.floor(amount * factor)

@@ -13,7 +13,7 @@ import typer
 from remat_opt import __version__
 from remat_opt._support.signals import terminating_like_ctrl_c
 from remat_opt.cli import benchmarking, comparing, converting, inspecting, placing, planning
-from remat_opt.cli.output import print_error
+from remat_opt.cli.output import checked_output, one_line_warnings, print_error
 from remat_opt.errors import RematError
 
 BAD_INPUT = 2
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     try:
-        with terminating_like_ctrl_c():
+        with terminating_like_ctrl_c(), one_line_warnings(), checked_output():
             app(arguments, prog_name="remat-opt")
     except RematError as error:
         print_error(str(error))

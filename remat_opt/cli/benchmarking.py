@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from remat_opt._support.files import require_new_files
 from remat_opt._support.units import format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import counting_cells, print_json, print_table, shown_as
@@ -52,6 +53,7 @@ def bench(
     from remat_opt.studies.bench import bench as measure
 
     journal = journal_for(output, journal)
+    require_new_files([output, journal, profile], [*(graphs or ()), *(constraints or ())])
     if profile is not None:
         from remat_opt.plot.canvas import require_drawable
 

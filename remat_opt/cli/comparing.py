@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from remat_opt._support.files import require_writable
+from remat_opt._support.files import require_new_files
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import counting_cells, print_json, print_table, shown_as
@@ -49,6 +49,7 @@ def sweep(
     from remat_opt.studies import sweeps
 
     journal = journal_for(output, journal)
+    require_new_files([output, journal], [*graphs, *(constraints or ())])
     with counting_cells() as progress:
         table = sweeps.sweep(
             graphs,
@@ -92,15 +93,19 @@ def plot(
         raise OptionError(unknown("plot", kind, _PLOTS))
     if plan is None and kind not in ("tradeoff", "profile", "graph"):
         raise OptionError(f"The plot {kind!r} shows a plan. Give its file after the graph.")
-    require_writable(output)
+    require_new_files([output], [source, plan])
     from remat_opt import plot as plots
     from remat_opt.io.plans import read_plan
+    from remat_opt.plot.canvas import require_drawable
     from remat_opt.studies.sweeps import read_sweep
 
+    is_dot = kind == "graph" and output.suffix.lower() == ".dot"
+    if not is_dot:
+        require_drawable(output)
     if kind in ("tradeoff", "profile"):
         getattr(plots, kind)(read_sweep(source), output)
     else:
-        draw = plots.dot if kind == "graph" and output.suffix.lower() == ".dot" else getattr(plots, kind)
+        draw = plots.dot if is_dot else getattr(plots, kind)
         draw(source, None if plan is None else read_plan(plan), output)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from remat_opt._support.files import require_writable
+from remat_opt._support.files import require_new_files
 from remat_opt._support.units import format_bytes
 from remat_opt.cli.output import print_fields
 from remat_opt.cli.parsing import size_from
@@ -27,7 +27,10 @@ def trace(
     costs: Annotated[str | None, Option(metavar="measure|estimate", help="[default: measure]")] = None,
 ) -> None:
     """Write the graph of a PyTorch model's training step."""
-    require_writable(output)
+    from remat_opt.io.formats import require_graph_path
+
+    require_graph_path(output)
+    require_new_files([output], [f"{factory.partition(':')[0].replace('.', os.sep)}.py"])
     from remat_opt import torch as frontend
 
     model, *arguments = _build(factory)
@@ -44,15 +47,19 @@ def convert(
         Option(metavar="OURS=YOURS", help="The file's name for an attribute: cost_cpu=time."),
     ] = None,
     decimal: Annotated[str | None, Option(metavar=".|,", help="A table's decimal mark.")] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The text's, such as cp1250 or shift_jis.")
+    ] = None,
     fixed_ram: Annotated[str | None, Option(metavar="SIZE", help="What is always resident.")] = None,
     seconds_per_cost: Annotated[
         float | None, Option(metavar="S", help="The length of one unit of cost: 1e-3 for milliseconds.")
     ] = None,
 ) -> None:
     """Rewrite a graph that has its own attribute names, or needs other help to be read."""
-    require_writable(output)
-    from remat_opt.io import read_graph
+    from remat_opt.io.formats import read_graph, require_graph_path
 
+    require_graph_path(output)
+    require_new_files([output], [source])
     pairs = [pair.partition("=") for pair in attribute or ()]
     if not all(theirs for _, _, theirs in pairs):
         raise OptionError("--attribute takes two names. Write it as in cost_cpu=time.")
@@ -62,6 +69,7 @@ def convert(
             source,
             attributes=names,
             decimal=decimal,
+            encoding=encoding,
             fixed_ram=size_from("--fixed-ram", fixed_ram),
             seconds_per_cost=seconds_per_cost,
         ),

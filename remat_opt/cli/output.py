@@ -3,11 +3,13 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any, TextIO
 
 from remat_opt._support.units import format_cost, printable
+from remat_opt.errors import FileError
 
 if TYPE_CHECKING:
     from remat_opt.engine.progress import Progress
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 def _shown(text: object) -> str:
     """With control characters, and whatever the terminal cannot encode, written as escapes."""
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -25,6 +27,54 @@ def shown_as(value: float | None, form: Callable[[float], str]) -> str:
 
 def print_error(message: str) -> None:
     print(f"error: {_shown(message)}", file=sys.stderr)
+
+
+@contextmanager
+def one_line_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {_shown(message)}", file=sys.stderr)
+        yield
+
+
+class _Output:
+    """Standard output, whose failures are an error of ours. Rich would end in silence on a closed pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._reporting():
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with self._reporting():
+            self._stream.flush()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as cause:
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), self._stream.fileno()
+            )  # or Python would try again at exit
+            raise FileError(
+                f"Cannot write to standard output: {cause.strerror}. Send it elsewhere."
+            ) from None
+
+
+@contextmanager
+def checked_output() -> Iterator[None]:
+    if sys.stdout is None:
+        raise FileError("Standard output is closed. Send it to a file, or to /dev/null.")
+    with redirect_stdout(output := _Output(sys.stdout)):
+        try:
+            yield
+        finally:
+            output.flush()
 
 
 def print_json(data: object) -> None:

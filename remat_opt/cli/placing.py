@@ -1,18 +1,16 @@
 """The command that gives a plan addresses."""
 
 import json
-import os
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
-from remat_opt._support.files import replacing, require_writable
+from remat_opt._support.files import replacing, require_new_files
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_error, print_fields, print_json
-from remat_opt.errors import NoPlanError, OptionError
+from remat_opt.errors import NoPlanError
 
 
 def place(
@@ -43,7 +41,7 @@ def place(
     outputs = output or []
     for path in outputs:
         require_format(path, prefix)
-    _require_new_files([*outputs, *filter(None, [plan_output])], {"graph": Path(graph), "plan": plan})
+    require_new_files([*outputs, plan_output], [graph, plan])
     try:
         with live_progress():
             placement = api.place(
@@ -63,20 +61,3 @@ def place(
         print_json(placement.to_dict())
     else:
         print_fields(placement._summary() + [("wrote", str(path)) for path in texts])
-
-
-def _require_new_files(outputs: Sequence[Path], inputs: dict[str, Path]) -> None:
-    used = [(f"the {role}", path) for role, path in inputs.items()]
-    for path in outputs:
-        for role, other in used:
-            if _is_same_file(path, other):
-                raise OptionError(f"The output {path} is also {role}. Give it a name of its own.")
-        require_writable(path)
-        used.append(("another output", path))
-
-
-def _is_same_file(first: Path, second: Path) -> bool:
-    try:
-        return first.samefile(second)
-    except OSError:  # one does not exist yet
-        return os.path.normcase(os.path.realpath(first)) == os.path.normcase(os.path.realpath(second))

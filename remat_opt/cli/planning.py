@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from remat_opt._support.files import require_writable
+from remat_opt._support.files import require_new_files
 from remat_opt._support.units import format_bytes
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_fields, print_json
@@ -40,7 +40,7 @@ def solve(
     as_json: options.Json = False,
 ) -> None:
     """Find the cheapest schedule that fits a budget."""
-    _check_output(output)
+    require_new_files([output], [graph, *(constraints or ())])
     from remat_opt.api import solve as api
 
     device = storage_from(storage, storage_capacity, seconds_per_cost)
@@ -89,7 +89,7 @@ def min_memory(
     as_json: options.Json = False,
 ) -> None:
     """Find the lowest peak at which a graph runs."""
-    _check_output(output)
+    require_new_files([output], [graph, *(constraints or ())])
     from remat_opt.studies import least_memory
 
     device = storage_from(storage, storage_capacity, seconds_per_cost)
@@ -139,11 +139,12 @@ def max_batch(
     as_json: options.Json = False,
 ) -> None:
     """Find the largest batch that fits, by default for one extra forward pass."""
-    _check_output(output)
-    _check_output(graph_output)
-    from remat_opt.io import write_graph
+    require_new_files([output, graph_output], [graph, *(constraints or ())])
+    from remat_opt.io.formats import require_graph_path, write_graph
     from remat_opt.studies import largest_batch
 
+    if graph_output is not None:
+        require_graph_path(graph_output)
     device = storage_from(storage, storage_capacity, seconds_per_cost)
     with live_progress():
         answer = largest_batch.max_batch(
@@ -170,11 +171,6 @@ def max_batch(
     _deliver(
         answer.plan, output, as_json, ("largest batch", headline), {n: getattr(answer, n) for n in names}
     )
-
-
-def _check_output(output: Path | None) -> None:
-    if output is not None:
-        require_writable(output)
 
 
 def _deliver(

@@ -5,13 +5,14 @@ import random
 
 from remat_opt._support.units import require_number
 from remat_opt.core.graph import Graph, Node
+from remat_opt.examples.sizes import require_size
 
 _SKIP_CHANCE = 0.3
 
 
 def layered(nodes: int, seed: int = 0) -> Graph:
     """Each node reads one to three of the layer before, and some an earlier one. A seed gives one graph."""
-    require_number("nodes", nodes, least=1, whole=True)
+    require_size("nodes", nodes, 1)
     require_number("seed", seed, least=0, whole=True)
     draw = random.Random(seed).random  # the one method whose sequence Python promises to keep
 

@@ -5,12 +5,13 @@ import math
 from remat_opt._support.units import require_number
 from remat_opt.core.graph import Graph, Node
 from remat_opt.examples.blocks import add, conv, conv_norm, dense, mean, pool, relu, with_loss
+from remat_opt.examples.sizes import require_size
 from remat_opt.examples.tape import Activation, Tape
 
 
 def chain(length: int) -> Graph:
     """`length` layers, a loss and their gradients, all of cost 1 and size 1."""
-    require_number("length", length, least=1, whole=True)
+    require_size("length", length, 2, 1)
     last = 2 * length
     nodes = [Node(index, 1, 1, backward=index >= length) for index in range(last + 1)]
     edges = [(index, index + 1) for index in range(last)] + [(index, last - index) for index in range(length)]
@@ -81,7 +82,7 @@ def unet(batch_size: int = 16) -> Graph:
 
 def transformer(layers: int = 12, batch_size: int = 8) -> Graph:
     """Pre-norm blocks of width 768 with 12 heads, on 1,024 tokens, with unfused attention."""
-    require_number("layers", layers, least=1, whole=True)
+    require_size("layers", layers, 28, 8)
     return _transformer(
         f"transformer:{layers}", layers, batch_size, tokens=1024, width=768, heads=12, vocabulary=8192
     )
@@ -94,7 +95,7 @@ def transformer_7b(batch_size: int = 1) -> Graph:
 
 def lstm(steps: int = 32, batch_size: int = 64) -> Graph:
     """A grid of three LSTM layers of width 1,024, unrolled over `steps`."""
-    require_number("steps", steps, least=1, whole=True)
+    require_size("steps", steps, 18, 4)
     width, tape = 1024, _tape(batch_size, (steps, 1024))
     weights = 8 * width * width
     states: list[tuple[Activation, ...]] = [(), (), ()]  # by layer: the hidden state and the cell

@@ -1,51 +1,117 @@
-"""Matching the names in a file to node attributes."""
+"""Matching the names in a file to ours, with any unit that they state."""
 
 import re
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from typing import Any
+from decimal import Decimal, InvalidOperation
+from math import ceil
+from typing import Any, NamedTuple
 
-from remat_opt.core.graph import NodeId
-from remat_opt.core.graph.node import ATTRIBUTES
+from remat_opt._support.units import BYTES_IN
+from remat_opt.core.graph import NodeId, graph, node
+from remat_opt.core.graph.spelling import fold
 from remat_opt.errors import GraphError, OptionError, unknown
 
-Parsed = tuple[
-    list[dict[str, Any]], list[tuple[NodeId, NodeId]], dict[str, Any]
-]  # nodes, edges, the graph's own
+Record = dict[str, Any]
+Parsed = tuple[list[Record], list[tuple[NodeId, NodeId]], Record]  # nodes, edges, the graph's own
 
-_KNOWN = (*ATTRIBUTES, "inputs")
+SIZES = ("cost_ram", "workspace", "fixed_ram")
+TIMES = ("cost_cpu", "page_in_time", "page_out_time")
+_ENERGIES = ("cost_energy", "page_in_energy", "page_out_energy")
+_KNOWN = (*node.ATTRIBUTES, "inputs", *graph.ATTRIBUTES)
+_SECONDS_IN = {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9}
+_JOULES_IN = {"j": 1, "joules": 1, "mj": 1e-3, "uj": 1e-6, "μj": 1e-6}
+_UNITS: dict[str, Mapping[str, float]] = {
+    **dict.fromkeys(SIZES, BYTES_IN),
+    **dict.fromkeys(TIMES, _SECONDS_IN),
+    **dict.fromkeys(_ENERGIES, _JOULES_IN),
+}
+_BRACKETED = re.compile(r"(.+?)[(\[]([^)\]]*)[)\]]\W*")
+_LAST_WORD = re.compile(r"(.+?)(?:[\W_]+(?:in[\W_]+)?|(?<=[a-z])(?=[A-Z]))([^\W_]+)")
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 
 
-@lru_cache(maxsize=1024)
-def fold(name: str) -> str:
-    """Without regard to letter case, spaces, hyphens or a note that it is in bytes."""
-    return re.sub(r"[\s_-]+", "_", re.sub(r"[(\[](b|bytes)[)\]]", "", name.casefold()).strip())
+class Meaning(NamedTuple):
+    name: str
+    unit: float | None = None  # in bytes, seconds or joules
 
 
 class Names:
-    """Ours in any letter case, and the user's own."""
+    """Ours in any spelling, and the user's own. `short` are further names, as a table's headings have."""
 
-    def __init__(self, own: Mapping[str, str]) -> None:
+    def __init__(self, own: Mapping[str, str], short: Mapping[str, str] | None = None) -> None:
         for name in own.keys() - set(_KNOWN):
             raise OptionError(unknown("attribute", name, _KNOWN))
         self.own = dict(own)
-        self._ours = {name: name for name in _KNOWN if name not in own}
+        spellings = {**{name: name for name in _KNOWN}, **(short or {})}
+        self._ours = {fold(spelling): name for spelling, name in spellings.items() if name not in own}
         self._ours |= {fold(str(theirs)): ours for ours, theirs in own.items()}
+        self._meanings: dict[str, Meaning | None] = {}
 
-    def ours(self, name: str) -> str | None:
-        return self._ours.get(fold(name))
+    def meaning(self, name: str) -> Meaning | None:
+        if name not in self._meanings:
+            self._meanings[name] = self._read(name)
+        return self._meanings[name]
 
-    def standardise(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        renamed: dict[str, Any] = {}
+    def _read(self, name: str) -> Meaning | None:
+        whole = self._ours.get(fold(name))
+        for pattern in (_BRACKETED, _LAST_WORD):
+            if (match := pattern.fullmatch(name.strip())) and (
+                ours := whole or self._ours.get(fold(match[1]))
+            ):
+                if unit := _UNITS.get(ours, {}).get(match[2].strip().casefold() or "?"):
+                    return Meaning(ours, unit)
+                if pattern is _BRACKETED and not whole and ours not in (*SIZES, *TIMES[1:], *_ENERGIES):
+                    return Meaning(ours)  # a remark, or a unit of cost that is not a time
+        return Meaning(whole) if whole else None
+
+    def standardise(self, records: list[Record], shared: Record) -> tuple[list[Record], Record]:
+        """With our names, sizes in bytes, and all times in the unit of `cost_cpu`."""
+        used = [
+            meaning for name in {n for record in records for n in record} if (meaning := self.meaning(name))
+        ]
+        units = {unit for name, unit in used if name == "cost_cpu"}
+        if len(units) > 1:
+            raise GraphError("Its costs are in more than one unit. Use one.")
+        seconds = next(iter(units), None)
+        stated = {} if seconds is None else {"seconds_per_cost": seconds}
+        shared = stated | self._renamed(shared, graph.ATTRIBUTES, None)
+        return [self._renamed(record, _KNOWN, seconds) for record in records], shared
+
+    def in_our_case(self, record: Record) -> Record:
+        """With only the names renamed that differ from ours in letter case, spaces or hyphens."""
+        plain = {name: re.sub(r"[\s-]+", "_", name.casefold()) for name in record.keys() - node.ATTRIBUTES}
+        ours = {
+            name: known for name, known in plain.items() if known in node.ATTRIBUTES and known not in record
+        }
+        return {ours.get(name, name): value for name, value in record.items()} if ours else record
+
+    def _renamed(self, record: Record, wanted: tuple[str, ...], seconds: float | None) -> Record:
+        renamed: Record = {}
         for name, value in record.items():
-            ours = self.ours(name)
+            ours, unit = self.meaning(name) or (None, None)
             if ours is None and name in self.own:
                 continue  # the user has named another attribute for this
-            if (ours or name) in renamed:
-                raise GraphError(f"A node gives {ours!r} twice, the second time as {name!r}. Keep one.")
-            renamed[name if ours in (None, "inputs") else str(ours)] = value
+            if ours not in wanted or (ours != name and ours in record and self.meaning(ours) == (ours, None)):
+                ours, unit = name, None  # it is reported later, as nearly one of ours
+            if ours in renamed:
+                raise GraphError(f"It gives {ours!r} twice, the second time as {name!r}. Keep one.")
+            if unit is not None and ours in TIMES:
+                if seconds is None:
+                    raise GraphError(
+                        f"{name!r} has a unit, and the costs have none. Give them one, as in 'cost (s)'."
+                    )
+                unit /= seconds
+            renamed[str(ours)] = value if unit in (None, 1) else _scaled(value, unit, ours in SIZES)
         return renamed
+
+
+def _scaled(value: Any, unit: Any, is_size: bool) -> Any:
+    """A size is rounded up. What is no number is left for the node to refuse."""
+    try:
+        amount = Decimal(str(value)) * Decimal(str(unit))
+        return ceil(amount) if is_size and 0 <= amount < 2**63 else float(amount)
+    except (InvalidOperation, ArithmeticError):
+        return value
 
 
 def typed_ids(ids: Iterable[str]) -> dict[str, NodeId]:

@@ -8,7 +8,9 @@ import numpy as np
 
 from remat_opt._support.reading import parse_json, require_node_count
 from remat_opt.core.graph import Graph, NodeId
+from remat_opt.core.graph.graph import ATTRIBUTES
 from remat_opt.core.graph.node import node_to_record
+from remat_opt.core.graph.spelling import fold, nearest_name
 from remat_opt.errors import GraphError
 from remat_opt.io.names import Parsed
 
@@ -30,9 +32,11 @@ def dumps(graph: Graph) -> str:
     return json.dumps(document, default=_plain)
 
 
-def parse(text: str) -> Parsed:
+def parse(text: str) -> tuple[Parsed, bool]:
+    """Also whether remat_opt wrote it. A plain list of nodes is what pandas writes."""
     require_node_count(text.count('"cost_ram"'))  # before the time and memory that parsing takes
     document = parse_json(text)
+    document = {"nodes": document} if isinstance(document, list) else document
     nodes = document.get("nodes") if isinstance(document, dict) else None
     if not isinstance(nodes, list) or not all(isinstance(node, dict) for node in nodes):
         raise GraphError(
@@ -49,9 +53,12 @@ def parse(text: str) -> Parsed:
     if not isinstance(attributes, dict):
         raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
     require_node_count(len(nodes))
-    for name in document.keys() & {"fixed_ram", "order", "seconds_per_cost"}:
-        raise GraphError(f'"{name}" is at the top level. Move it into "graph".')
-    return nodes, list(_edges(document)), attributes
+    for name in document.keys() - {"nodes", "edges", "links"}:
+        if nearest_name(name, ATTRIBUTES[1:]):
+            raise GraphError(f'"{name}" is at the top level. Move it into "graph".')
+    has_inputs = any(fold(name) == "inputs" for node in nodes[:2] + nodes[-1:] for name in node)
+    edges = [] if has_inputs and not document.keys() & {"edges", "links"} else list(_edges(document))
+    return (nodes, edges, attributes), document.get("format") == FORMAT
 
 
 def _edges(document: dict[str, Any]) -> Iterator[tuple[NodeId, NodeId]]:

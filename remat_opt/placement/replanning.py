@@ -100,7 +100,7 @@ class Replanner:
         can_page = plan.method in METHODS and method_for(plan.method).pages
         pages = bool(used.page_outs) or (can_page and (plan.covers is None or plan.covers.paging))
         reruns = bool(used.reruns) or plan.covers is None or plan.covers.reruns
-        if reruns and not pages and plan.storage is None:
+        if reruns and not pages and not plan._rules.offloads:
             return "adaptive"
         return AdaptiveOffload(paging=pages, recompute=reruns)
 
@@ -141,11 +141,9 @@ class Replanner:
 def _with_padding(graph: Graph, alignment: int) -> Graph:
     if not any(node.cost_ram % alignment or node.workspace % alignment for node in graph.nodes):
         return graph
-    nodes = [
-        replace(node, cost_ram=padded(node.cost_ram, alignment), workspace=padded(node.workspace, alignment))
-        for node in graph.nodes
-    ]
-    return Graph(nodes, graph.edges, name=graph.name, fixed_ram=graph.fixed_ram, extra=graph.extra)
+    return graph._with_amounts(
+        lambda node: {name: padded(getattr(node, name), alignment) for name in ("cost_ram", "workspace")}
+    )
 
 
 def _in_bytes(constraint: Constraint, graph: Graph) -> Constraint:

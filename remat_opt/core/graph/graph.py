@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from remat_opt._support.units import Budget, parse_budget
 from remat_opt.core.graph import structure
 from remat_opt.core.graph.indexed import IndexedGraph
+from remat_opt.core.graph.node import ATTRIBUTES as NODE_ATTRIBUTES
 from remat_opt.core.graph.node import (
     MAX_BYTES,
     Node,
@@ -20,6 +21,7 @@ from remat_opt.core.graph.node import (
     read_bytes,
     read_unit,
 )
+from remat_opt.core.graph.spelling import warn_of_near_names
 from remat_opt.errors import GraphError
 
 if TYPE_CHECKING:
@@ -102,7 +104,11 @@ class Graph:
             warnings.warn(f"{error} It is not used as the graph's unit.", stacklevel=2)
             ours = ATTRIBUTES[:-1]
         known = {key: extra.pop(key) for key in ours if key in extra}
-        return cls(map(node_from_record, records), edges, **known, extra=extra)
+        graph = cls(map(node_from_record, records), edges, **known, extra=extra)
+        unused = {name for node in graph.nodes for name in node.extra} - {"name"}
+        warn_of_near_names(sorted(unused, key=str), (*NODE_ATTRIBUTES, "inputs", *ATTRIBUTES[1:]), "nodes'")
+        warn_of_near_names(extra.keys() - ATTRIBUTES, ATTRIBUTES[1:], "graph's")
+        return graph
 
     def to_networkx(self) -> "nx.DiGraph":
         """A new networkx graph with every attribute, its nodes in the given order."""

@@ -16,7 +16,7 @@ NodeId = int | str
 MAX_BYTES = 2**58  # leaves room to add and offset sizes in 64 bits
 MAX_COST = 1e100
 PAGING_COSTS = ("cost_energy", "page_in_energy", "page_out_energy", "page_in_time", "page_out_time")
-_FLAGS = ("backward", "output", "recomputable")
+FLAGS = ("backward", "output", "recomputable")
 _OTHER_SPELLINGS = {"cost_cpu": "duration", "cost_ram": "out_cost"}  # Moccasin's
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -48,7 +48,7 @@ class Node:
             values["cost_cpu"] = read_cost("cost_cpu", self.cost_cpu)
             values["cost_ram"] = read_bytes("cost_ram", self.cost_ram)
             values["workspace"] = read_bytes("workspace", self.workspace)
-            for name in _FLAGS:
+            for name in FLAGS:
                 values[name] = _read_flag(name, values[name])
             for name in PAGING_COSTS:
                 if values[name] is not None:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+import warnings
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -57,7 +58,8 @@ def failure(error: BaseException) -> Outcome:
 
 def run_cell(cell: Cell) -> Outcome:
     try:
-        graph = Graph._from_records(*node_link.parse(cell.graph))
+        with warnings.catch_warnings(action="ignore"):  # they were given when the user's graph was read
+            graph = Graph._from_records(*node_link.parse(cell.graph)[0])
         if cell.relax:
             plan = _measure(graph, cell).to_dict()
         else:

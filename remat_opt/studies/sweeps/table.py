@@ -69,6 +69,9 @@ class Row:
 
 _COLUMNS = [spec.name for spec in fields(Row) if spec.name != "plan"]
 _OPTIONAL = ("covers", "lp_bound", "timed_out")  # a file may lack these
+_TYPES: dict[str, Any] = {
+    spec.name: int | float | None if spec.type == float | None else spec.type for spec in fields(Row)
+}
 
 
 class Sweep(Sequence[Row]):
@@ -170,12 +173,20 @@ def read_sweep(path: PathLike) -> Sweep:
             f"{path} is not a sweep of version {VERSION}. Save one with `remat-opt sweep --output`."
         )
     try:
-        return Sweep(
-            Row(**{name: row[name] for name in _COLUMNS if name in row or name not in _OPTIONAL})
+        rows = [
+            {name: row[name] for name in _COLUMNS if name in row or name not in _OPTIONAL}
             for row in document["rows"]
-        )
+        ]
     except (KeyError, TypeError) as error:
         raise PlanError(f"{path} has a row that cannot be read ({error}). Run the sweep again.") from None
+    for number, row in enumerate(rows, start=1):
+        for name, value in row.items():
+            is_finite = not isinstance(value, int | float) or abs(value) < 1e300
+            if not (isinstance(value, _TYPES[name]) and is_finite):
+                raise PlanError(
+                    f"{path}: row {number} has {value!r:.100} as its {name}. Run the sweep again."
+                )
+    return Sweep(Row(**row) for row in rows)
 
 
 def _point(row: Row) -> tuple[float, float]:
