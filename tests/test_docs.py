@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import remat_opt as ro
 from tests.support.checks import need_module
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,3 +37,8 @@ def test_examples(page, cli, tmp_path, monkeypatch):
 def test_links(page):
     for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: remat_opt\.(\w+)", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE)
+    assert set(listed) == {*ro.__all__, "torch", "tensorflow"}

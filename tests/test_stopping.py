@@ -8,11 +8,14 @@ import time
 from pathlib import Path
 
 import pytest
+from pyomo import opt
 
 import remat_opt as ro
 from remat_opt._support.clock import Clock, enforcing
 from remat_opt.core.problem import Problem
 from remat_opt.heuristics.greedy import evict_greedily
+from remat_opt.solvers import Solver, cbc, through_pyomo
+from remat_opt.studies import largest_batch
 from remat_opt.studies.largest_batch import _at_batch, _base_peaks
 from tests.support.checks import need_solver
 from tests.support.graphs import random_graph
@@ -64,7 +67,9 @@ def test_sigterm_saves_the_best_plan_and_leaves_no_process(solver, tmp_path):
     plan = tmp_path / "plan.json"
     arguments = f"solve example:chain:30 --budget 6 --method checkmate --solver {solver} --time-limit 3000"
     command = [sys.executable, "-c", ANNOUNCED, *arguments.split(), "--output", plan]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+    (scratch := tmp_path / "scratch").mkdir()
+    apart = {"env": os.environ | {"TMPDIR": str(scratch)}, "start_new_session": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **apart) as process:
         try:
             assert process.stdout.readline() == "solving\n"
             time.sleep(1.5)
@@ -76,6 +81,33 @@ def test_sigterm_saves_the_best_plan_and_leaves_no_process(solver, tmp_path):
                 os.kill(int(pid), signal.SIGKILL)
     saved = ro.read_plan(plan)
     assert (saved.status, saved.interrupted) == ("feasible", True)
+    assert list(scratch.iterdir()) == []
+
+
+def test_a_deadline_that_passes_while_a_solution_is_read_is_no_solver_error(monkeypatch):
+    need_solver("cbc")
+    solve, load = Solver.solve, through_pyomo._load
+    clocks = []
+    monkeypatch.setattr(
+        Solver, "solve", lambda s, m, request: clocks.append(request.clock) or solve(s, m, request)
+    )
+    monkeypatch.setattr(through_pyomo, "_load", lambda *given: clocks[-1].settle() or load(*given))
+    monkeypatch.setattr(cbc.Cbc, "read_ending", lambda *_: opt.TerminationCondition.maxTimeLimit)
+    assert ro.solve("example:chain:4", 4, ro.formulations.Checkmate(bare=True), solver="cbc").cost == 11
+
+
+def test_a_largest_batch_says_that_it_was_interrupted(monkeypatch):
+    calls = []
+
+    def scale_or_stop(graph, batch, measured_at):
+        calls.append(batch)
+        if len(calls) > 1:
+            raise KeyboardInterrupt
+        return _at_batch(graph, batch, measured_at)
+
+    monkeypatch.setattr(largest_batch, "_at_batch", scale_or_stop)
+    plan = ro.max_batch("example:chain:8", 100).plan
+    assert (plan.interrupted, plan.message.startswith("Interrupted.")) == (True, True)
 
 
 def test_a_pool_can_still_terminate_a_worker_that_solves():

@@ -59,6 +59,7 @@ def solve(
         options=options,
         progress=progress,
     )
+    graph = as_graph(graph)
     clock = Clock(settings.seconds)
     problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints, channels)
     if order not in ("given", "list"):

@@ -11,6 +11,7 @@ from remat_opt.engine.incumbent import Incumbent
 from remat_opt.simulator import Replay
 
 TRY_PAGING = "page to a storage (storage='nvme', --storage nvme)"
+FIND_THE_LEAST = "min_memory (remat-opt min-memory) finds the least that fits."
 TRY_REORDERING = "let operations move (reorder=True, --reorder)"
 
 
@@ -52,7 +53,7 @@ def decide(
     order = "any order" if covers.order == ANY_ORDER else "the given order"
     return "infeasible", (
         f"It is proven that no schedule in {order} fits in {limits}{unpaged}. {reached} "
-        f"Raise the budget{other_remedies(covers)}."
+        f"Raise the budget{other_remedies(covers)}. {FIND_THE_LEAST}"
     )
 
 
@@ -99,7 +100,6 @@ def _limits(problem: Problem) -> str:
 def _lowest_reached(incumbent: Incumbent) -> str:
     problem, lowest = incumbent.problem, incumbent.lowest
     peak = problem.graph.base_peak if lowest is None else lowest.peak_ram
-    reached = f"The lowest peak reached is {format_exact_bytes(peak)}."
     if lowest is not None and peak <= problem.budget:
-        reached += f" That schedule breaks another limit. {lowest.message}"
-    return reached
+        return f"A schedule that peaks at {format_exact_bytes(peak)} breaks another limit. {lowest.message}"
+    return f"The lowest peak reached is {format_exact_bytes(peak)}."

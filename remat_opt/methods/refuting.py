@@ -9,7 +9,7 @@ from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.bound import Bound, ScheduleClass
 from remat_opt.engine.counting import name_of
 from remat_opt.engine.session import Session
-from remat_opt.engine.verdict import other_remedies
+from remat_opt.engine.verdict import FIND_THE_LEAST, other_remedies
 from remat_opt.formulations.last_heavy_run import last_heavy_run
 from remat_opt.heuristics.dead_ends import look_for_dead_end
 from remat_opt.solvers import Request, Solver
@@ -42,7 +42,7 @@ class Refuter:
         if reason:
             budget = format_exact_bytes(self.problem.budget)
             remedy = f"Raise the budget{other_remedies(_UNPAGED)}"
-            proof = f"No schedule fits in {budget} without paging: {reason}. {remedy}."
+            proof = f"No schedule fits in {budget} without paging: {reason}. {remedy}. {FIND_THE_LEAST}"
             self.session.prove(Bound(math.inf, _UNPAGED, "A local proof", proof))
 
     def _reasons(self) -> Iterator[str | None]:

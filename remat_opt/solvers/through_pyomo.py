@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import tempfile
 import threading
 import time
 from abc import abstractmethod
@@ -15,8 +16,9 @@ from typing import Any
 import pyomo.core as pyo
 from pyomo import opt
 from pyomo.common.collections import ComponentMap
+from pyomo.common.tempfiles import TempfileManager
 
-from remat_opt._support.clock import OutOfTime
+from remat_opt._support.clock import OutOfTime, enforcing
 from remat_opt._support.signals import passing_sigterm_on
 from remat_opt.errors import RematError, SolverError
 from remat_opt.solvers.adapter import Adapter
@@ -59,6 +61,18 @@ def alone_and_quiet() -> Iterator[None]:
                 logging.getLogger(name).removeFilter(is_from_elsewhere)
 
 
+@contextmanager
+def _own_temporary_folder() -> Iterator[None]:
+    """Pyomo leaves its files behind when a solver is interrupted."""
+    outer = TempfileManager.tempdir
+    with tempfile.TemporaryDirectory(prefix="remat-opt-", dir=outer, ignore_cleanup_errors=True) as folder:
+        TempfileManager.tempdir = folder
+        try:
+            yield
+        finally:
+            TempfileManager.tempdir = outer
+
+
 class PyomoAdapter(Adapter):
     pyomo_name: str
 
@@ -82,7 +96,7 @@ class PyomoAdapter(Adapter):
                 raise OutOfTime
             try:
                 return self.call(model, request, seconds)
-            except RematError:
+            except (RematError, OutOfTime):
                 raise
             except Exception as error:  # each solver has exception types of its own
                 raise self._failure(model, request, " ".join(str(error).split())[:300]) from error
@@ -178,7 +192,7 @@ class LegacyAdapter(PyomoAdapter):
         )
         warm_start = {self.controls["warm_start"]: True} if request.warm_start else {}
         start = time.monotonic()
-        with passing_sigterm_on():
+        with _own_temporary_folder(), passing_sigterm_on():
             results = solver.solve(model, load_solutions=False, options=options, **warm_start)
         timed_out = time.monotonic() - start >= 0.9 * seconds
         ending = self.read_ending(
@@ -189,7 +203,8 @@ class LegacyAdapter(PyomoAdapter):
         if ending == opt.TerminationCondition.unknown:
             return Outcome()
         finished = ending == opt.TerminationCondition.optimal
-        has_solution = _load(model, results) and (finished or holds(model))
+        with enforcing(None):  # a solution found at the deadline is still wanted
+            has_solution = _load(model, results) and (finished or holds(model))
         if finished and has_solution and "gap" in self.controls:
             objective = pyo.value(next(model.component_data_objects(pyo.Objective, active=True)))
             has_integers = any(not x.is_continuous() for x in model.component_data_objects(pyo.Var))

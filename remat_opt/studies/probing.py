@@ -59,8 +59,10 @@ class Prober:
 
     def cheapest(self, graph: Graph, plan: Result) -> Result:
         """Probes stop at the first plan that fits, so the last one is solved again for its cost."""
-        if plan.budget is None or plan.cost is None or plan.status == "optimal" or self.clock.expired:
-            return plan
-        self.settings = replace(self.settings, first_plan_only=False)
-        better, _ = self.probe(graph, plan.budget)
-        return better if better.cost is not None and better.cost <= plan.cost else plan
+        if not (plan.budget is None or plan.cost is None or plan.status == "optimal" or self.clock.expired):
+            self.settings = replace(self.settings, first_plan_only=False)
+            better, _ = self.probe(graph, plan.budget)
+            plan = better if better.cost is not None and better.cost <= plan.cost else plan
+        if self.clock.interrupted and not plan.interrupted:
+            return replace(plan, interrupted=True, message=f"Interrupted. {plan.message}".strip())
+        return plan
