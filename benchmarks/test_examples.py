@@ -53,5 +53,6 @@ def test_addresses(once, report):
         *once(lambda: [place(name) for name in (*NETWORKS, "edge-vgg", "edge-resnet")]), strict=True
     )
     report(
-        f"addresses: at most {max(holes):.3%} above the peak, median {median(seconds):.3f} s, longest {max(seconds):.2f} s"
+        f"addresses: at most {max(holes):.3%} above the peak, "
+        f"median {median(seconds):.3f} s, longest {max(seconds):.2f} s"
     )
