@@ -190,6 +190,40 @@ def test_pages_go_to_host_memory(gpu, monkeypatch):
 
 
 @needs_gpu
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("where", ["tape", "traced", "files"])
+def test_paging_beside_compute_is_like_eager_and_within_its_budget(gpu, channels, where, tmp_path):
+    options = {
+        "traced": {"constraints": [ro.constraints.NeverPage([])]},
+        "files": {"page_directory": tmp_path},
+    }
+    method = ro.formulations.AdaptiveOffload(recompute=False)
+    wrapped = wrapped_like_eager(
+        gpu.device, "dropout", "50%", method=method, channels=channels, **options.get(where, {})
+    )
+    assert any(action == "page_out" for action, _ in wrapped.plan.schedule)
+    assert gpu.peak(wrapped, torch.randn(SHAPE, device=gpu.device)) <= wrapped.plan.budget
+
+
+@needs_gpu
+@pytest.mark.parametrize("delayed", ["compute", "writes", "reads"])
+def test_a_page_is_right_whichever_stream_is_late(gpu, delayed):
+    device = torch.device("cuda", torch.cuda.current_device())
+    stream = torch.cuda.current_stream() if delayed == "compute" else paging._stream(device, delayed)
+    pager, value = paging.Pager(None, 2), torch.zeros(SHAPE, device=device)
+    pager.write(value.untyped_storage()).wait()  # pinning new memory would wait for every stream
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**9)
+    layout, page = Layout.of(value), pager.write(value.fill_(1).untyped_storage())
+    assert page._copy.is_pinned()
+    page.wait()
+    del value
+    torch.full(SHAPE, 2.0, device=device)  # the allocator hands out the same block, here and for the read
+    assert layout.view(page.fetch().wait()).eq(1).all()
+
+
+@needs_gpu
 @pytest.mark.parametrize("kind", ["dropout", "attention"])
 def test_the_traced_executor_is_like_eager_and_within_its_budget(gpu, kind):
     wrapped = wrapped_like_eager(gpu.device, kind, "60%", reorder=True)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,10 @@ from remat_opt.analysis.simulate import simulate
 from remat_opt.api.solve import solve
 from remat_opt.core.constraint import as_constraints
 from remat_opt.core.graph import Graph
+from remat_opt.core.problem import make_rules
 from remat_opt.core.result import PLAN_FIELDS, Result
 from remat_opt.core.schedule import PAGE_OUT
+from remat_opt.core.storage import Storage
 from remat_opt.errors import BudgetError, NoPlanError, OptionError, PlanError, unknown
 from remat_opt.io.plans import read_plan
 from remat_opt.methods.table import method_for
@@ -24,6 +26,7 @@ TIME_LIMIT, _GAP = 10.0, 1e-3
 _LEAST_GAP = 0.01  # of the activation peak
 
 AUTO, LEAST = "auto", "min"  # what the device has free, which the front end looks up; the least possible
+MEASURE = "measure"  # the storage that the front end really pages to
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Planner:
     budget: Budget | None
     saved: Result | None
     options: Mapping[str, Any]
+    measure: Callable[[int | None, Any], Storage] | None = None  # from the channels and a device
 
     @classmethod
     def of(
@@ -43,6 +47,7 @@ class Planner:
         *,
         words: Sequence[str] = (),
         other_options: Iterable[str] = (),
+        measure: Callable[[int | None, Any], Storage] | None = None,
     ) -> "Planner":
         """`words` are the budgets that the front end takes by name, and `other_options` its own."""
         known = list(inspect.signature(solve).parameters)[2:]
@@ -58,7 +63,25 @@ class Planner:
             parse_budget(budget)
         if "constraints" in options:  # a generator would serve one plan only
             options = {**options, "constraints": as_constraints(options["constraints"])}
-        return cls(budget, plan if plan is None or isinstance(plan, Result) else read_plan(plan), options)
+        make_rules(channels=options.get("channels"), overlap=options.get("overlap"))  # refuses them early
+        saved = plan if plan is None or isinstance(plan, Result) else read_plan(plan)
+        if measure is not None and options.get("channels") is not None and options.get("storage") is None:
+            options = {**options, "storage": MEASURE}
+        return cls(budget, saved, options, measure)
+
+    def measured(self, device: object) -> Storage | None:
+        """None unless the storage is to be measured."""
+        if self.measure is None or self.saved is not None or self.options.get("storage") != MEASURE:
+            return None
+        return self.measure(self.channels, device)
+
+    def on(self, device: object) -> "Planner":
+        storage = self.measured(device)
+        return self if storage is None else replace(self, options={**self.options, "storage": storage})
+
+    @property
+    def channels(self) -> int | None:
+        return self.options.get("channels") if self.saved is None else self.saved.channels
 
     @property
     def is_in_bytes(self) -> bool:
@@ -68,7 +91,7 @@ class Planner:
     def pages(self) -> bool:
         if self.saved is not None:
             return self.saved.storage is not None or _pages(self.saved)
-        return method_for(self.options.get("method"), self.options.get("storage")).pages
+        return method_for(self.options.get("method"), self.options.get("storage") or self.channels).pages
 
     @property
     def reorders(self) -> bool:

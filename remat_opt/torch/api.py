@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from remat_opt.errors import OptionError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.function import PlannedFunction
 from remat_opt.torch.module import plain_method, unwrapped, wrapper_of
+from remat_opt.torch.paging import measured_storage
 from remat_opt.torch.runner import Runner
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced import Backend, trace_step
@@ -85,6 +87,7 @@ def wrap(
     optimizer_in_backward: count on each gradient being freed by its parameter's post-accumulate hook.
     compile: trace the step, and run its plan through Inductor, which fuses kernels and changes rounding.
     options: those of `remat_opt.solve`; here the defaults are at most 10 seconds and a gap of 0.001.
+        `channels=2` pages beside compute. `storage="measure"`, which that implies, times the real transfers.
     The rest are those of `trace`.
     """
     settings = Settings(
@@ -99,7 +102,7 @@ def wrap(
         compile=compile,
         device=device,
     )
-    runner, args = Runner(_planner(budget, plan, options), settings), _positional(args)
+    runner, args = Runner(_planner(budget, plan, options, settings), settings), _positional(args)
     if isinstance(model, torch.nn.Module):
         wrapped = wrapper_of(unwrapped(model), runner)
         if args or kwargs:
@@ -123,12 +126,15 @@ def backend(budget: Budget, **options: Any) -> Backend:
         **{spec.name: options.pop(spec.name) for spec in fields(Settings) if spec.name in options}
     )
     settings.require_traceable()
-    return Backend(_planner(budget, plan, options), settings)
+    return Backend(_planner(budget, plan, options, settings), settings)
 
 
-def _planner(budget: Budget | None, plan: Result | PathLike | None, options: Mapping[str, Any]) -> Planner:
+def _planner(
+    budget: Budget | None, plan: Result | PathLike | None, options: Mapping[str, Any], settings: Settings
+) -> Planner:
     own = ["plan", *(spec.name for spec in fields(Settings))]
-    return Planner.of(budget, plan, options, words=(AUTO, LEAST), other_options=own)
+    measure = partial(measured_storage, settings.page_directory)
+    return Planner.of(budget, plan, options, words=(AUTO, LEAST), other_options=own, measure=measure)
 
 
 def _positional(args: Sequence[Any] | torch.Tensor) -> tuple[Any, ...]:

@@ -53,6 +53,7 @@ def plan_graph(
 
     `spare` is the share of the room for activations that the plan leaves unused, if it can.
     """
+    planner = planner.on(device)
     if planner.budget == AUTO:
         planner = replace(planner, budget=automatic_budget(device, resident))
     with showing(f"planning {len(graph.operations):,} operations of {graph.name}"):

@@ -15,7 +15,7 @@ from remat_opt.errors import NoPlanError, OptionError, RematError, TraceError
 from remat_opt.frontends.planner import Planner
 from remat_opt.torch.planning import logger, warn
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.tape import TapeExecutor, TapeFailure, is_tape_plan
+from remat_opt.torch.tape import GRADIENTS_STAY, TapeExecutor, TapeFailure, is_tape_plan
 from remat_opt.torch.traced import USE_THE_TAPE, TracedExecutor, is_recording
 
 Forward = Callable[..., Any]
@@ -32,8 +32,10 @@ class Runner:
         self._tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
         given = planner.options.get("warm_start") if planner.saved is None else planner.saved.schedule or ()
         # The tape may leave its plan, and so could break a constraint.
+        saved = () if planner.saved is None else planner.saved.constraints
+        is_constrained = bool(planner.options.get("constraints")) or any(x != GRADIENTS_STAY for x in saved)
         self.needs_trace = (
-            planner.reorders or planner.is_constrained or (given is not None and not is_tape_plan(given))
+            planner.reorders or is_constrained or (given is not None and not is_tape_plan(given))
         )
         self._latest: TapeExecutor | TracedExecutor = self._tape
         self._compiles = settings.compile

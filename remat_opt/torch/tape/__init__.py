@@ -1,6 +1,6 @@
 """The tape executor: the model's own Python runs, and a plan drops and rebuilds what autograd saves."""
 
 from remat_opt.torch.tape.executor import TapeExecutor, TapeFailure
-from remat_opt.torch.tape.lowering import is_tape_plan
+from remat_opt.torch.tape.lowering import GRADIENTS_STAY, is_tape_plan
 
-__all__ = ["TapeExecutor", "TapeFailure", "is_tape_plan"]
+__all__ = ["GRADIENTS_STAY", "TapeExecutor", "TapeFailure", "is_tape_plan"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remat_opt.torch.generators import Seeds
-from remat_opt.torch.paging import Page
+from remat_opt.torch.paging import Arrival, Page
 from remat_opt.torch.tape.calls import Call
 from remat_opt.torch.tape.changes import Seal
 from remat_opt.torch.tape.operators import unseen_by_dynamo
@@ -52,6 +52,7 @@ class Cell:
 
     __slots__ = (
         "__weakref__",
+        "arrival",
         "block",
         "held",
         "index",
@@ -69,6 +70,7 @@ class Cell:
         self.block: Block | None = None
         self.held: torch.UntypedStorage | None = None
         self.page: Page | None = None
+        self.arrival: Arrival | None = None  # a read of the page, begun ahead of its use
         self.seal: Seal | None = None
         self.is_wanted = False  # the plan has it in memory now
         self.is_read = False  # by an operation that may be rerun

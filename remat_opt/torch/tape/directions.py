@@ -7,7 +7,7 @@ from remat_opt.core.schedule import Step
 from remat_opt.torch.tape.cells import label
 from remat_opt.torch.tape.gradients import NodeCall
 from remat_opt.torch.tape.lowering import Lowered
-from remat_opt.torch.tape.tape import DROP, KEEP, PAGE, Guide
+from remat_opt.torch.tape.tape import DROP, KEEP, KEEP_AND_PAGE, PAGE, Guide
 
 Reruns = Mapping[str, list[Step]]  # the reruns and page-ins before each point, by its id
 
@@ -15,6 +15,7 @@ Reruns = Mapping[str, list[Step]]  # the reruns and page-ins before each point, 
 class Rerun(NamedTuple):
     makes: list[int]
     frees: list[int]
+    is_page_in: bool = False
 
 
 class Stop(NamedTuple):
@@ -65,7 +66,7 @@ def directions_for(lowered: Lowered, reruns: Reruns) -> Directions:
             if action == "page_in" and cells[str(name)] in live:
                 live.remove(cells[str(name)])
                 paged.add(cells[str(name)])
-                own.append(Rerun([cells[str(name)]], []))
+                own.append(Rerun([cells[str(name)]], [], is_page_in=True))
             for entry in reversed(groups[str(name)]) if action == "compute" else ():
                 if makes := [cell for cell in range(entry.first, entry.stop) if cell in live]:
                     live.difference_update(makes)
@@ -73,8 +74,9 @@ def directions_for(lowered: Lowered, reruns: Reruns) -> Directions:
         need = point.workspace + sum(backward.sizes[x] for x in point.makes)
         stops.append(Stop(own[::-1], point.cells, frees, in_flight, stored, need, point.unknown))
 
+    fates = ((DROP, KEEP), (PAGE, KEEP_AND_PAGE))
     guide = {
-        entry.name: [PAGE if x in paged and x not in live else KEEP if x in live else DROP for x in results]
+        entry.name: [fates[x in paged][x in live] for x in results]
         for entry in lowered.entries
         if lowered.reread.isdisjoint(results := range(entry.first, entry.stop))
     }

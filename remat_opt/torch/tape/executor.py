@@ -53,6 +53,7 @@ class TapeFailure(Exception):
 class TapeExecutor:
     def __init__(self, planner: Planner, settings: Settings) -> None:
         self._settings, self._has_saved_plan = settings, planner.saved is not None
+        self._channels, self._measure_storage = planner.channels, planner.measured
         self._splitter = Splitter(settings.split, wants_least=planner.budget == LEAST)
         self._planner = StepPlanner(planner, settings, self._splitter)
         self._limits, self._memo = self._planner.limits, self._planner.memo
@@ -204,6 +205,7 @@ class TapeExecutor:
                 )
 
     def _record(self, start: Start, call: Callable[[], Any], *, is_rehearsal: bool) -> Any:
+        self._measure_storage(start.device)  # there is room for that only before the step
         look, guide = self._memo.nearest(start.look) or (None, None)
         step = self._new_step(start, guide, look)
         seeds = Seeds(start.device, everything=True) if is_rehearsal or guide is None else None
@@ -248,7 +250,7 @@ class TapeExecutor:
         """`look` is the guide's. `capacity` is given where a shortcut has begun the step."""
         table = None if self._settings.costs == "estimate" else cost_table(start.device)
         calls = self._calls.get(table) or self._calls.setdefault(table, Calls(table))
-        ledger = Ledger(start.device, Pager(self._settings.page_directory))
+        ledger = Ledger(start.device, Pager(self._settings.page_directory, self._channels))
         ledger.inputs, ledger.is_shared = start.footprint.inputs, start.budget is not None
         for peer in self._peers():
             ledger.peers.add(peer)

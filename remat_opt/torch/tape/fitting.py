@@ -32,7 +32,7 @@ def reruns_in(schedule: Schedule, *, postpone: bool = True) -> Reruns:
 
 
 def follow(graph: Graph, budget: int, rules: Rules, reruns: Reruns) -> Replay:
-    """Replay the reruns that this graph has, and allows."""
+    """Replay the reruns that this graph has, and allows. On channels, the transfers are timed anew for it."""
     problem, turn = Problem(graph, budget, rules), graph.operation_index(TURN)
     positions, producer = problem.indexed.position, problem.producer
     allowed = problem.arrays.recomputable.tolist()
@@ -42,7 +42,8 @@ def follow(graph: Graph, budget: int, rules: Rules, reruns: Reruns) -> Replay:
             tensor = positions.get(node)
             if tensor is not None and producer[tensor] < turn:  # gradients belong to autograd
                 if action == "page_in":
-                    runs.append(problem.indexed.page_in(tensor))
+                    # What the caller holds has no size here, and may change while it is written.
+                    runs += [problem.indexed.page_in(tensor)] * (problem.size[tensor] > 0)
                 elif allowed[producer[tensor]]:
                     runs.append(producer[tensor])
         runs.append(operation)

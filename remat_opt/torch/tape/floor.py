@@ -37,7 +37,9 @@ def explain_floor(graph: Graph, settings: Settings, splitter: Splitter) -> str:
         parts.append(f"{format_bytes(rest)} of other tensors and workspace")
     remedies = []
     for option, change, spare in _options(settings, splitter):
-        lighter = Graph(map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram)
+        lighter = Graph(
+            map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram, seconds_per_cost=1.0
+        )
         if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
             least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
             least += int(spare * (least - graph.fixed_ram) + _ROUNDING * least)

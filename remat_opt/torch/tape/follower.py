@@ -44,7 +44,7 @@ class Follower:
             cell.is_wanted = cell.index in directions.kept
             storage = cell.storage() if cell.is_wanted or cell.index in directions.paged else None
             if cell.index in directions.paged and cell.page is None and storage is not None:
-                cell.page = ledger.pager.write(storage)
+                ledger.send(cell, storage)
             if cell.is_wanted:
                 ledger.hold(cell, storage)
             if storage is None and (cell.is_wanted or (cell.index in directions.paged and cell.page is None)):
@@ -82,7 +82,12 @@ class Follower:
             self._free(stops[position - 1].frees)
         self._position, stop = position, stops[position]
         self._gradients = stop.in_flight + max(stop.stored, self._others)
-        for makes, frees in stop.reruns:
+        if self._ledger.leaving:
+            self._ledger.let_go_of_written()
+        for makes, frees, is_page_in in stop.reruns:
+            if is_page_in:
+                self._read_ahead(self._want(makes, True))
+                continue
             spent, results = self._want(frees, False), self._want(makes, True)
             rebuilder.restore(results, self._make_room, optional=True)
             for cell in spent:
@@ -92,6 +97,17 @@ class Follower:
             rebuilder.restore(cells, self._make_room)
         if self._ledger.used() + self._gradients + stop.need > self._capacity or stop.unknown is not None:
             self._prepare(stop, cells)
+
+    def _read_ahead(self, cells: list[Cell]) -> None:
+        """One that has no page, or finds no room, is brought back when it is needed."""
+        ledger = self._ledger
+        for cell in cells:
+            if (storage := cell.storage()) is not None:
+                ledger.hold(cell, storage)
+            elif cell.page is not None and cell.arrival is None:
+                limit = self._capacity - self._gradients - cell.size
+                if ledger.tidy_to(limit):
+                    ledger.read_ahead(cell)
 
     def _prepare(self, stop: Stop, cells: list[Cell]) -> None:
         for cell in cells:
@@ -123,7 +139,7 @@ class Follower:
             self._ledger.is_spent = is_last_pass()
             warn_of_new_graph()
         for skipped in range(max(self._position, 0), position):
-            for makes, frees in directions.stops[skipped].reruns if skipped > self._position else ():
+            for makes, frees, _ in directions.stops[skipped].reruns if skipped > self._position else ():
                 self._want(makes, True)
                 self._free(frees)
             self._free(directions.stops[skipped].frees)

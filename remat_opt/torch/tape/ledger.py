@@ -24,6 +24,8 @@ class Ledger:
         self.cells: list[weakref.ref[Cell]] = []
         self.saved: list[weakref.ref[Saved]] = []
         self.spares: dict[int, None] = {}  # cells held only while there is room, oldest first
+        self.leaving: dict[int, None] = {}  # cells held until their page is written, oldest first
+        self.arriving: dict[int, None] = {}  # cells whose page is read ahead; it may list some that are here
         self.releases: list[int] = []  # by cell: how many operations had run when the model let go of it
         self.clock = 0  # operations so far
         self.peers: weakref.WeakSet[Ledger] = weakref.WeakSet()  # of steps under the same budget
@@ -57,6 +59,59 @@ class Ledger:
         cell.held = storage
         self._held[cell.index] = None
 
+    def drop(self, cell: Cell) -> None:
+        """A write keeps the storage alive, so this waits for it."""
+        if cell.page is not None:
+            cell.page.wait()
+        cell.held = None
+
+    def send(self, cell: Cell, storage: torch.UntypedStorage, *, is_watched: bool = False) -> None:
+        """Page it out. Unless a change to the storage would be seen, that waits until it is ours alone."""
+        self.hold(cell, storage)
+        self.leaving[cell.index] = None
+        if is_watched or use_count(storage._cdata) == 1:
+            self.write(cell)
+
+    def write(self, cell: Cell) -> bool:
+        """Begin its page, if it has none. False where the caller has changed the value."""
+        assert cell.held is not None
+        if cell.page is None and not (cell.seal is not None and cell.seal.is_broken(cell.held)):
+            cell.page = self.pager.write(cell.held)
+        return cell.page is not None
+
+    def let_go_of_written(self) -> None:
+        for cell in self._in_flight():
+            if cell.page is not None and cell.page.is_written:
+                self._leave(cell)
+
+    def _in_flight(self) -> list[Cell]:
+        """The leaving cells that are ours alone, all of which are now being written."""
+        found = []
+        for index in list(self.leaving):
+            cell = self.cells[index]()
+            if cell is None or cell.held is None:
+                del self.leaving[index]
+            elif use_count(cell.held._cdata) == 1 and (cell.block is None or cell.block.cell is None):
+                if self.write(cell):
+                    found.append(cell)
+                else:
+                    del self.leaving[index]
+        return found
+
+    def _leave(self, cell: Cell) -> None:
+        assert cell.page is not None
+        cell.page.wait()
+        del self.leaving[cell.index]
+        if not cell.is_wanted and not cell.pins:
+            cell.held = None
+
+    def read_ahead(self, cell: Cell) -> None:
+        """The memory counts from now, and nothing sees it until the read has been waited for."""
+        assert cell.page is not None
+        cell.arrival = cell.page.fetch()
+        self.track(cell.arrival.storage, cell.arrival.storage.device)
+        self.arriving[cell.index] = None
+
     def _freed(self, block: Block) -> None:
         self.live -= block.size
         del self.blocks[block.key]
@@ -72,8 +127,8 @@ class Ledger:
             else self.live
         )
 
-    def reduce_to(self, limit: float, *, may_page: bool) -> bool:
-        """Drop what can be rebuilt, the least useful first, then page. Returns whether that was enough."""
+    def tidy_to(self, limit: float) -> bool:
+        """Drop spares, then wait for writes, which spoils no plan. Returns whether that was enough."""
         ledgers = [self, *self.peers]
         for ledger in ledgers:
             for index in list(ledger.spares):
@@ -83,22 +138,42 @@ class Ledger:
                 if cell is None or cell.is_wanted or cell.held is None or not _can_return(cell):
                     del ledger.spares[index]
                 elif _frees_memory(cell):
-                    cell.held = None
+                    ledger.drop(cell)
                     del ledger.spares[index]
+        for ledger in ledgers:
+            for cell in ledger._in_flight():
+                if self.used() <= limit:
+                    return True
+                if not cell.is_wanted:
+                    ledger._leave(cell)
+        return self.used() <= limit
+
+    def reduce_to(self, limit: float, *, may_page: bool) -> bool:
+        """Tidy, give up reads, drop what can be rebuilt, the least useful first, and page, until it fits."""
+        if self.tidy_to(limit):
+            return True
+        ledgers = [self, *self.peers]
+        for ledger in reversed(ledgers):
+            for index in reversed(list(ledger.arriving)):  # the latest is needed last
+                if self.used() <= limit:
+                    return True
+                if (cell := ledger.cells[index]()) is None or cell.pins < IN_USE:
+                    del ledger.arriving[index]
+                    if cell is not None:
+                        cell.arrival = None
         for ledger in reversed(ledgers):  # a peer's backward pass comes later
             for cell in sorted(filter(_can_return, ledger._idle_cells()), key=ledger._worth):
                 if self.used() <= limit:
                     return True
-                cell.held = None
+                ledger.drop(cell)
         for ledger in reversed(ledgers) if may_page else ():
             for cell in ledger._idle_cells(waiting=True):
                 if self.used() <= limit:
                     return True
-                assert cell.held is not None
-                if cell.page is None:
-                    cell.page = ledger.pager.write(cell.held)
-                    self.paged += cell.size
-                cell.held = None
+                is_new = cell.page is None
+                if ledger.write(cell):
+                    self.paged += cell.size * is_new
+                    ledger.drop(cell)
         return self.used() <= limit
 
     def _idle_cells(self, *, waiting: bool = False) -> Iterator[Cell]:

@@ -11,7 +11,7 @@ from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.planning import automatic_budget
 from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.footprint import Footprint
-from remat_opt.torch.tape.lowering import TURN
+from remat_opt.torch.tape.lowering import TURN, Lowered
 from remat_opt.torch.tape.memo import KnownStep
 
 
@@ -57,10 +57,12 @@ class Limits:
         saved = int(numbered(graph).unplanned_ram[graph.operation_index(TURN)]) - self._splitter.held
         return max(peak, saved + avoided)
 
-    def relative(self, graph: Graph, forward_peak: int) -> int | str:
+    def relative(self, lowered: Lowered, forward_peak: int) -> int | str:
         """A step that turns out short may have used more than its own share, but not the largest step's."""
         if not isinstance(self._amount, Fraction):
             return LEAST
+        graph = lowered.graph
+        forward_peak -= graph.fixed_ram - lowered.resident
         share = math.floor(self._amount * self._eager_peak(graph))
         self._most = max(self._most, share)
         return graph.fixed_ram + (self._most if share < forward_peak <= self._most else share)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from remat_opt.constraints import Matching, NeverPage
 from remat_opt.core.graph import Graph, Node
 from remat_opt.torch.tape.backward import Backward
 from remat_opt.torch.tape.cells import Name, label
@@ -12,6 +13,8 @@ from remat_opt.torch.tape.tape import HELD, Entry, Tape
 # Names that no operation can have.
 TURN = "<forward ends>"
 _HOLD = "<variables held at {}>"
+
+GRADIENTS_STAY = NeverPage(Matching(backward=True))  # they belong to autograd
 
 
 @dataclass(frozen=True)
@@ -25,22 +28,27 @@ class Lowered:
     sequences: list[int]  # by entry: how many nodes autograd had made since the step began
     backward: Backward
     reread: set[int]
+    resident: int  # `fixed_ram`, less the results and gradients in it, which the ledger counts itself
 
 
-def lower(tape: Tape, backward: Backward, name: str, start: int, *, pages: bool) -> Lowered:
-    """With `pages`, what paging could not free is counted in `fixed_ram`."""
+def lower(
+    tape: Tape, backward: Backward, name: str, start: int, *, pages: bool, pages_gradients: bool
+) -> Lowered:
+    """What a plan may page, and paging could not free, is counted in `fixed_ram`."""
     entries, releases = tape.entries, tape.ledger.releases
     ids = [_id(label(x.name), offset) for x in entries for offset in range(x.stop - x.first)]
     needed_until = _needed_until(tape, backward)
     end = len(backward.points)
     outputs = {cell for cell, release in enumerate(releases) if release == HELD}
     outputs |= {cell for cell, point in needed_until.items() if point == end}
-    fixed_ram = tape.footprint.total + tape.copies
+    resident = fixed_ram = tape.footprint.total + tape.copies
     sizes, gradient_sizes = list(tape.sizes), list(backward.sizes)
-    if pages:
-        for table, chosen in ((sizes, outputs), (gradient_sizes, backward.stored)):
-            for index in chosen:
-                fixed_ram, table[index] = fixed_ram + table[index], 0
+    for table, chosen, may_page in (
+        (sizes, outputs, pages),
+        (gradient_sizes, backward.stored, pages_gradients),
+    ):
+        for index in chosen if may_page else ():
+            fixed_ram, table[index] = fixed_ram + table[index], 0
 
     nodes: list[Node] = []
     edges: list[tuple[str, str]] = []
@@ -101,11 +109,20 @@ def lower(tape: Tape, backward: Backward, name: str, start: int, *, pages: bool)
         edges += [(ids[cell], own) for cell in point.cells] + [(gradient_ids[x], own) for x in point.reads]
     edges += [(ids[cell], label(backward.points[x].name)) for cell, x in needed_until.items() if x < end]
     graph, sequences = (
-        Graph(nodes, edges, name=name, fixed_ram=fixed_ram),
+        Graph(nodes, edges, name=name, fixed_ram=fixed_ram, seconds_per_cost=1.0),
         [x - start for x in tape.sequences],
     )
     return Lowered(
-        graph, entries, [*groups.values()], ids, tape.sizes, outputs, sequences, backward, tape.reread
+        graph,
+        entries,
+        [*groups.values()],
+        ids,
+        tape.sizes,
+        outputs,
+        sequences,
+        backward,
+        tape.reread,
+        resident,
     )
 
 

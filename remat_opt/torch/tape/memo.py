@@ -73,12 +73,12 @@ class KnownStep:
 
     @property
     def capacity(self) -> int:
-        return (self.plan.budget or 0) - self.lowered.graph.fixed_ram
+        return (self.plan.budget or 0) - self.lowered.resident
 
     @property
     def activations(self) -> int:
         """At the peak, with nothing recomputed."""
-        return self.lowered.graph.base_peak - self.lowered.graph.fixed_ram
+        return self.lowered.graph.base_peak - self.lowered.resident
 
 
 class Memo:

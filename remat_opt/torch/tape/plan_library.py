@@ -70,7 +70,7 @@ class PlanLibrary:
             return self._saved(graph, budget)
         if isinstance(budget, int) and graph.base_peak <= budget and "method" not in self._planner.options:
             return self._solve(graph, budget, device)
-        self._load(graph)
+        self._load(graph, device)
         plan = self._borrowed(graph, budget, guide)
         if plan is not None:
             log_plan(plan, "Reused a plan for")
@@ -78,11 +78,11 @@ class PlanLibrary:
             return plan
         if not persists:
             return self._keep(
-                graph, self._solve_quickly(graph, budget, device, time_limit=_FIRST_SECONDS / 2)
+                graph, device, self._solve_quickly(graph, budget, device, time_limit=_FIRST_SECONDS / 2)
             )
         if self._started is None or self._can_afford(self._next_limit(graph, None)):
             return self._solve_with_care(graph, budget, device, None)
-        return self._keep(graph, self._solve_quickly(graph, budget, device))
+        return self._keep(graph, device, self._solve_quickly(graph, budget, device))
 
     def choose_quickly(self, graph: Graph, budget: int, device: torch.device) -> Result:
         """For a graph that will not come again."""
@@ -139,7 +139,7 @@ class PlanLibrary:
             self._started = time.monotonic()
         else:
             self._spent += time.monotonic() - started
-        return self._keep(graph, replace(plan, stats={**plan.stats, "time_limit": limit}))
+        return self._keep(graph, device, replace(plan, stats={**plan.stats, "time_limit": limit}))
 
     def _solve(self, graph: Graph, budget: int | str, device: torch.device, **limits: Any) -> Result:
         """Where the tape cannot follow the solver's plan within the budget, ask for a tighter one."""
@@ -204,14 +204,15 @@ class PlanLibrary:
             judged = follow(graph, judged.peak_ram, plan._rules, reruns_in(judged.schedule))
         return _retold(judged, plan)
 
-    def _keep(self, graph: Graph, plan: Result) -> Result:
+    def _keep(self, graph: Graph, device: torch.device, plan: Result) -> Result:
         plan = replace(
             plan, stats={**plan.stats, "activations": _activations(graph), "fixed_ram": graph.fixed_ram}
         )
         self._add(plan)
         if "time_limit" in plan.stats:  # a quick plan is found again sooner than it is read
             write_cached(
-                _folder() / f"{self._kind(graph)}-{graph.fingerprint}-{plan.budget}.json", plan.to_dict()
+                _folder() / f"{self._kind(graph, device)}-{graph.fingerprint}-{plan.budget}.json",
+                plan.to_dict(),
             )
             for path in _newest("*.json")[_MOST_FILES:]:
                 with suppress(OSError):
@@ -222,20 +223,26 @@ class PlanLibrary:
         assert plan.schedule is not None
         self._sources.append(_Source(plan, reruns_in(plan.schedule), max(1, int(plan.stats["activations"]))))
 
-    def _load(self, graph: Graph) -> None:
+    def _load(self, graph: Graph, device: torch.device) -> None:
         """Take up the plans that other processes made for these operations."""
-        kind = self._kind(graph)
+        kind = self._kind(graph, device)
         if kind not in self._loaded:
             self._loaded.add(kind)
+            measured = self._planner.measured(device)
             for path in reversed(_newest(f"{kind}-*.json")[: _MOST_SOURCES // 2]):
                 with suppress(RematError, LookupError, TypeError, ValueError, AssertionError):
                     plan = result_from_dict(read_cached(path))
                     float(plan.stats["fixed_ram"] + plan.stats["time_limit"])
+                    if measured is not None:  # its proof was for another measurement
+                        plan = replace(plan, storage=measured, fingerprint=None)
                     self._add(plan)
 
-    def _kind(self, graph: Graph) -> str:
+    def _kind(self, graph: Graph, device: torch.device) -> str:
         planner = self._planner
         options = sorted((name, repr(value)) for name, value in planner.options.items() if name != "progress")
+        if (measured := planner.measured(device)) is not None:  # no two measurements are quite the same
+            speeds = [round(math.log2(x)) for x in (measured.read_bandwidth, measured.write_bandwidth)]
+            options.append((device.type, repr(speeds)))
         return hashlib.sha256(repr((planner.budget, options, _operations(graph.order))).encode()).hexdigest()[
             :24
         ]

@@ -82,10 +82,10 @@ class Rebuilder:
         try:
             paged = [cell for cell in dict.fromkeys(cells) if cell.held is None]
             if paged or need:
-                make_room(need + sum(cell.size for cell in paged))
+                make_room(need + sum(cell.size for cell in paged if cell.arrival is None))
             for cell in paged:
                 assert cell.page is not None
-                self._adopt(cell, cell.page.read())
+                self._adopt(cell, (cell.arrival or cell.page.fetch()).wait())
         finally:
             for cell in cells:
                 cell.pins -= IN_USE
@@ -103,7 +103,8 @@ class Rebuilder:
         }
         for cell in operation.written:
             if cell not in copied:
-                cell.held = cell.block = None
+                ledger.drop(cell)
+                cell.block = None
         storages = iter([None if x is None else working.get(x, x.held) for x in operation.inputs])
         args = [_argument(x, storages) for x in operation.args]
         kwargs = {name: _argument(x, storages) for name, x in operation.kwargs.items()}
@@ -137,16 +138,19 @@ class Rebuilder:
     def _adopt(self, cell: Cell, storage: torch.UntypedStorage) -> None:
         ledger = self._ledger
         cell.block = ledger.blocks.get(id(storage)) or ledger.track(storage, storage.device)
-        cell.seal = None
+        cell.seal = cell.arrival = None
         ledger.hold(cell, storage)
 
     def release(self, cell: Cell) -> None:
         """Drop it, unless something waits for it or it could not come back."""
-        if cell.pins == 0 and not cell.is_wanted and cell.held is not None:
+        if cell.pins or cell.is_wanted:
+            return
+        cell.arrival = None
+        if cell.held is not None and cell.index not in self._ledger.leaving:
             if cell.index in self.saved:
                 self._ledger.spares[cell.index] = None
             elif cell.operation is not None or cell.page is not None:
-                cell.held = None
+                self._ledger.drop(cell)
 
 
 def _argument(described: Any, storages: Iterator[torch.UntypedStorage | None]) -> Any:

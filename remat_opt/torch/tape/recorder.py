@@ -110,6 +110,8 @@ class Recorder(Mode):
         name: Name = (layer.path, operator.name, count)
         if ledger.used() + call.need > self.room - self.margin:
             self._make_room(call)
+        if changed and ledger.leaving:  # writes fill the room, and the old value may have to be copied
+            ledger.tidy_to(self.room - self.margin - call.need - sum(x.size for x, _ in touched))
         blocks = tape.before_writing([*changed, *scratch]) if changed or scratch else []
         written = [block.cell for block in blocks if block.cell is not None]
         if written:  # an empty `out=` is about to be resized

@@ -63,9 +63,8 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Rou
     if backward.unreached or lowered.reread or any(x.call is None for x in entries):
         return None
     reruns = _at_unpacking(lowered, reruns_in(plan.schedule))
-    judged = follow(lowered.graph, plan.budget, plan._rules, reruns)
     directions = directions_for(lowered, reruns)
-    if not judged.valid or directions.paged:
+    if directions.paged or not (judged := follow(lowered.graph, plan.budget, plan._rules, reruns)).valid:
         return None
     line_of = [line for line, entry in enumerate(entries) for _ in range(entry.first, entry.stop)]
     stops: list[Stop] = []
@@ -76,7 +75,7 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Rou
             stop_of |= dict.fromkeys(point.saved, len(stops))
             last_cells |= point.saved
             stops.append(
-                Stop([(line_of[makes[0]], makes, frees) for makes, frees in stop.reruns], stop.frees)
+                Stop([(line_of[makes[0]], makes, frees) for makes, frees, _ in stop.reruns], stop.frees)
             )
     rerun = {line for stop in stops for line, _, _ in stop.reruns}
     read = {cell for line in rerun for cell in entries[line].inputs}
@@ -109,7 +108,7 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Rou
         lines.append(Line(call.operator.func, need, line in rerun, writes, results, entry))
     private = kept - lowered.outputs - {cell for cell in last_cells.values() if line_of[cell] not in rerun}
     at_end = sum(lowered.sizes[cell] for cell in directions.kept | lowered.outputs)
-    peak = judged.peak_ram - lowered.graph.fixed_ram
+    peak = judged.peak_ram - lowered.resident
     return Routine(
         lines, packs, stops, kept, read & lowered.outputs, private, at_end, peak, lowered, directions
     )

@@ -49,6 +49,8 @@ class Unpacker:
             return saved.tensor
         if storage is None:
             storage = self.restore(cell)
+        elif cell.page is not None:
+            cell.page.wait()  # a custom node may write to what it saved
         if self.lend is not None:
             self.lend(cell)
         with torch._C._DisableTorchDispatch():

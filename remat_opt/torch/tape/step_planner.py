@@ -16,7 +16,7 @@ from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.directions import Directions, directions_for
 from remat_opt.torch.tape.limits import Limits
-from remat_opt.torch.tape.lowering import Lowered, lower
+from remat_opt.torch.tape.lowering import GRADIENTS_STAY, Lowered, lower
 from remat_opt.torch.tape.memo import KnownStep, Memo
 from remat_opt.torch.tape.plan_library import PlanLibrary
 from remat_opt.torch.tape.start import Start
@@ -25,6 +25,8 @@ from remat_opt.torch.tape.step import Step
 
 class StepPlanner:
     def __init__(self, planner: Planner, settings: Settings, splitter: Splitter) -> None:
+        if planner.channels and planner.pages:
+            planner = replace(planner, options={**planner.options, "constraints": (GRADIENTS_STAY,)})
         self._planner, self._settings = planner, settings
         self.limits, self.plans, self.memo = Limits(planner, splitter), PlanLibrary(planner), Memo()
         self.latest_graph: Graph | None = None  # that a plan was sought for
@@ -37,11 +39,11 @@ class StepPlanner:
         if known is None or step.has_seen(known.lowered.backward):
             known = self._plan_anew(start, step, self._lower(start, step, graph), guide)
         if start.budget is None and step.forward_peak() > known.capacity:
-            budget = self.limits.relative(known.lowered.graph, step.forward_peak())
+            budget = self.limits.relative(known.lowered, step.forward_peak())
             if isinstance(budget, int) and budget != known.plan.budget:
                 known = self._plan_anew(start, step, known.lowered, known)
         self.memo.add(start.look, key, known)
-        step.tape.ledger.peak = (known.plan.peak_ram or 0) - known.lowered.graph.fixed_ram
+        step.tape.ledger.peak = (known.plan.peak_ram or 0) - known.lowered.resident
         _hand_over(start, step, graph, known.directions, known.capacity)
         return known
 
@@ -51,7 +53,7 @@ class StepPlanner:
         """Part of this step ran with no tape and cannot be rerun. If no plan fits, it evicts as it goes."""
         graph = step.autograd_graph(returned, loss_only=self._settings.loss_only)
         lowered = self._lower(start, step, graph)
-        budget = lowered.graph.fixed_ram + capacity if start.budget is None else start.budget
+        budget = lowered.resident + capacity if start.budget is None else start.budget
         try:
             guide = self._known(
                 start, step, lowered, self.plans.choose_quickly(lowered.graph, budget, start.device)
@@ -59,7 +61,7 @@ class StepPlanner:
             directions = guide.directions
         except NoPlanError:
             directions = directions_for(lowered, {})
-        _hand_over(start, step, graph, directions, budget - lowered.graph.fixed_ram)
+        _hand_over(start, step, graph, directions, budget - lowered.resident)
         return guide
 
     def improve(self, start: Start, known: KnownStep) -> None:
@@ -75,11 +77,19 @@ class StepPlanner:
         backward = step.predict(
             graph, capacity, adds_to_existing=adds, hooks_free=self._settings.optimizer_in_backward
         )
-        return lower(step.tape, backward, start.name, step.start, pages=self._planner.pages)
+        pages = self._planner.pages
+        return lower(
+            step.tape,
+            backward,
+            start.name,
+            step.start,
+            pages=pages,
+            pages_gradients=pages and not self._planner.channels,
+        )
 
     def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: KnownStep | None) -> KnownStep:
         graph = self.latest_graph = lowered.graph
-        budget = self.limits.relative(graph, step.forward_peak()) if start.budget is None else start.budget
+        budget = self.limits.relative(lowered, step.forward_peak()) if start.budget is None else start.budget
         followed = None if guide is None else guide.plan
         if start.budget is None and isinstance(budget, int) and budget < self.limits.most(graph):
             # A small step is mostly gradients, which no plan shrinks, and must not end the training.
@@ -95,7 +105,7 @@ class StepPlanner:
             x.unknown for x in lowered.backward.points
         )
         is_whole = not step.recorder.has_gaps and not step.tape.copies
-        found = lowered.graph.fixed_ram - start.initial_bytes
+        found = lowered.resident - start.initial_bytes
         return KnownStep(lowered, plan, step.packed, found, is_predicted, is_whole)
 
 

@@ -15,7 +15,7 @@ from remat_opt.torch.tensors import Layout, bytes_of, is_plain
 
 HELD = 1 << 60  # the release of a cell that outlives the forward pass
 _LARGEST_STATE = 2**20
-DROP, KEEP, PAGE = range(3)
+DROP, KEEP, PAGE, KEEP_AND_PAGE = range(4)
 Guide = Mapping[Name, Sequence[int]]  # what a plan does with each result of an operation
 
 
@@ -76,6 +76,8 @@ class Tape:
                 self.ledger.releases[block.cell.index] = self.ledger.clock
                 block.cell = None
             del self._polled[block.key]
+        if self.ledger.leaving:
+            self.ledger.let_go_of_written()
 
     def read(
         self, tensor: torch.Tensor, touched: list[tuple[Block, torch.Tensor]], *, is_changed: bool
@@ -116,8 +118,11 @@ class Tape:
                 self._before_writing_given(storage)
             elif block.key not in blocks:
                 blocks[block.key], old = block, block.cell
-                old.held = old.block = None
-                if old.is_wanted or (old.operation is None and old.is_read):
+                if old.index in self.ledger.leaving and old.held is not None:
+                    self.ledger.write(old)
+                self.ledger.drop(old)
+                old.block = None
+                if old.is_wanted or (old.operation is None and old.is_read and old.page is None):
                     old.block, copy = self._copy(storage)
                     self.ledger.hold(old, copy)
         return list(blocks.values())
@@ -194,8 +199,10 @@ class Tape:
         self.sizes.append(block.size)
         if fate is None:
             self._unguided.add(cell.index)
-        if fate == PAGE:
-            cell.page = ledger.pager.write(storage)
+        if fate in (PAGE, KEEP_AND_PAGE):
+            cell.is_wanted, self._polled[block.key] = fate == KEEP_AND_PAGE, block
+            # A kernel or a collective may yet fill what cannot be rerun.
+            ledger.send(cell, storage, is_watched=self._marks and operation is not None)
         elif fate == KEEP or operation is None:
             cell.is_wanted = fate == KEEP
             self._hold(block, storage)
@@ -242,6 +249,7 @@ class Tape:
         old = block.cell
         assert old is not None
         block.is_shared = not storage.resizable()  # as `numpy()` leaves it
+        self._distrust_page(old)
         if old.operation is None:
             known = self._checksums.get(old.index)
             with torch._C._DisableTorchDispatch():
@@ -251,6 +259,12 @@ class Tape:
         first = len(self.sizes)
         self.add_version(block, None, None)
         self.append(Entry(("", "outside_write", first), None, (), first, first + 1, False), 0)
+
+    def _distrust_page(self, cell: Cell) -> None:
+        """The storage may change, or has changed, in the middle of the write."""
+        if cell.index in self.ledger.leaving and cell.page is not None:
+            cell.page.wait()
+            cell.page = None
 
     def _take_checksum(self, cell: Cell) -> None:
         if cell.index not in self._checksums and (storage := cell.storage()) is not None:
@@ -319,6 +333,7 @@ class Tape:
             cell, tensor = block.cell, block.model_tensor()
             if cell is not None:
                 survivors += [] if tensor is None else [tensor]
+                self._distrust_page(cell)
                 if cell.is_read:
                     cell.seal = Seal(block.storage(), tensor)
                     cell.seal.let_go()

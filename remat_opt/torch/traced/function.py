@@ -76,7 +76,7 @@ class _Planned(torch.autograd.Function):
         run.begin_backward()
         run.absent = frozenset(position for position in joint.tangents if arrived[position] is None)
         reached = set().union(*(inputs for i, inputs in joint.outline.reached.items() if i not in run.absent))
-        retained = dict(run.resident) if torch._C._autograd._get_current_graph_task_keep_graph() else None
+        retained = run.retain() if torch._C._autograd._get_current_graph_task_keep_graph() else None
         if retained is not None and run.program.is_strict:
             warn_of_overrun(run.program.plan, run.bytes, "retain_graph=True", "Raise the budget")
         try:
@@ -94,5 +94,6 @@ class _Planned(torch.autograd.Function):
                 run.finish()
                 ctx.run = ctx.versions = None
             else:
+                run.arriving.clear()
                 run.resident = retained
         return None, *(gradients.get(position) for position in range(len(joint.inputs)))

@@ -43,7 +43,11 @@ def join(parts: Sequence[Part], fixed_ram: int) -> Graph:
         edges += [(_name(index, u), _name(index, _STOP if v == TURN else v)) for u, v in graph.edges]
         edges += [(_name(index, tensor), _name(last, END)) for tensor, last in lasts.items()]
     return Graph(
-        [*forward, *backward], dict.fromkeys(edges), name=f"{len(parts)} graphs", fixed_ram=fixed_ram
+        [*forward, *backward],
+        dict.fromkeys(edges),
+        name=f"{len(parts)} graphs",
+        fixed_ram=fixed_ram,
+        seconds_per_cost=1.0,
     )
 
 

@@ -90,7 +90,7 @@ def lower(
     if pages:  # paging out what the caller holds would free nothing
         fixed_ram += sum(node.cost_ram for node in tensors if node.id in held)
         tensors = [replace(node, cost_ram=0) if node.id in held else node for node in tensors]
-    graph = Graph(tensors, edges, name=type(call.model).__name__, fixed_ram=fixed_ram)
+    graph = Graph(tensors, edges, name=type(call.model).__name__, fixed_ram=fixed_ram, seconds_per_cost=1.0)
     return Lowered(
         graph, operations, results, owned, held, {i: reads([x]) for i, x in joint.gradients.items()}
     )

@@ -8,7 +8,7 @@ from torch import fx
 
 from remat_opt.core.schedule import Step
 from remat_opt.torch.generators import Seeds
-from remat_opt.torch.paging import Page, Pager
+from remat_opt.torch.paging import Arrival, Page, Pager
 from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 from remat_opt.torch.traced.capture import is_random
 from remat_opt.torch.traced.program import Program, Segment
@@ -23,8 +23,9 @@ class Run:
         self.size = program.joint.sizes.bound_to(values)
         self.given: dict[fx.Node, Any] = dict(program.joint.constants)
         self.resident: dict[Any, torch.Tensor] = {}
-        self.pager = Pager(program.page_directory)
+        self.pager = Pager(program.page_directory, program.plan.channels)
         self.pages: dict[Any, tuple[Layout, Page]] = {}
+        self.arriving: dict[Any, Arrival] = {}  # resident, but not to be read before it is waited for
         self.seeds: dict[str, Seeds] = {}
         self.absent: frozenset[int] = frozenset()  # the results for which no gradient arrived
         program.runs.add(self)
@@ -49,13 +50,17 @@ class Run:
 
     def finish(self) -> None:
         self.resident, self.given = {}, {}
+        self.drop_pages()
+
+    def drop_pages(self) -> None:
+        self.arriving.clear()
         self.pages.clear()
 
     def value(self, node: fx.Node) -> Any:
         """A view is built anew for each use, so that none keeps its storage alive."""
         tensor = self.program.lowered.owned.get(node)
         if tensor is not None:
-            return self.resident[tensor]
+            return self._arrived(tensor) if self.arriving else self.resident[tensor]
         if node in self.given:
             return self.given[node]
         if is_size(node):
@@ -74,17 +79,38 @@ class Run:
                     continue
                 action, name = step
                 if action == "free":
-                    self.resident.pop(name, None)  # an operation that only checks has no tensor
+                    self._free(name)
                 elif action == "compute":
                     self._compute(str(name))
                 elif action == "page_out":
-                    self.pages[name] = (
-                        Layout.of(self.resident[name]),
-                        self.pager.write(self.resident[name].untyped_storage()),
-                    )
+                    self._page_out(name)
                 else:
-                    layout, page = self.pages[name]
-                    self.resident[name] = layout.view(page.read())
+                    self._page_in(name)
+
+    def _free(self, name: Any) -> None:
+        if name in self.pages:
+            self.pages[name][1].wait()
+            self.arriving.pop(name, None)
+        self.resident.pop(name, None)  # an operation that only checks has no tensor
+
+    def _page_out(self, name: Any) -> None:
+        tensor = self._arrived(name)
+        self.pages[name] = Layout.of(tensor), self.pager.write(tensor.untyped_storage())
+
+    def _page_in(self, name: Any) -> None:
+        layout, page = self.pages[name]
+        arrival = self.arriving[name] = page.fetch()
+        self.resident[name] = layout.view(arrival.storage)
+
+    def _arrived(self, name: Any) -> torch.Tensor:
+        if name in self.arriving:
+            self.arriving[name].wait()
+            del self.arriving[name]
+        return self.resident[name]
+
+    def retain(self) -> dict[Any, torch.Tensor]:
+        """The tensors that another backward pass will start from."""
+        return {name: self._arrived(name) for name in self.resident}
 
     def _run_segment(self, segment: Segment) -> None:
         """The kernel empties its list of arguments, and so frees each that nothing else holds."""
@@ -92,7 +118,7 @@ class Run:
         arguments += [torch.tensor(flag <= self.absent, device=self.program.device) for flag in segment.flags]
         arguments += [self._as_traced(node) for node in segment.inputs]
         for name in segment.freed:
-            self.resident.pop(name, None)
+            self._free(name)
         self.resident.update(zip(segment.outputs, segment.kernel(arguments), strict=True))
 
     def _as_traced(self, node: fx.Node) -> torch.Tensor:

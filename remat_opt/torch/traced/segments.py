@@ -4,6 +4,7 @@ Inductor moves operations to fuse them, which can keep tensors alive for longer 
 segments the plan's own tensors are resident, so one that takes too much is halved until it fits.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -42,10 +43,31 @@ class _Cutter:
         self._given = dict(zip(program.joint.inputs, tensors, strict=True)) | program.joint.constants
         self._size = program.joint.sizes.bound_to(program.values)
         self.resident: set[Any] = set()
+        self._leaving: set[Any] = set()
+        self._arriving: set[Any] = set()
+        self._reads: defaultdict[Any, list[Any]] = defaultdict(list)
+        for tensor, reader in self._lowered.graph.edges:
+            self._reads[reader].append(tensor)
 
     def cut(self, steps: list[Step]) -> Iterator[Step | Segment]:
-        for can_compile, group in groupby(steps, self._can_compile):
-            yield from (self._fitted if can_compile else self._as_they_are)(list(group))
+        for part in self._between_waits(steps):
+            for can_compile, group in groupby(part, self._can_compile):
+                yield from (self._fitted if can_compile else self._as_they_are)(list(group))
+
+    def _between_waits(self, steps: list[Step]) -> Iterator[list[Step]]:
+        """A segment can wait for a transfer only before it starts, so one starts where the plan waits."""
+        start = 0
+        for position, (action, name) in enumerate(steps if self._program.plan.channels else ()):
+            if action in ("page_out", "page_in"):
+                (self._leaving if action == "page_out" else self._arriving).add(name)
+                continue
+            pending = self._leaving if action == "free" else self._arriving
+            awaited = pending.intersection([name] if action == "free" else self._reads[name])
+            if awaited:
+                pending -= awaited
+                yield steps[start:position]
+                start = position
+        yield steps[start:]
 
     def _can_compile(self, step: Step) -> bool:
         """Random and custom operations run as in eager, so that they draw the same numbers."""

@@ -30,7 +30,8 @@ class YieldingRun(Run):
     def give_up(self) -> None:
         has_generator = any(isinstance(x, torch.Generator) for x in self.program.joint.constants.values())
         if not (has_generator or self._inputs.have_moved):
-            self.resident, self.pages, self.seeds, self.has_given_up = {}, {}, {}, True
+            self.resident, self.seeds, self.has_given_up = {}, {}, True
+            self.drop_pages()
 
     def begin_backward(self) -> None:
         if (program := self._make_room()) is not None:
