@@ -11,7 +11,7 @@ from remat_opt.torch.splitting import gradient_target
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Backward, Predictor
 from remat_opt.torch.tape.calls import Calls
-from remat_opt.torch.tape.cells import GIVEN, Cell, Packed, Saved, saved_size, saving_node
+from remat_opt.torch.tape.cells import GIVEN, Cell, Packed, Saved, owned, saved_size, saving_node
 from remat_opt.torch.tape.directions import Directions
 from remat_opt.torch.tape.follower import Follower
 from remat_opt.torch.tape.members import Members, leaves_of
@@ -66,7 +66,8 @@ class Step:
         self._unpacker = Unpacker()
         self._rebuilder = Rebuilder(tape.ledger, calls)
         self.packed: list[Packed] = []
-        self._survivors: list[torch.Tensor] = []
+        # Autograd's nodes hold this step, out of the collector's sight, so it must not hold them in turn.
+        self._survivors: list[weakref.ref[torch.Tensor]] = []
 
     def begin(self, *, enters_mode: bool = True) -> None:
         self._unpacker.restore, self._unpacker.lend = self._restore_now, self.tape.lend
@@ -92,7 +93,7 @@ class Step:
         self.close()
 
     def close(self) -> None:
-        self._survivors = self.tape.close()
+        self._survivors = [weakref.ref(x) for x in self.tape.close()]
         self.tape.footprint.count_members()
         self._unpacker.restore, self._unpacker.lend = _Unplanned(self._rebuilder), None
 
@@ -117,7 +118,7 @@ class Step:
     def autograd_graph(self, returned: Any, *, loss_only: bool) -> AutogradGraph:
         results = [gradient_target(x) for x in leaves_of(returned) if isinstance(x, torch.Tensor)]
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
-        survivors, self._survivors = [*results, *self._survivors], []
+        survivors = [*results, *(x for survivor in self._survivors if (x := owned(survivor())) is not None)]
         return AutogradGraph(self.start, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
 
     def key(self, graph: AutogradGraph) -> tuple[Any, ...]:
