@@ -121,9 +121,10 @@ def assert_trains_like_eager(wrapped, model, rows=ROWS):
     assert_identical(*results)
 
 
-def twice(model, x):
+def thrice(model, x):
     loss = model(x)
     loss.backward(retain_graph=True)
+    (2 * loss).backward(retain_graph=True)
     loss.backward()
 
 
@@ -140,9 +141,10 @@ def test_results_are_eagers_within_the_budget(either, channels, late, tmp_path):
 
 
 def test_retain_graph(either, late, tmp_path):
-    wrapped = compare(Stack(), "50%", steps(run=twice), **either)
+    budget = bytes_for(0.7, Stack(), batch())
+    wrapped = compare(Stack(), budget, steps(run=thrice), accumulate_gradients=True, **either)
     assert pages(wrapped)
-    assert step_peak(wrapped, batch(), twice) <= wrapped.plan.budget + 2**14  # and one set of gradients
+    assert step_peak(wrapped, batch(), thrice) <= budget
     assert not list(tmp_path.iterdir())
 
 

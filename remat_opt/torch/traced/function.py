@@ -76,8 +76,12 @@ class _Planned(torch.autograd.Function):
         run.begin_backward()
         run.absent = frozenset(position for position in joint.tangents if arrived[position] is None)
         reached = set().union(*(inputs for i, inputs in joint.outline.reached.items() if i not in run.absent))
+        if run.set_aside and run.program.is_strict:
+            cause = "The gradients of an earlier backward pass"
+            warn_of_overrun(run.program.plan, run.program.leftover, cause, "Pass accumulate_gradients=True")
+        run.resume()
         retained = run.retain() if torch._C._autograd._get_current_graph_task_keep_graph() else None
-        if retained is not None and run.program.is_strict:
+        if retained is not None and run.program.is_strict and not run.program.pages:
             warn_of_overrun(run.program.plan, run.bytes, "retain_graph=True", "Raise the budget")
         try:
             for position, node in joint.tangents.items():

@@ -48,6 +48,12 @@ class Program:
         self.is_strict = False  # the budget is for more than one plain step
         self.is_fused = False
         steps = list(plan.schedule or ())
+        self.pages = plan.storage is not None or any(step.action == "page_out" for step in steps)
+        gradients = {name for names in lowered.gradients.values() for name in names}
+        # What a second backward pass finds of the first, unless there is room reserved for it.
+        self.leftover = (
+            0 if settings.accumulate_gradients else sum(lowered.graph.node(x).cost_ram for x in gradients)
+        )
         turn = steps.index(Step("compute", TURN))
         # The two markers hold nothing, and paging what the caller holds would change nothing.
         idle = lowered.held | {TURN, END}

@@ -9,7 +9,7 @@ from torch import fx
 from remat_opt.core.schedule import Step
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.paging import Arrival, Page, Pager
-from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
+from remat_opt.torch.tensors import Layout, is_plain, storage_bytes, tensors_in
 from remat_opt.torch.traced.capture import is_random
 from remat_opt.torch.traced.program import Program, Segment
 from remat_opt.torch.traced.sizes import Values, is_size
@@ -26,6 +26,7 @@ class Run:
         self.pager = Pager(program.page_directory, program.plan.channels)
         self.pages: dict[Any, tuple[Layout, Page]] = {}
         self.arriving: dict[Any, Arrival] = {}  # resident, but not to be read before it is waited for
+        self.set_aside: list[Any] = []  # paged for the next backward pass
         self.seeds: dict[str, Seeds] = {}
         self.absent: frozenset[int] = frozenset()  # the results for which no gradient arrived
         program.runs.add(self)
@@ -55,6 +56,7 @@ class Run:
     def drop_pages(self) -> None:
         self.arriving.clear()
         self.pages.clear()
+        self.set_aside = []
 
     def value(self, node: fx.Node) -> Any:
         """A view is built anew for each use, so that none keeps its storage alive."""
@@ -109,8 +111,25 @@ class Run:
         return self.resident[name]
 
     def retain(self) -> dict[Any, torch.Tensor]:
-        """The tensors that another backward pass will start from."""
-        return {name: self._arrived(name) for name in self.resident}
+        """The tensors to hold for another backward pass. A plan with a storage pages most instead."""
+        program = self.program
+        self.set_aside = [
+            name
+            for name, x in self.resident.items()
+            if program.pages
+            and name not in program.lowered.held
+            and x.device == program.device
+            and is_plain(x)
+        ]
+        for name in self.set_aside:
+            if name not in self.pages:
+                self._page_out(name)
+        return {name: self._arrived(name) for name in self.resident.keys() - self.set_aside}
+
+    def resume(self) -> None:
+        for name in self.set_aside:
+            if name not in self.resident:
+                self._page_in(name)
 
     def _run_segment(self, segment: Segment) -> None:
         """The kernel empties its list of arguments, and so frees each that nothing else holds."""
