@@ -30,7 +30,7 @@ from remat_opt.torch.tape.cells import Cell
 from remat_opt.torch.tape.changes import Seal
 from remat_opt.torch.tape.ledger import Ledger
 from remat_opt.torch.tape.memo import KnownStep
-from remat_opt.torch.tape.tape import PAGE
+from remat_opt.torch.tape.tape import DROP, PAGE
 from remat_opt.torch.tensors import bytes_of
 from tests.support.torch_checks import (
     ROWS,
@@ -192,37 +192,37 @@ def test_compute_goes_on_while_transfers_are_held_up(either, channels, late):
 
 
 def in_place(model, hidden):
-    """A rerun of the sum reads a value that has since been overwritten."""
-    doubled = hidden * 2
-    waves = (doubled + 1).sin()
-    return waves + doubled.relu_()
+    """The sine needs a sum, whose rerun reads a value that has since been overwritten."""
+    flipped = hidden.neg()
+    waves = (flipped + 1).sin()
+    return waves + flipped.relu_()
 
 
 def through_numpy(model, hidden):
-    scale = hidden.detach().abs()
-    waves = (hidden + scale).sin()
+    scale = hidden.detach().neg()
+    waves = (0.3 * hidden + scale).sin()
     scale.numpy()[:] = 0.5
     return waves * scale
 
 
 def filled_from_outside(model, hidden):
-    scale = torch.empty_like(hidden)
+    scale = hidden.detach().neg()
     scale.numpy()[:] = hidden.detach().numpy() > 0
     return hidden * scale
 
 
 @pytest.mark.parametrize("action", [in_place, through_numpy, filled_from_outside])
 def test_a_change_during_the_write_does_not_reach_the_page(action, options, late, monkeypatch):
-    """Whatever the plan, the forward pass is told to page every result."""
-    everything = property(lambda known, real=KnownStep.directions.func: paging_all(real(known)))
-    monkeypatch.setattr(KnownStep, "directions", everything)
+    """Whatever the plan, the forward pass is told to page the value that changes, and to drop the rest."""
+
+    def directions(known, real=KnownStep.directions.func):
+        guide = {name: [PAGE if name[1] == "neg" else DROP] for name in real(known).guide}
+        return real(known)._replace(guide=guide)
+
+    monkeypatch.setattr(KnownStep, "directions", property(directions))
     monkeypatch.setattr(KnownStep, "routine", None)
-    compare(Stack(action), "70%", steps(), **options)
+    compare(Stack(action), "70%", steps(2), **options)
     assert late
-
-
-def paging_all(directions):
-    return directions._replace(guide={name: [PAGE] * len(fates) for name, fates in directions.guide.items()})
 
 
 def test_a_result_that_the_caller_changes_is_not_paged_as_if_it_were_the_old_one(options):
