@@ -18,12 +18,12 @@ from tests.support import torch_models
 from tests.support.torch_checks import assert_identical, gradients
 from tests.support.torch_models import measured_peak, resident_bytes
 
-SHARE, STEPS = 0.5, 21
+SHARE, STEPS = 0.6, 21
 SUBJECTS = {
     "llama": partial(
-        torch_models.llama, 4, batch=8, length=256, hidden_size=256, intermediate_size=768, vocab_size=512
+        torch_models.llama, 4, batch=2, length=256, hidden_size=256, intermediate_size=768, vocab_size=512
     ),
-    "unet": partial(torch_models.unet, 16, 128),
+    "unet": partial(torch_models.unet, 4, 128),
 }
 ONLY_PAGES = {"method": ro.formulations.AdaptiveOffload(recompute=False)}
 VARIANTS = {
@@ -54,7 +54,7 @@ def test_predicted_and_measured_step_time(subject, executor, once, report):
     # A constraint that binds nothing selects the traced executor.
     extra = {"constraints": [ro.constraints.NeverPage([])]} if executor == "traced" else {}
     models = {
-        name: warmed(rt.wrap(model, budget, time_limit=3, **options, **extra), batch)
+        name: warmed(rt.wrap(model, budget, time_limit=2, **options, **extra), batch)
         for name, options in VARIANTS.items()
     }
     seconds = once(lambda: interleaved_medians({"eager": model, **models}, batch, STEPS))
