@@ -251,7 +251,7 @@ def test_a_trace_stands_in_where_only_it_fits(has_example):
 )
 def test_a_traced_step_says_what_it_does_not_cover(run, cause):
     model, x = Stack(depth=2), batch()
-    wrapped = rt.wrap(model, rt.trace(model, x).base_peak, x, reorder=True)
+    wrapped = rt.wrap(model, ro.min_memory(rt.trace(model, x)).peak_ram, x, reorder=True)
     with pytest.warns(ro.BudgetWarning, match=cause):
         run(wrapped, x)
 
