@@ -35,6 +35,7 @@ nav:
       - PyTorch: pytorch.md
       - The loss and the gradients: pytorch-memory.md
       - Tracing and compiling: pytorch-traced.md
+      - Paging: pytorch-paging.md
       - Keras and TensorFlow: tensorflow.md
   - Modelling:
       - A first plan: first-plan.md

@@ -3,6 +3,8 @@
 import gc
 import io
 import logging
+import os
+import random
 import sys
 import weakref
 
@@ -95,6 +97,24 @@ def test_a_new_path(first_depth):
     for depth in (first_depth, first_depth, 12, 12, 7, 2, 12, 9):
         model.depth = depth
         assert step_peak(wrapped, x) <= wrapped.plan.budget
+
+
+def test_a_path_that_ends_early_keeps_the_budget_whatever_the_plan(cold, monkeypatch):
+    """The loss saves the tensor that the next layer would have, so the step departs only afterwards."""
+    measure = measuring.Meter.measure
+
+    def at_random(meter, name, *arguments):
+        seconds = 1e-3 * random.Random(f"{seed}{name}").lognormvariate(0, 1.5)
+        return measure(meter, name, *arguments)._replace(seconds=seconds)
+
+    monkeypatch.setattr(measuring.Meter, "measure", at_random)
+    for seed in (7, 15, 23):
+        costs._TABLES.clear()
+        monkeypatch.setenv("REMAT_OPT_CACHE", f"{os.environ['REMAT_OPT_CACHE']}/{seed}")
+        model, x = Stack(depth=12), batch()
+        wrapped = rt.wrap(model, bytes_for(0.3, model, x), **QUICK)
+        for model.depth in (12, 12, 12, 7):
+            assert step_peak(wrapped, x) <= wrapped.plan.budget
 
 
 def test_layer_drop():

@@ -78,7 +78,7 @@ class Repeat(Shortcut):
         self._sizes: dict[int, int] = {}  # by the id of a reference
         self._witnesses: dict[int, weakref.ref[torch.Tensor]] = {}
         self._mode: _Mode | None = None
-        self._start, self._stop = saving_node() + 1, -1
+        self._stop = -1
         self._waiting: dict[int, list[tuple[weakref.ref[Saved], int]]] = {}  # with their cells, by stop
 
     def begin(self) -> None:
@@ -210,7 +210,7 @@ class Repeat(Shortcut):
             return self.step.pack(tensor)
         packs, count = self._routine.packs, len(self._saved)
         try:
-            size, cell, last_cell, stop, node, may_be_result, may_change = packs[count]
+            size, cell, last_cell, stop, may_be_result, may_change = packs[count]
             if tensor.numel() * tensor.element_size() > size or (cell >= 0 and self._cell_of(tensor) != cell):
                 raise _Departure
         except (_Departure, IndexError):
@@ -224,7 +224,8 @@ class Repeat(Shortcut):
         else:
             with torch._C._DisableTorchDispatch():
                 stand_in = tensor.detach() if cell < 0 else version_counter(tensor)
-        saved = Saved(stand_in, self, count, self._start + node)
+        # Not the routine's node: the operation that saves it may yet turn out to be another.
+        saved = Saved(stand_in, self, count, saving_node())
         self._saved.append(weakref.ref(saved))
         if cell >= 0:
             saved.layout = _new_tuple(

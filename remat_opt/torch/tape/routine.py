@@ -31,7 +31,6 @@ class Pack(NamedTuple):
     cell: int
     last_cell: int  # after any later operations in place
     stop: int
-    node: int
     may_be_result: bool
     may_change: bool  # an operation in place, or the caller, can reach it
 
@@ -81,15 +80,13 @@ def routine_for(lowered: Lowered, plan: Result, packed: Sequence[Packed]) -> Rou
     read = {cell for line in rerun for cell in entries[line].inputs}
     kept = {cell for cell in directions.kept if cell in read or line_of[cell] in rerun}
     packs = []
-    for ordinal, (size, cell, node, may_be_result) in enumerate(packed):
+    for ordinal, (size, cell, _, may_be_result) in enumerate(packed):
         last = last_cells.get(ordinal, -1)
         is_rerun = last >= 0 and line_of[last] in rerun
         ends = (cell, last) if is_rerun else (-1, -1)
         may_change = last != cell or cell in lowered.outputs
         packs.append(
-            Pack(
-                size, ends[0], ends[1], stop_of.get(ordinal, -1), node, may_be_result or cell < 0, may_change
-            )
+            Pack(size, ends[0], ends[1], stop_of.get(ordinal, -1), may_be_result or cell < 0, may_change)
         )
     lines = []
     for line, entry in enumerate(entries):
