@@ -16,7 +16,9 @@ CLEAN = ro.Graph(
     [ro.Node("größe", 1.5, 1024), ro.Node("b", 2, 2_500_000), ro.Node("c", 0.25, 8, output=True)],
     [("größe", "b"), ("größe", "c"), ("b", "c")],
 )
-DOCUMENT = nx.node_link_data(CLEAN.to_networkx(), edges="edges")
+DOCUMENT = nx.node_link_data(CLEAN.to_networkx())
+if "links" in DOCUMENT:  # the default before networkx 3.6
+    DOCUMENT["edges"] = DOCUMENT.pop("links")
 JSON = json.dumps(DOCUMENT, indent=1, ensure_ascii=False)
 GRAPHML = "\n".join(nx.generate_graphml(CLEAN.to_networkx()))
 CSV = "id,cost,size,inputs,output\ngröße,1.5,1024,,\nb,2,2500000,größe,\nc,0.25,8,größe b,true\n"
