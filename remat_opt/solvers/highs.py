@@ -78,10 +78,8 @@ class Highs(Adapter):
 
 def _solve_roughly(highs: highspy.Highs, matrix: Matrix, request: Request) -> Outcome | None:
     """By PDLP, which is many times faster on a large LP. None if it has no answer, as when there is none."""
-    for name, value in _ROUGHLY.items():
-        highs.setOptionValue(name, value)
     # It cannot be cancelled, so it is kept short.
-    highs.setOptionValue("pdlp_iteration_limit", max(1000, _ROUGH_WORK // len(matrix.values)))
+    _configure(highs, {**_ROUGHLY, "pdlp_iteration_limit": max(1000, _ROUGH_WORK // len(matrix.values))})
     if not _Run(highs, request).wait():
         return Outcome()
     solution = highs.getSolution()
@@ -99,7 +97,10 @@ def _duals(highs: highspy.Highs, matrix: Matrix) -> Mapping[Any, float]:
 
 
 def _configured(options: Mapping[str, Any]) -> highspy.Highs:
-    highs = highspy.Highs()
+    return _configure(highspy.Highs(), options)
+
+
+def _configure(highs: highspy.Highs, options: Mapping[str, Any]) -> highspy.Highs:
     for name, value in options.items():
         if highs.setOptionValue(name, value) != highspy.HighsStatus.kOk:
             raise OptionError(f"HiGHS refuses the option {name}={value!r}. Check its name and its type.")
