@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import remat_opt as ro
-from remat_opt._support import jit
+from remat_opt._support import compiling, jit
 from remat_opt.core.problem import Problem
 from remat_opt.encodings.runs import given_runs
 from remat_opt.heuristics import greedy
@@ -21,8 +21,9 @@ from tests.support.graphs import random_case
 # It prints how the simulator's kernel first answered, and then replays with the compiled one.
 REPLAY = """
 import time, remat_opt as ro
-from remat_opt._support import jit
+from remat_opt._support import compiling, jit
 jit._process.interpreted_seconds = 1e9
+compiling._compile = None  # the fallback would hide an answer that this release of Numba cannot load
 plan = [("compute", 0), ("compute", 1), ("compute", 2)]
 assert ro.simulate("example:chain:1", plan).valid
 (build,) = jit._process.builds.values()
@@ -70,6 +71,16 @@ def test_interpreted_kernels_give_what_compiled_ones_give(monkeypatch):
     np.testing.assert_equal(outcomes(), compiled)
 
 
+def test_every_kernel_comes_back_from_its_compiler_and_is_then_in_the_cache():
+    """Both paths use Numba's internals and forgive any error, so a broken one would only be slow."""
+    ro.solve("example:chain:4", 3, "search", work_limit=0.01)
+    wait_for_kernels()
+    assert jit._process.builds
+    for build in jit._process.builds.values():
+        assert build._answer is None or compiling._from_answer(build._answer), build._function
+        assert compiling._from_cache(build._function, build._signature), build._function
+
+
 def test_while_its_kernel_is_compiled_the_search_runs_interpreted_and_the_default_goes_on(monkeypatch):
     monkeypatch.setattr(jit.kernel, "compiled", lambda *_: None)
     monkeypatch.setattr("remat_opt.methods.cooling._PATIENCE", 100)
@@ -91,8 +102,12 @@ def test_a_damaged_cache_is_rebuilt(tmp_path):
 
 @pytest.mark.parametrize("obstacle", ["nowhere", "full"])
 def test_a_cache_that_cannot_be_written_is_bypassed(obstacle, tmp_path):
-    # Leaving Numba only a locator that never applies is a read-only install and home, even for root.
-    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"} if obstacle == "nowhere" else {}
+    # Leaving Numba no locator, in the compiler's process too, is a read-only install and home, even for root.
+    (tmp_path / "sitecustomize.py").write_text(
+        "from numba.core.caching import CacheImpl\nCacheImpl._locator_classes.clear()"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    nowhere = {"PYTHONPATH": path} if obstacle == "nowhere" else {}
     no_room = (lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))) if obstacle == "full" else None
     code = REPLAY + "assert build._answer"
     assert (
