@@ -95,6 +95,16 @@ def test_a_wrong_answer_from_the_allocator_is_caught(monkeypatch):
         ro.place(graph, ro.solve(graph, 3), 1)
 
 
+def test_without_the_allocator_best_fit_packs_and_says_when_that_is_not_enough(monkeypatch, recwarn):
+    monkeypatch.setitem(sys.modules, "omnimalloc", None)
+    graph = small({"a": 1, "b": 1, "c": 2}, {"b": "a", "c": "b"})
+    plan = ro.solve(graph, 3)
+    assert_runs_in_arena(graph, ro.place(graph, plan, 1, budget=4))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="pip install omnimalloc"), pytest.raises(ro.NoPlanError):
+        ro.place(graph, plan, 1)
+
+
 @pytest.mark.parametrize("name", ["vgg16", "mobilenet", "edge-vgg"])
 def test_networks_pack_into_their_peak(name):
     graph = ro.examples.load(name)

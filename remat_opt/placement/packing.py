@@ -1,7 +1,9 @@
 """Offsets for spans, from ever stronger allocators until no hole is left or the time is spent."""
 
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
 
 from remat_opt._support.clock import Clock
 from remat_opt.placement.best_fit import best_fit
@@ -12,6 +14,10 @@ _MOST_PAIRS = 20_000_000  # of blocks that are live together; omnimalloc lists t
 _MOST_BLOCKS_TO_SEARCH = 5_000  # its search seldom reads the clock, and at this size overruns by seconds
 _MOST_AREA = 2**62  # it multiplies sizes by steps in 64 bits
 _TO_FIT, _TO_SHRINK = 4.0, 1.0  # seconds of search, for an arena over the budget and for one within it
+_NO_LIBRARY = (
+    "Best fit left holes that put the arena over the budget. For tighter packings, run "
+    "pip install omnimalloc, which may need a C++ compiler."
+)
 
 
 def pack(spans: Sequence[Span], alignment: int, room: int, clock: Clock) -> list[int]:
@@ -43,6 +49,10 @@ def _packings(spans: Sequence[Span], clock: Clock, is_worth_more: Callable[[], b
     yield best_fit(spans)
     area = sum(span.size * (span.stop - span.start) for span in spans)
     if clock.expired or area > _MOST_AREA or _live_pairs(spans) > _MOST_PAIRS:
+        return
+    if find_spec("omnimalloc") is None:  # it is not required where it has no wheel
+        if is_worth_more():
+            warnings.warn(_NO_LIBRARY, stacklevel=1)
         return
     from remat_opt.placement import allocator
 
