@@ -5,13 +5,16 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import remat_opt as ro
 from remat_opt.formulations import Checkmate
+from remat_opt.studies.sweeps import executors
 from remat_opt.studies.sweeps.run import _carry_upwards
 from tests.support.checks import need_module
 
@@ -77,22 +80,60 @@ def test_failures_are_rows_and_a_killed_worker_is_replaced(executor, tmp_path):
     assert "page_in_time" in rows[2].message
 
 
-def test_ray_gives_the_same_rows_and_joins_by_address(table):
+@pytest.fixture
+def ray():
     need_module("ray")
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 
-    context = ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
-    try:
-        arguments = (
-            f"sweep {CHAIN} --budgets 2,3,4,5,6,10 --methods {','.join(METHODS)} --work-limit 2 --json"
+    yield ray
+    ray.shutdown()
+
+
+def test_a_local_ray_listens_on_loopback_only_and_leaves_the_settings_as_they_were(ray):
+    import psutil
+
+    def settings():
+        switch = os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+        return (
+            switch,
+            os.environ.get("RAY_USAGE_STATS_ENABLED"),
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER,
         )
-        arguments += f" --executor ray --ray-address {context.address_info['gcs_address']}"
-        rows = json.loads(subprocess.check_output([sys.executable, "-m", "remat_opt", *arguments.split()]))[
-            "rows"
-        ]
-    finally:
-        ray.shutdown()
+
+    before, others = settings(), psutil.Process().children(recursive=True)
+    listening = []
+
+    def look(*_):
+        for process in {psutil.Process(), *psutil.Process().children(recursive=True)} - {*others}:
+            with suppress(psutil.NoSuchProcess):
+                sockets = [x for x in process.net_connections() if x.status == psutil.CONN_LISTEN]
+                listening.extend((process.name(), x.laddr.ip.removeprefix("::ffff:")) for x in sockets)
+
+    ro.sweep(CHAIN, [10], executor="ray", workers=1, progress=look)
+    assert {"gcs_server", "raylet"} < {name for name, _ in listening}
+    assert {address for _, address in listening} <= {"127.0.0.1", "::1"}, listening
+    assert settings() == before
+
+
+def test_a_ray_that_opens_itself_to_the_network_is_stopped(ray, monkeypatch):
+    stopped = []
+    context = SimpleNamespace(address_info={"gcs_address": "192.0.2.1:6379"})
+    monkeypatch.setattr(ray, "init", lambda *_, **__: context)
+    monkeypatch.setattr(ray, "shutdown", lambda: stopped.append(True))
+    with pytest.raises(ro.OptionError, match="to the network"):
+        ro.sweep(CHAIN, [10], executor="ray")
+    assert stopped
+
+
+def test_ray_gives_the_same_rows_and_joins_by_address(table, ray):
+    executors._join(ray, 2, None)  # on loopback only, so the address must be used as it is given
+    address = ray.get_runtime_context().gcs_address
+    assert address.startswith("127.0.0.1:")
+    arguments = f"sweep {CHAIN} --budgets 2,3,4,5,6,10 --methods {','.join(METHODS)} --work-limit 2 --json"
+    arguments += f" --executor ray --ray-address {address}"
+    rows = json.loads(subprocess.check_output([sys.executable, "-m", "remat_opt", *arguments.split()]))[
+        "rows"
+    ]
     assert [{name: row[name] for name in essentials(table)[0]} for row in rows] == essentials(table)
 
 

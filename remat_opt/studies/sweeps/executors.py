@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import loky
@@ -77,16 +77,60 @@ def _end_with(parent: int) -> None:
 
 
 @contextmanager
-def _without_usage_reports() -> Iterator[None]:
-    """Ray takes this setting from the environment alone, and its processes inherit it as they start."""
-    name = "RAY_USAGE_STATS_ENABLED"
-    was_set = name in os.environ
-    os.environ.setdefault(name, "0")
+def _environment(name: str, value: str) -> Iterator[None]:
+    """Ray takes some settings from the environment alone, and its processes inherit them as they start."""
+    before = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:
-        if not was_set:
+        if before is None:
             os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
+@contextmanager
+def _keeping_loopback(ray: Any) -> Iterator[None]:
+    """Ray swaps 127.0.0.1 for the machine's network address, unless clusters are off, as they are on macOS.
+
+    It read the variable when it was imported, so this process needs the constant changed too.
+    """
+    constants = ray._private.ray_constants
+    before = getattr(constants, "ENABLE_RAY_CLUSTER", None)
+    constants.ENABLE_RAY_CLUSTER = False
+    try:
+        with _environment("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"):
+            yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER = before
+
+
+def _is_loopback(address: str) -> bool:
+    return address.rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]")
+
+
+def _join(ray: Any, workers: int, address: str | None) -> None:
+    """Join the cluster at `address`, or else start an instance that no other machine can reach."""
+    is_new = not address or address == "local"
+    local = {"num_cpus": workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    try:
+        with (
+            _environment("RAY_USAGE_STATS_ENABLED", os.environ.get("RAY_USAGE_STATS_ENABLED", "0")),
+            _keeping_loopback(ray) if is_new or _is_loopback(address or "") else nullcontext(),
+        ):
+            context = ray.init(
+                address or "local", logging_level="error", log_to_driver=False, **(local if is_new else {})
+            )
+    except (OSError, ValueError) as error:
+        raise OptionError(f"Cannot reach Ray at {address or 'this machine'} ({error}). Check it.") from error
+    # The switch is not in Ray's public API, so a later release may ignore it.
+    if is_new and not _is_loopback(listening := context.address_info["gcs_address"]):
+        ray.shutdown()
+        raise OptionError(
+            f"Ray {ray.__version__} opened {listening} to the network, so it was stopped. "
+            "Use the local executor, or start Ray yourself and give its address."
+        )
 
 
 def run_on_ray(cells: Sequence[Cell], workers: int, address: str | None) -> Finished:
@@ -94,19 +138,7 @@ def run_on_ray(cells: Sequence[Cell], workers: int, address: str | None) -> Fini
     ray = require_extra("ray", "ray")
     is_ours = not ray.is_initialized()
     if is_ours:
-        local = {"num_cpus": workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-        try:
-            with _without_usage_reports():
-                ray.init(
-                    address or "local",
-                    logging_level="error",
-                    log_to_driver=False,
-                    **({} if address else local),
-                )
-        except (OSError, ValueError) as error:
-            raise OptionError(
-                f"Cannot reach Ray at {address or 'this machine'} ({error}). Check it."
-            ) from error
+        _join(ray, workers, address)
     running: dict[Any, int] = {}
     try:
         task = ray.remote(max_retries=1)(run_cell)
