@@ -56,3 +56,8 @@ def test_info(cli):
 def test_solvers(cli):
     assert {row["name"]: row["installed"] for row in json.loads(cli("solvers", "--json")[1])}["highs"]
     assert "glpk" in cli("solvers")[1]
+
+
+def test_a_missing_argument_is_named(cli):
+    status, _, error = cli("check", "example:chain:4")
+    assert (status, "Missing argument" in error) == (2, True)
