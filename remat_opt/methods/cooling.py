@@ -44,6 +44,8 @@ class Search:
         self._stream = stream
         self._batches = self._cycles()
         self._last_gain = 0
+        # A small graph gains more from many short cycles than from one long one.
+        self._batch = min(BATCH, 2 * _FIRST_CYCLE * self.problem.operation_count)
         self._is_compiling = False
         self._is_timed = session.settings.work_limit is None
         self._interprets = is_alone and self._is_timed and self.problem.operation_count < _MOST_INTERPRETED
@@ -69,7 +71,7 @@ class Search:
         return _PATIENCE * self.problem.operation_count**2
 
     def _cycles(self) -> Iterator[None]:
-        length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * BATCH)
+        length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * self._batch)
         longest, reorders = _LONGEST_CYCLE * self.problem.operation_count, self.problem.rules.reorder
         first_plan: Ints | None = None
         for cycle in count(self._stream):
@@ -119,7 +121,7 @@ class Search:
             if progress >= 1:
                 break
             pressure = gentle * 80 ** (progress / _SQUEEZING) if squeeze and progress < _SQUEEZING else None
-            batch = _INTERPRETED_BATCH if self._interprets and not annealer.is_compiled else BATCH
+            batch = _INTERPRETED_BATCH if self._interprets and not annealer.is_compiled else self._batch
             annealer.walk(batch, hot * (_COLD / hot) ** progress, pressure)
             self.moves += batch
             if annealer.is_stuck and incumbent.best is not None:
