@@ -1,17 +1,13 @@
 """Running a TensorFlow function by a plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from remat_opt._support.files import PathLike
-from remat_opt._support.units import Budget
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import OptionError
-from remat_opt.frontends.planner import Planner
-from remat_opt.tensorflow.functions import VIEWS, Traced, trace
+from remat_opt.tensorflow.functions import VIEWS, Traced
 
 
 class PlannedFunction:
@@ -21,10 +17,30 @@ class PlannedFunction:
         self.plan = plan
         self.graph: Graph = traced.graph
         self._traced = traced
+        self._specs = specs
         self._function = tf.function(self._rebuild, input_signature=specs, autograph=False)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._function(*arguments)
+        if not tf.executing_eagerly():
+            arguments = self._checked(arguments)
+        return (
+            self._function.get_concrete_function()(*arguments)
+            if tf.config.functions_run_eagerly()
+            else self._function(*arguments)
+        )
+
+    def _checked(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """A caller's graph may leave dimensions open, and TensorFlow then lets any size through."""
+        given, specs = (tf.nest.flatten(x) for x in (arguments, self._specs))
+        if len(given) != len(specs):
+            return tuple(arguments)  # the call says what is wrong
+        checked = [
+            tf.ensure_shape(x, spec.shape)
+            if isinstance(x, tf.Tensor) and not x.shape.is_fully_defined()
+            else x
+            for x, spec in zip(given, specs, strict=True)
+        ]
+        return tuple(tf.nest.pack_sequence_as(arguments, checked))
 
     def _rebuild(self, *arguments: Any) -> Any:
         source = self._traced.concrete.graph
@@ -82,8 +98,9 @@ class _Copier:
             dict(operation.node_def.attr),
         )
         for attribute in attributes.values():
-            if attribute.HasField("func"):  # a nested function is one operation
-                self._target._add_function_recursive(operation.graph._get_function(attribute.func.name))
+            # A nested function, a branch or a loop is one operation.
+            for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
+                self._target._add_function_recursive(operation.graph._get_function(function.name))
         with tf.control_dependencies(after), tf.device(operation.device or None):
             dtypes = [tensor.dtype for tensor in operation.outputs]
             copy = self._target._create_op_internal(
@@ -92,29 +109,3 @@ class _Copier:
         for old, new in zip(operation.outputs, copy.outputs, strict=True):
             new.set_shape(old.shape)
         return copy
-
-
-def wrap(
-    fn: Callable[..., Any],
-    budget: Budget | None = None,
-    specs: Sequence[Any] = (),
-    *,
-    plan: Result | PathLike | None = None,
-    **options: Any,
-) -> PlannedFunction:
-    """A function with the results of `fn` that follows a plan, for arguments like `specs` and no others.
-
-    plan: a saved plan to follow in place of solving. One made for another graph is refused.
-    options: those of `remat_opt.solve`; here the defaults are 10 seconds and a gap of 0.001.
-    """
-    planner = Planner.of(budget, plan, options)
-    if planner.pages:
-        raise OptionError(
-            "A TensorFlow plan cannot page. Leave out the storage, and use a method that recomputes."
-        )
-    specs = tf.nest.map_structure(
-        lambda x: x if isinstance(x, tf.TypeSpec) else tf.type_spec_from_value(x),
-        list(specs) if isinstance(specs, list | tuple) else [specs],
-    )
-    traced = trace(fn, specs)
-    return PlannedFunction(traced, planner.plan(traced.graph), specs)

@@ -13,8 +13,10 @@ from remat_opt.tensorflow.kernels import flops, workspace
 
 # Their result shares the buffer of their first input.
 VIEWS = frozenset({"Bitcast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"})
-_GIVEN = frozenset({"Const", "Placeholder"})
-_CONTROL_FLOW = frozenset({"Case", "If", "StatelessCase", "StatelessIf", "StatelessWhile", "While"})
+GRADIENT = "gradient_tape/"  # in the name of an operation that a tape adds
+GIVEN = frozenset({"Const", "Placeholder"})
+_LOOPS = frozenset({"StatelessWhile", "While"})
+_CONTROL_FLOW = _LOOPS | {"Case", "If", "StatelessCase", "StatelessIf"}
 _SHAPE_BYTES = 64  # for a list of axes or dimensions, whose length is often not inferred
 
 
@@ -40,21 +42,47 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Traced:
         raise TraceError(
             f"The function cannot be traced ({cause}). Check that it runs on such arguments."
         ) from error
+    return read(concrete)
+
+
+def read(concrete: Any, *, lenient: bool = False) -> Traced:
+    """`lenient` is for code that the user cannot change, such as Keras's optimizers and metrics.
+
+    Control flow that no gradient passes through is then one operation, and an unknown size is estimated.
+    """
     source = concrete.graph
-    outputs = {_owner(tensor) for tensor in source.outputs}
+    operations = _needed(source)
+    _refuse_control_flow(operations, lenient)
+    size = _Estimates() if lenient else _bytes
+    outputs = {owner(tensor) for tensor in source.outputs}
     nodes, edges, backward = [], [], set[object]()
     fixed_ram = sum(_bytes(variable) for variable in concrete.variables)
-    for operation in _needed(source):
-        if operation.type in _GIVEN:
-            fixed_ram += _bytes(operation.outputs[0])
+    for operation in operations:
+        if operation.type in GIVEN:
+            fixed_ram += size(operation.outputs[0])
         elif operation.type not in VIEWS:
-            reads = [owner for tensor in operation.inputs if (owner := _owner(tensor)) is not None]
-            is_backward = "gradient_tape/" in operation.name or not backward.isdisjoint(reads)
-            made = _nodes(operation, outputs, is_backward)
+            reads = [node for tensor in operation.inputs if (node := owner(tensor)) is not None]
+            is_backward = GRADIENT in operation.name or not backward.isdisjoint(reads)
+            made = _nodes(operation, outputs, is_backward, size)
             backward.update(node.id for node in made if is_backward)
             nodes += made
             edges += [(tensor, operation.name) for tensor in reads]
     return Traced(concrete, Graph(nodes, edges, name=source.name, fixed_ram=fixed_ram, seconds_per_cost=1))
+
+
+def viewed(tensor: Any) -> Any:
+    """The tensor whose buffer this one uses."""
+    while tensor.op.type in VIEWS:
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def owner(tensor: Any) -> str | None:
+    """The node whose buffer a tensor uses, or None for an argument or a constant."""
+    tensor = viewed(tensor)
+    if tensor.op.type in GIVEN:
+        return None
+    return tensor.name if tensor.value_index else tensor.op.name
 
 
 def _needed(source: Any) -> list[Any]:
@@ -64,28 +92,32 @@ def _needed(source: Any) -> list[Any]:
     for operation in reversed(operations):
         if operation in needed:
             needed.update(tensor.op for tensor in operation.inputs)
-            if operation.type in _CONTROL_FLOW:
-                raise TraceError(
-                    f"The operation {operation.name!r} is control flow ({operation.type}), which has no set "
-                    "schedule. Unroll the loop in Python, or use tf.where."
-                )
     return [operation for operation in operations if operation in needed]
 
 
-def _owner(tensor: Any) -> str | None:
-    """The node whose buffer a tensor uses, or None for an argument or a constant."""
-    while tensor.op.type in VIEWS:
-        tensor = tensor.op.inputs[0]
-    if tensor.op.type in _GIVEN:
-        return None
-    return tensor.name if tensor.value_index else tensor.op.name
+def _refuse_control_flow(operations: list[Any], lenient: bool) -> None:
+    found = [operation for operation in operations if operation.type in _CONTROL_FLOW]
+    if lenient:
+        found = [operation for operation in found if GRADIENT in operation.name]
+    if found:
+        remedy = (
+            "Give a recurrent layer (LSTM, GRU, SimpleRNN) unroll=True, and write other loops in Python."
+            if found[0].type in _LOOPS
+            else "Use tf.where, or decide in Python."
+        )
+        raise TraceError(
+            f"The operation {found[0].name!r} is control flow ({found[0].type}), which has no set "
+            f"schedule. {remedy}"
+        )
 
 
-def _nodes(operation: Any, outputs: set[str | None], backward: bool) -> list[Node]:
+def _nodes(
+    operation: Any, outputs: set[str | None], backward: bool, size: Callable[[Any], int]
+) -> list[Node]:
     # A variable is read without a copy.
     makes_nothing = operation.type == "ReadVariableOp" or not operation.outputs
-    sizes = [0] if makes_nothing else [_bytes(tensor) for tensor in operation.outputs]
-    moved = sum(sizes) + sum(map(_bytes, operation.inputs))
+    sizes = [0] if makes_nothing else [size(tensor) for tensor in operation.outputs]
+    moved = sum(sizes) + sum(map(size, operation.inputs))
     first = Node(
         operation.name,
         LAUNCH_SECONDS + estimate_seconds(flops(operation), moved),
@@ -102,6 +134,29 @@ def _nodes(operation: Any, outputs: set[str | None], backward: bool) -> list[Nod
         )
         for tensor, size in zip(operation.outputs[1:], sizes[1:], strict=True)
     ]
+
+
+class _Estimates:
+    """Sizes, where one that depends on the data has as many elements as its operation's largest input.
+
+    That bounds what selects: unique rows, a mask, a sum by segment.
+    """
+
+    def __init__(self) -> None:
+        self._elements: dict[str, int] = {}
+
+    def __call__(self, tensor: Any) -> int:
+        try:
+            return _bytes(tensor)
+        except TraceError:
+            return self._count(tensor) * tensor.dtype.size
+
+    def _count(self, tensor: Any) -> int:
+        if tensor.shape.is_fully_defined():
+            return tensor.shape.num_elements()
+        if tensor.name not in self._elements:
+            self._elements[tensor.name] = max(map(self._count, tensor.op.inputs), default=0)
+        return self._elements[tensor.name]
 
 
 def _bytes(tensor: Any) -> int:

@@ -1,4 +1,4 @@
-"""A small Keras training step, and its peak by the allocator's own count."""
+"""Small Keras models and training steps, and their peaks by the allocator's own count."""
 
 import multiprocessing
 import os
@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from remat_opt.tensorflow import wrap
+from remat_opt.tensorflow import from_function, from_keras, wrap
 
 
 class Run(NamedTuple):
@@ -78,6 +78,59 @@ def cnn_step(batch=32, size=32, depth=14):
         return {"loss": loss, "gradients": tape.gradient(loss, model.trainable_variables)}
 
     return model, step, (tf.random.normal((batch, size, size, 3)), tf.range(batch) % 10)
+
+
+def compare_fits(budgets):
+    """The bytes that `train_on_batch` requests: plain, then at each budget beside what was planned."""
+    peaks = []
+    for budget in (None, *budgets):
+        keras.utils.set_random_seed(0)
+        hidden = [keras.layers.Dense(64, "tanh") for _ in range(12)]
+        model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        if budget:
+            wrap(model, budget, gap=0.05)
+        requested = requested_bytes(model.train_on_batch, (tf.ones((4096, 64)), tf.ones((4096, 1))))
+        peaks.append((requested, model.plan.peak_ram - model.graph.fixed_ram if budget else None))
+    return peaks
+
+
+def _transformer(x, unroll):
+    layers = keras.layers
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 16)(x, x))
+    return layers.LayerNormalization()(x + layers.Dense(64)(layers.Dense(256, "gelu")(x)))
+
+
+def _norms(x, unroll):
+    for norm in (keras.layers.BatchNormalization(), keras.layers.GroupNormalization(4)):
+        x = keras.layers.Dropout(0.1)(norm(keras.layers.SeparableConv1D(64, 3, activation="silu")(x)))
+    return x
+
+
+def _lstm(x, unroll):
+    return keras.layers.LSTM(64, return_sequences=True, unroll=unroll)(x)
+
+
+def _gru(x, unroll):
+    return keras.layers.Bidirectional(keras.layers.GRU(64, unroll=unroll))(x)
+
+
+BLOCKS = {"transformer": (_transformer, 128), "norms": (_norms, 128), "lstm": (_lstm, 16), "gru": (_gru, 12)}
+
+
+def activation_peaks(kind, batch=256):
+    """A block's peak beyond `fixed_ram`, by `from_keras` and then by `from_function`."""
+    block, steps = BLOCKS[kind]
+    inputs = keras.Input((steps, 64))
+    looped, unrolled = (keras.Model(inputs, block(keras.layers.Dense(64)(inputs), u)) for u in (False, True))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(unrolled(x, training=True) ** 2)
+        return tape.gradient(loss, unrolled.trainable_variables)
+
+    graphs = from_keras(looped, batch), from_function(step, tf.TensorSpec((batch, steps, 64)))
+    return [graph.base_peak - graph.fixed_ram for graph in graphs]
 
 
 def chunk_bytes(function, arguments):

@@ -1,0 +1,123 @@
+"""A planned training step for each shape of batch."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
+from remat_opt.errors import BudgetWarning, NoPlanError, TraceError
+from remat_opt.frontends.planner import Planner, carried_over
+from remat_opt.tensorflow.effects import check_order, ordered_for
+from remat_opt.tensorflow.executor import PlannedFunction
+from remat_opt.tensorflow.functions import GRADIENT, Traced, read, viewed
+from remat_opt.tensorflow.shares import of_activations
+
+_MANY_SHAPES = 10
+
+
+class PlannedSteps:
+    """Called like `step`. `largest` is the planned step of the batch that needs most."""
+
+    def __init__(self, step: Callable[[Any], Any], planner: Planner) -> None:
+        self.largest: PlannedFunction | None = None
+        # A step that is a tf.function would be a single operation, so its Python is traced instead.
+        self._step = getattr(step, "python_function", step)
+        self._autograph = self._step is not step
+        self._planner = planner
+        self._planned: dict[str, PlannedFunction] = {}
+
+    def __call__(self, batch: Any) -> Any:
+        leaves = [_converted(leaf) for leaf in keras.tree.flatten(batch)]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
+        specs = [tf.TensorSpec(x.shape, x.dtype) if isinstance(x, tf.Tensor) else x for x in leaves]
+        signature = keras.tree.pack_sequence_as(batch, specs)
+        if (key := repr(signature)) not in self._planned:
+            self._planned[key] = self._prepare(signature)
+        return self._planned[key](*tensors)
+
+    def _prepare(self, signature: Any) -> PlannedFunction:
+        leaves = keras.tree.flatten(signature)
+        specs = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
+
+        def train_step(*tensors: Any) -> Any:
+            given = iter(tensors)
+            filled = [next(given) if isinstance(leaf, tf.TensorSpec) else leaf for leaf in leaves]
+            return self._step(keras.tree.pack_sequence_as(signature, filled))
+
+        concrete = tf.function(train_step, autograph=self._autograph).get_concrete_function(*specs)
+        traced = self._as_budgeted(ordered_for(self._planner, read(concrete, lenient=True)))
+        _warn_of_guesses(traced)
+        plan = self._plan(traced.graph)
+        check_order(traced, plan)
+        planned = PlannedFunction(traced, plan, specs)
+        if self.largest is None or planned.graph.base_peak > self.largest.graph.base_peak:
+            self.largest = planned
+        if len(self._planned) + 1 == _MANY_SHAPES:
+            warnings.warn(
+                f"The batches have had {_MANY_SHAPES} shapes, and each is traced and planned anew, which is "
+                "slow. Pad them to a few lengths.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return planned
+
+    def _as_budgeted(self, traced: Traced) -> Traced:
+        """Bytes are planned on the exact graph, which leaves more room. A saved plan keeps its kind."""
+        saved = self._planner.saved
+        is_exact = self._planner.is_in_bytes if saved is None else saved.graph_name == traced.graph.name
+        return traced if is_exact else replace(traced, graph=of_activations(traced.graph))
+
+    def _plan(self, graph: Graph) -> Result:
+        planner = self._planner
+        if self.largest is not None:
+            # A smaller batch may use the room of a larger one, and often its schedule.
+            earlier = self.largest.plan
+            own = 0 if planner.budget is None else graph.budget_bytes(planner.budget)
+            budget = max(own, earlier.budget or earlier.peak_ram or 0)
+            is_reusable = budget < graph.base_peak <= self.largest.graph.base_peak
+            if is_reusable and not planner.is_constrained and (plan := carried_over(earlier, graph, budget)):
+                return plan
+            planner = replace(planner, budget=budget, saved=None)
+        try:
+            return planner.plan(graph)
+        except NoPlanError as error:
+            raise NoPlanError(self._with_remedies(str(error), graph)) from None
+
+    def _with_remedies(self, message: str, graph: Graph) -> str:
+        if not self._planner.is_in_bytes:  # a share shrinks with the batch
+            remedy = "Give a larger share: a shallow model has little to recompute."
+            message = message.replace("A smaller batch needs less.", remedy)
+        if any("PartitionedCall" in node.extra["op"] and node.backward for node in graph.operations):
+            message += " A tf.function inside the model is one operation, so remove any such decorator."
+        return message
+
+
+def _warn_of_guesses(traced: Traced) -> None:
+    """A wrong size does little harm in an optimizer or a metric, but an activation's decides the plan."""
+    for name in map(str, traced.graph.order):
+        for tensor in map(viewed, traced.concrete.graph.get_operation_by_name(name).inputs):
+            if GRADIENT in name and tensor.dtype.is_floating and not tensor.shape.is_fully_defined():
+                warnings.warn(
+                    f"The size of {tensor.name!r} depends on the data, so it is estimated and the step may "
+                    "go over its budget. Fix its shape with tf.ensure_shape.",
+                    BudgetWarning,
+                    stacklevel=2,
+                )
+                return
+
+
+def _converted(leaf: Any) -> Any:
+    """As a tf.function takes it: an array is a tensor, and any other Python value is part of the trace."""
+    if isinstance(leaf, tf.experimental.Optional):  # how Keras sends None through a dataset
+        return None
+    if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
+        raise TraceError(
+            f"The batch holds a {type(leaf).__name__}, whose size changes from step to step. Make it dense, "
+            "with a set shape."
+        )
+    return tf.convert_to_tensor(leaf) if hasattr(leaf, "__array__") else leaf
