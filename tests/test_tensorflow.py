@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,8 @@ import keras
 import tensorflow as tf
 
 import remat_opt.tensorflow as rtf
-from tests.support.keras_models import compare_steps, in_fresh_process
+from remat_opt.tensorflow.kernels import flops
+from tests.support.keras_models import BLOCKS, activation_peaks, compare_steps, in_fresh_process
 
 
 @pytest.mark.parametrize(("name", "budget"), [("VGG16", "85%"), ("MobileNetV2", "70%"), ("ResNet50", "50%")])
@@ -43,9 +46,44 @@ def nested():
 def test_nested_models_shared_layers_and_dtypes(nested):
     graph = rtf.from_keras(nested, batch_size=10)
     sizes = {node.id: node.cost_ram for node in graph.nodes if not node.backward}
-    assert sizes == {"in/d": 320, "in/p": 320, "in#2/d": 320, "in#2/p": 320, "join": 320, "<loss>": 40}
+    masks = {"in/p:held": 80, "in#2/p:held": 80}
+    assert (
+        sizes == {"in/d": 320, "in/p": 320, "in#2/d": 320, "in#2/p": 320, "join": 320, "<loss>": 40} | masks
+    )
     assert graph.fixed_ram == 2 * 320 + 2 * 4 * (64 + 8)
     assert {node.id for node in graph.nodes if not node.recomputable} == {"in/p", "in#2/p"}
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_layers_count_what_they_hold_inside(kind):
+    by_layer, by_operation = activation_peaks(kind)
+    assert by_layer == pytest.approx(by_operation, rel=0.25)
+
+
+def test_importing_leaves_the_model_as_it_was():
+    lstm = keras.layers.LSTM(4, dropout=0.5, activity_regularizer="l2")
+    model = keras.Sequential([keras.Input((1000, 4)), keras.layers.BatchNormalization(), lstm])
+    before = [variable.numpy() for variable in model.variables]
+    assert rtf.from_keras(model).node(f"{lstm.name}:held").cost_ram > 1000 * 4 * 4 * 4  # its four gates
+    assert (lstm.unroll, model.losses) == (False, [])
+    np.testing.assert_equal([variable.numpy() for variable in model.variables], before)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: tf.einsum("bij,bkj->bik", x, x), 2 * 3 * 8 * 8 * 8),
+        (lambda x: tf.einsum("...ij,...kj->...ik", x[:1], x), 2 * 3 * 8 * 8 * 8),
+        (tf.function(lambda x: x @ x), 2 * 3 * 8 * 8 * 8),
+        (lambda x: tf.linalg.inv(x), 2 * 3 * 8 * 8 * 8),
+        (lambda x: tf.linalg.triangular_solve(x, x), 3 * 8 * 8 * 8),
+        (lambda x: tf.signal.rfft2d(x), 5 * 3 * 64 * 6),
+        (lambda x: tf.nn.max_pool2d(x[..., None], 3, 1, "SAME"), 3 * 64 * 9),
+    ],
+)
+def test_heavy_operations_have_flops(function, expected):
+    graph = tf.function(lambda x: function(x)).get_concrete_function(tf.TensorSpec((3, 8, 8))).graph
+    assert sum(map(flops, graph.get_operations())) == expected
 
 
 def test_measured_layer_times(nested):
@@ -82,10 +120,43 @@ def test_stateful_and_random_operations_run_once_and_nested_functions_work():
         wrapped(tf.zeros(5))
 
 
+def test_shapes_are_checked_inside_another_function():
+    wrapped = rtf.wrap(lambda x: tf.reduce_sum(x) / x.shape[0], "100%", [tf.TensorSpec((4,))])
+    outer = tf.function(lambda x: wrapped(x), input_signature=[tf.TensorSpec((None,))])
+    assert outer(tf.ones(4)) == 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[5\].*\[4\]"):
+        outer(tf.ones(5))
+    with pytest.raises(TypeError):
+        tf.function(lambda x: wrapped(x))(tf.ones(5))
+
+
+def test_a_model_with_specs_is_wrapped_as_a_function():
+    model, x = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]), tf.ones((3, 4))
+    np.testing.assert_allclose(rtf.wrap(model, "100%", [x])(x), model(x), rtol=1e-6)
+
+
+def test_moving_operations_keeps_reads_and_writes_in_order():
+    counter, spec = tf.Variable(0.0), tf.TensorSpec((4,))
+
+    def step(x):
+        counter.assign(tf.reduce_sum(x))
+        return x + counter
+
+    assert rtf.wrap(step, "200%", [spec], reorder=True)(tf.ones(4)).numpy().tolist() == [5] * 4
+    graph = rtf.from_function(step, spec)
+    order = sorted(graph.order, key=lambda node: "ReadVariableOp" not in node)
+    moved = replace(ro.solve(graph.with_order(order), "200%"), fingerprint=graph.fingerprint, reorder=True)
+    with pytest.raises(ro.PlanError, match="same variable"):
+        rtf.wrap(step, specs=[spec], plan=moved)
+
+
 def test_errors_name_the_operation_and_the_remedy():
     with pytest.raises(ro.TraceError, match=r"'x:0'.*the batch too"):
         rtf.from_function(lambda x: x * x, tf.TensorSpec((None, 4)))
     with pytest.raises(ro.TraceError, match=r"'cond'.*tf\.where"):
         rtf.from_function(lambda x: tf.cond(x > 0, lambda: x, lambda: -x), tf.TensorSpec(()))
+    lstm = keras.Sequential([keras.Input((3, 4)), keras.layers.LSTM(2)])
+    with pytest.raises(ro.TraceError, match="unroll=True"):
+        rtf.from_function(lambda x: lstm(x), tf.TensorSpec((2, 3, 4)))
     with pytest.raises(ro.TraceError, match=r"'free'.*every input dimension"):
         rtf.from_keras(keras.Sequential([keras.Input((None, 4), name="free"), keras.layers.Dense(2)]))

@@ -13,22 +13,9 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.graph.layers import Layer, training_graph
 from remat_opt.core.graph.roofline import estimate_seconds
 from remat_opt.errors import OptionError, TraceError, unknown
+from remat_opt.tensorflow.insides import Insides
 
 Times = Mapping[str, float | tuple[float, float]]
-
-# What a layer's gradient reads, where that is not its inputs alone.
-_SAVES_NOTHING = {
-    "Add",
-    "Average",
-    "Concatenate",
-    "Cropping",
-    "Dropout",
-    "Flatten",
-    "GlobalAverage",
-    "Identity",
-}
-_SAVES_NOTHING |= {"Permute", "Rescaling", "Reshape", "Subtract", "UpSampling", "ZeroPadding"}
-_ACTIVATIONS_OF_THE_RESULT = ("relu", "sigmoid", "softmax", "tanh")
 
 
 def from_keras(model: keras.Model, batch_size: int = 1, *, layer_times: Times | None = None) -> Graph:
@@ -64,6 +51,7 @@ class _Walk:
         self.times = times
         self.timed: set[str] = set()
         self.layers: list[Layer] = []
+        self._insides = Insides()
         self._calls: Counter[str] = Counter()
         self._maker: dict[int, tuple[Any, Layer]] = {}  # holds each tensor, so that its id stays its own
 
@@ -89,18 +77,22 @@ class _Walk:
         read, made = _tensors((args, kwargs)), _tensors(outputs)
         size = sum(_bytes(x, name) for x in made)
         moved = size + sum(_bytes(x, name) for x in [*read, *getattr(operation, "weights", ())])
+        inside = self._insides.of(operation, args, kwargs)
         forward, backward = self._seconds(
-            operation, name, estimate_seconds(_flops(operation, read, made), moved)
+            operation, name, estimate_seconds(inside.flops, moved + inside.held)
         )
-        inner = operation._flatten_layers() if isinstance(operation, keras.Layer) else ()
         layer = Layer(
             name=name,
             size=size,
             seconds=forward,
             backward_seconds=backward,
             inputs=self.makers(read),
-            recomputable=not any(map(_is_random, inner)),
-            **_saves(operation),
+            saves_inputs=inside.saves_inputs,
+            saves_result=inside.saves_result,
+            recomputable=not inside.is_random,
+            held=inside.held,
+            workspace=inside.workspace,
+            backward_workspace=inside.backward_workspace,
         )
         self.layers.append(layer)
         self._maker.update((id(x), (x, layer)) for x in made)
@@ -132,34 +124,3 @@ def _bytes(tensor: Any, owner: str) -> int:
             f"{owner!r} has the shape {tuple(tensor.shape)}. Give every input dimension but the batch."
         )
     return math.prod(tensor.shape) * tf.as_dtype(tensor.dtype).size
-
-
-def _flops(operation: Any, read: list[Any], made: list[Any]) -> int:
-    """A kernel's weights are used once at each position: of the output, or of an input that is consumed."""
-    kernels = sum(math.prod(w.shape) for w in getattr(operation, "weights", ()) if "kernel" in w.name)
-    if not kernels:
-        return 0
-    consumes = (
-        isinstance(operation, keras.layers.RNN | keras.layers.Bidirectional)
-        or "Transpose" in type(operation).__name__
-    )
-    shape = (read if consumes else made)[0].shape
-    channels = shape[1 if getattr(operation, "data_format", None) == "channels_first" else -1]
-    return 2 * kernels * math.prod(shape) // channels
-
-
-def _is_random(layer: Any) -> bool:
-    draws = hasattr(layer, "seed_generator") or hasattr(layer, "generator")
-    return draws and bool(
-        getattr(layer, "rate", getattr(layer, "dropout", True)) or getattr(layer, "recurrent_dropout", 0)
-    )
-
-
-def _saves(operation: Any) -> dict[str, bool]:
-    kind = type(operation).__name__
-    activation = getattr(getattr(operation, "activation", None), "__name__", "linear")
-    if kind in ("ReLU", "Softmax") or (kind == "Activation" and activation in _ACTIVATIONS_OF_THE_RESULT):
-        return {"saves_inputs": False, "saves_result": True}
-    if kind.rstrip("123D").removesuffix("Pooling") in _SAVES_NOTHING:
-        return {"saves_inputs": False}
-    return {"saves_result": kind != "Activation" and (activation != "linear" or "MaxPool" in kind)}
