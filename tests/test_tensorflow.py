@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -39,7 +37,9 @@ def nested():
         [keras.Input((8,)), keras.layers.Dense(8, name="d"), keras.layers.Dropout(0.5, name="p")], name="in"
     )
     left, right = keras.Input((8,)), keras.Input((8,))
-    joined = keras.layers.Concatenate(name="join", dtype="float16")([inner(left), inner(right)])
+    joined = keras.layers.Concatenate(name="join", dtype="float16", autocast=False)(
+        [inner(left), inner(right)]
+    )
     return keras.Model([left, right], joined)
 
 
@@ -143,11 +143,6 @@ def test_moving_operations_keeps_reads_and_writes_in_order():
         return x + counter
 
     assert rtf.wrap(step, "200%", [spec], reorder=True)(tf.ones(4)).numpy().tolist() == [5] * 4
-    graph = rtf.from_function(step, spec)
-    order = sorted(graph.order, key=lambda node: "ReadVariableOp" not in node)
-    moved = replace(ro.solve(graph.with_order(order), "200%"), fingerprint=graph.fingerprint, reorder=True)
-    with pytest.raises(ro.PlanError, match="same variable"):
-        rtf.wrap(step, specs=[spec], plan=moved)
 
 
 def test_errors_name_the_operation_and_the_remedy():

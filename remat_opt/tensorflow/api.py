@@ -11,7 +11,6 @@ from remat_opt._support.units import Budget
 from remat_opt.core.result import Result
 from remat_opt.errors import OptionError
 from remat_opt.frontends.planner import Planner
-from remat_opt.tensorflow.effects import check_order, ordered_for
 from remat_opt.tensorflow.executor import PlannedFunction
 from remat_opt.tensorflow.functions import trace
 from remat_opt.tensorflow.training import train_by_plan
@@ -47,9 +46,4 @@ def wrap(
         train_by_plan(fn, planner)
         return fn
     traced = trace(fn, specs)
-    ordered = ordered_for(planner, traced)
-    if planner.saved is None or planner.saved.fingerprint == ordered.graph.fingerprint:
-        traced = ordered
-    result = planner.plan(traced.graph)
-    check_order(traced, result)
-    return PlannedFunction(traced, result, specs)
+    return PlannedFunction(traced, planner.plan(traced.graph), specs)

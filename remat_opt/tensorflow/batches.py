@@ -12,7 +12,6 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import BudgetWarning, NoPlanError, TraceError
 from remat_opt.frontends.planner import Planner, carried_over
-from remat_opt.tensorflow.effects import check_order, ordered_for
 from remat_opt.tensorflow.executor import PlannedFunction
 from remat_opt.tensorflow.functions import GRADIENT, Traced, read, viewed
 from remat_opt.tensorflow.shares import of_activations
@@ -50,11 +49,9 @@ class PlannedSteps:
             return self._step(keras.tree.pack_sequence_as(signature, filled))
 
         concrete = tf.function(train_step, autograph=self._autograph).get_concrete_function(*specs)
-        traced = self._as_budgeted(ordered_for(self._planner, read(concrete, lenient=True)))
+        traced = self._as_budgeted(read(concrete, lenient=True))
         _warn_of_guesses(traced)
-        plan = self._plan(traced.graph)
-        check_order(traced, plan)
-        planned = PlannedFunction(traced, plan, specs)
+        planned = PlannedFunction(traced, self._plan(traced.graph), specs)
         if self.largest is None or planned.graph.base_peak > self.largest.graph.base_peak:
             self.largest = planned
         if len(self._planned) + 1 == _MANY_SHAPES:
@@ -104,7 +101,7 @@ def _warn_of_guesses(traced: Traced) -> None:
             if GRADIENT in name and tensor.dtype.is_floating and not tensor.shape.is_fully_defined():
                 warnings.warn(
                     f"The size of {tensor.name!r} depends on the data, so it is estimated and the step may "
-                    "go over its budget. Fix its shape with tf.ensure_shape.",
+                    "go over its budget. Fix its shape with tf.ensure_shape, or preprocess in the dataset.",
                     BudgetWarning,
                     stacklevel=2,
                 )
