@@ -40,8 +40,8 @@ def trace(
 
 
 def convert(
-    source: Annotated[Path, Argument(metavar="FILE", help="JSON, GraphML, CSV or TSV.")],
-    output: Annotated[Path, Option(metavar="GRAPH", help="Write node-link JSON here.")],
+    source: Annotated[Path, Argument(metavar="FILE", help="JSON, GraphML, CSV, TSV or ONNX.")],
+    output: Annotated[Path, Option(metavar="GRAPH", help="Write node-link JSON here.")] = Path("graph.json"),
     attribute: Annotated[
         list[str] | None,
         Option(metavar="OURS=YOURS", help="The file's name for an attribute: cost_cpu=time."),
@@ -54,8 +54,13 @@ def convert(
     seconds_per_cost: Annotated[
         float | None, Option(metavar="S", help="The length of one unit of cost: 1e-3 for milliseconds.")
     ] = None,
+    training: Annotated[bool, Option("--training", help="Add a backward pass to an ONNX model.")] = False,
+    batch_size: Annotated[int | None, Option(metavar="N", help="An ONNX model's batch.")] = None,
+    dimension: Annotated[
+        list[str] | None, Option(metavar="NAME=N", help="An open axis of an ONNX model: sequence=128.")
+    ] = None,
 ) -> None:
-    """Rewrite a graph that has its own attribute names, or needs other help to be read."""
+    """Write the graph of an ONNX model, or of a file that needs help to be read."""
     from remat_opt.io.formats import read_graph, require_graph_path
 
     require_graph_path(output)
@@ -72,9 +77,23 @@ def convert(
             encoding=encoding,
             fixed_ram=size_from("--fixed-ram", fixed_ram),
             seconds_per_cost=seconds_per_cost,
+            training=training,
+            batch_size=batch_size,
+            dimensions=_dimensions_from(dimension or []),
         ),
         output,
     )
+
+
+def _dimensions_from(assignments: list[str]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for assignment in assignments:
+        name, _, size = assignment.rpartition("=")
+        if not (name and size.isdecimal()):
+            raise OptionError(f"--dimension is {assignment!r}. Give a name and a size, as in sequence=128.")
+        if sizes.setdefault(name, int(size)) != int(size):
+            raise OptionError(f"--dimension gives {name!r} two sizes. Keep one.")
+    return sizes
 
 
 def _save(graph: "Graph", output: Path) -> None:

@@ -2,7 +2,9 @@
 
 import gzip
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from remat_opt._support.files import PathLike, replacing, require_writable
 from remat_opt._support.reading import Unreadable, decode, read_bytes
@@ -11,6 +13,8 @@ from remat_opt.errors import GraphError, OptionError
 from remat_opt.io import graphml, node_link, table
 from remat_opt.io.gathering import gathered
 from remat_opt.io.names import Names, Parsed
+
+_ONNX_START = b"\x08"  # the tag of a model's first field, and in text a backspace
 
 
 def read_graph(
@@ -21,29 +25,79 @@ def read_graph(
     encoding: str | None = None,
     fixed_ram: int | None = None,
     seconds_per_cost: float | None = None,
+    training: bool = False,
+    batch_size: int | None = None,
+    dimensions: Mapping[str, int] | None = None,
 ) -> Graph:
-    """Read node-link JSON, GraphML, or a node table as CSV or TSV; any of them may be gzipped.
+    """Read node-link JSON, GraphML, a node table as CSV or TSV, or an ONNX model; any may be gzipped.
 
     attributes: the file's own names for node attributes, as in {"cost_cpu": "time"}.
     decimal: a table's decimal mark, "." or ",", where its numbers do not show it.
     encoding: the text's, where it is not Unicode or Windows-1252 and XML does not declare it.
     fixed_ram: bytes, in place of the file's own.
     seconds_per_cost: the length of one unit of the costs, in place of the file's own.
+    training: add a backward pass to an ONNX model.
+    batch_size: the size of an ONNX model's batch axis, whether that is open or fixed.
+    dimensions: the sizes of its other open axes, as in {"sequence": 128}.
     """
+    overrides = {"fixed_ram": fixed_ram, "seconds_per_cost": seconds_per_cost}
+    given: dict[str, Any] = {name: value for name, value in overrides.items() if value is not None}
+    try:
+        if not _is_onnx(path):
+            data = read_bytes(path)
+            options = {
+                "training": training or None,
+                "batch_size": batch_size,
+                "dimensions": dimensions or None,
+            }
+            _refuse(options, f"is for ONNX models, and {path} is not one")
+            return _read_text(data, Path(path).name, attributes or {}, decimal, encoding, given)
+        _refuse(
+            {"attributes": attributes or None, "decimal": decimal, "encoding": encoding},
+            f"is for text files, and {path} is an ONNX model",
+        )
+        from remat_opt.io.onnx import read_model
+
+        graph = read_model(path, training, batch_size, dimensions)
+        return Graph(graph.nodes, graph.edges, **graph._attributes() | given) if given else graph
+    except (GraphError, Unreadable) as error:
+        raise GraphError(f"{path}: {error}") from None
+
+
+def _is_onnx(path: PathLike) -> bool:
+    if Path(path).name.lower().removesuffix(".gz").endswith(".onnx"):
+        return True
+    with suppress(OSError, ValueError):  # reading it reports why
+        if Path(path).is_file():  # a pipe cannot be read twice
+            with Path(path).open("rb") as file:
+                return file.read(1) == _ONNX_START
+    return False
+
+
+def _refuse(options: Mapping[str, object], reason: str) -> None:
+    for name, value in options.items():
+        if value is not None:
+            flag = name.replace("_", "-").removesuffix("s")
+            raise OptionError(f"{name}= (--{flag}) {reason}. Leave it out.")
+
+
+def _read_text(
+    data: bytes,
+    file_name: str,
+    attributes: Mapping[str, str],
+    decimal: str | None,
+    encoding: str | None,
+    given: dict[str, Any],
+) -> Graph:
     if decimal not in (None, ".", ","):
         raise OptionError(f"decimal is {decimal!r}. Give '.' or ','.")
     try:
         "".encode(encoding or "utf-8")
     except LookupError:
         raise OptionError(f"Unknown encoding {encoding!r}. Give one of Python's, such as 'cp1250'.") from None
-    try:
-        data = read_bytes(path)
-        text = decode(data, encoding or graphml.declared_encoding(data))
-        records, edges, shared = _parse(text, Path(path).name, attributes or {}, decimal)
-        given = {"fixed_ram": fixed_ram, "seconds_per_cost": seconds_per_cost}
-        return Graph._from_records(records, edges, shared | {k: v for k, v in given.items() if v is not None})
-    except (GraphError, Unreadable) as error:
-        raise GraphError(f"{path}: {error}") from None
+    text = decode(data, encoding or graphml.declared_encoding(data))
+    records, edges, shared = _parse(text, file_name, attributes, decimal)
+    return Graph._from_records(records, edges, shared | given)
 
 
 def _parse(text: str, file_name: str, attributes: Mapping[str, str], decimal: str | None) -> Parsed:
@@ -66,7 +120,7 @@ def _parse(text: str, file_name: str, attributes: Mapping[str, str], decimal: st
 def require_graph_path(path: PathLike) -> None:
     """Fail now, rather than after long work, if a graph cannot be written there."""
     name = Path(path).name.lower()
-    if name.removesuffix(".gz").endswith((".csv", ".tsv", ".graphml")):
+    if name.removesuffix(".gz").endswith((".csv", ".tsv", ".graphml", ".onnx")):
         raise OptionError(f"Graphs are written as JSON, not as {name}. End the name in .json.")
     require_writable(path)
 

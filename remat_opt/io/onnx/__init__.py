@@ -1,0 +1,9 @@
+"""Graphs from ONNX models. Importing this package needs the extra `onnx`."""
+
+from remat_opt._support.extras import require_extra
+
+require_extra("onnx", "onnx")
+
+from remat_opt.io.onnx.importer import read_model  # noqa: E402
+
+__all__ = ["read_model"]

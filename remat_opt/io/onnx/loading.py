@@ -1,0 +1,143 @@
+"""Reading an ONNX file without its external data, and refusing what no static graph describes."""
+
+import graphlib
+import gzip
+import zlib
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.inliner
+
+from remat_opt._support.files import PathLike
+from remat_opt._support.reading import require_node_count
+from remat_opt.errors import FileError, GraphError
+from remat_opt.io.onnx.model import Model, Operation, Tensor, bits_of
+
+CUT_REMEDY = "cut the model there with onnx.utils.extract_model"
+_MAX_BYTES = 2**31  # protobuf's own limit
+_CHUNK = 2**24
+
+
+def load(path: PathLike) -> Model:
+    proto = _parse(_read(Path(path)))
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    initializers = {name: _tensor(name, x.data_type, x.dims) for name, x in stored.items()}
+    for sparse in proto.graph.sparse_initializer:  # runtimes make them dense
+        initializers[sparse.values.name] = _tensor(sparse.values.name, sparse.values.data_type, sparse.dims)
+    imports = [opset for owner in (*proto.functions, proto) for opset in owner.opset_import]
+    graph = (_inlined(proto) if proto.functions else proto).graph
+    require_node_count(len(graph.node))
+    for node in graph.node:
+        node.domain = _domain(node.domain)
+    model = Model(
+        operations=[Operation(node) for node in graph.node],
+        inputs={value.name: value.type for value in graph.input if value.name not in initializers},
+        outputs=[value.name for value in graph.output],
+        initializers=initializers,
+        stored=stored,
+        opsets={_domain(opset.domain): opset.version for opset in imports},
+        folder=Path(path).parent,
+    )
+    _require_known_operators(model)
+    _require_dataflow(model)
+    return model
+
+
+def _read(path: Path) -> bytes:
+    chunks: list[bytes] = []
+    try:
+        with path.open("rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            while chunk := stream.read(_CHUNK):
+                chunks.append(chunk)
+                if len(chunks) * _CHUNK > _MAX_BYTES:
+                    break
+    except (gzip.BadGzipFile, EOFError, zlib.error) as cause:
+        raise GraphError(f"The gzip data is cut short or damaged ({cause}). Save it again.") from None
+    except (OSError, ValueError) as cause:
+        raise FileError(
+            f"Cannot read {path}: {getattr(cause, 'strerror', cause)}. Check the path."
+        ) from cause
+    if len(chunks) * _CHUNK > _MAX_BYTES:
+        raise GraphError("It holds over 2 GiB, which no ONNX file can. Save the weights as external data.")
+    return b"".join(chunks)
+
+
+def _parse(data: bytes) -> Any:
+    if not data:
+        raise GraphError("It is empty. Export it again.")
+    if data.startswith(b"version https://git-lfs"):
+        raise GraphError("It is a Git LFS pointer, not the model. Run git lfs pull.")
+    try:
+        proto = onnx.load_model_from_string(data)
+    except Exception:  # protobuf's back ends raise different types
+        proto = None
+    if proto is None or not (proto.HasField("graph") and proto.opset_import):
+        raise GraphError("It is not an ONNX model, or is cut short or damaged. Export it again.")
+    return proto
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _tensor(name: str, element: int, shape: Any) -> Tensor:
+    if bits_of(element) is None or min(shape, default=0) < 0:
+        raise GraphError(
+            f"The initializer {name!r} has no known size: it holds strings, is damaged, or has a type that "
+            f"onnx {onnx.__version__} lacks. Export the numeric part of the model, or upgrade onnx."
+        )
+    return Tensor(element, tuple(shape))
+
+
+def _inlined(proto: Any) -> Any:
+    calls = {(f.domain, f.name): [(node.domain, node.op_type) for node in f.node] for f in proto.functions}
+    try:
+        graphlib.TopologicalSorter(calls).prepare()
+    except graphlib.CycleError as cycle:
+        raise GraphError(f"The function {cycle.args[1][0][1]!r} calls itself. Unroll it.") from None
+    del proto.graph.initializer[:]  # the inliner would copy them several times
+    try:
+        return onnx.inliner.inline_local_functions(proto)
+    except Exception as cause:  # the C++ library raises several unrelated types
+        raise GraphError(f"Its functions cannot be inlined ({cause}). Export it without functions.") from None
+
+
+def _require_known_operators(model: Model) -> None:
+    if model.opsets.get("", 0) > onnx.defs.onnx_opset_version():
+        raise GraphError(
+            f"It uses opset {model.opsets['']}, and onnx {onnx.__version__} knows up to "
+            f"{onnx.defs.onnx_opset_version()}. Upgrade onnx, or export with an older opset."
+        )
+    for operation in model.operations:
+        domain = operation.proto.domain
+        if any(x.HasField("g") or x.graphs for x in operation.proto.attribute):
+            raise GraphError(
+                f"Node {operation} is control flow, so what runs depends on the data. Export the model with "
+                "one branch taken and its loops unrolled, or with fixed shapes if it tests a shape."
+            )
+        try:
+            onnx.defs.get_schema(operation.kind, model.opsets[domain], domain)
+        except (KeyError, TypeError, onnx.defs.SchemaError):
+            where = f"the domain {domain!r}" if domain else f"opset {model.opsets.get('')}"
+            raise GraphError(
+                f"Node {operation} is in {where}, where onnx {onnx.__version__} has no such operator, so its "
+                "memory is unknown. Export with standard operators, before a runtime optimises the model."
+            ) from None
+
+
+def _require_dataflow(model: Model) -> None:
+    made = {*model.inputs, *model.initializers}
+    for operation in model.operations:
+        if missing := [name for name in operation.reads if name not in made]:
+            raise GraphError(
+                f"Node {operation} reads {missing[0]!r}, which no earlier node makes. Sort the nodes "
+                "topologically, or export the model again."
+            )
+        for name in operation.results:
+            if name in made:
+                raise GraphError(f"Node {operation} makes {name!r} a second time. Give each its own name.")
+            made.add(name)
+    if missing := [name for name in model.outputs if name not in made]:
+        raise GraphError(f"No node makes the output {missing[0]!r}. Export the model again.")
