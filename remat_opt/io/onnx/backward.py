@@ -1,5 +1,6 @@
 """Deriving a backward pass, as autograd would run it."""
 
+import warnings
 from collections import Counter
 
 from remat_opt.core.graph.roofline import estimate_seconds
@@ -9,11 +10,25 @@ from remat_opt.io.onnx.forward import ForwardPass, labels
 from remat_opt.io.onnx.model import Operation
 
 _SUMS = {"Add", "Sum"}  # an input of the result's size takes the result's gradient as it is
+_WEIGHTED = {"Conv", "ConvTranspose", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}  # by their second input
 _QUANTISERS = {"DynamicQuantizeLinear", "QuantizeLinear"}
 
 
 def add_backward_pass(forward: ForwardPass) -> None:
     _BackwardPass(forward).add()
+    if folded := next(filter(_has_folded_normalisation, forward.model.operations), None):
+        warnings.warn(
+            f"The exporter seems to have folded a batch normalisation into node {folded}, so real training "
+            "holds more than this graph. Export in training mode with optimize=False, or with dynamo=False "
+            "and training=TrainingMode.TRAINING.",
+            stacklevel=4,
+        )
+
+
+def _has_folded_normalisation(operation: Operation) -> bool:
+    """PyTorch's older exporter renames such a weight, and its newer one notes the rule that it applied."""
+    notes = (str(entry.value) for entry in operation.proto.metadata_props)
+    return operation.input(2).startswith("onnx::Conv_") or any("FuseBatchNorm" in note for note in notes)
 
 
 class _BackwardPass:
@@ -25,7 +40,7 @@ class _BackwardPass:
         self._operations = [
             x for x in forward.model.operations if x.results and self._storage[x.results[0]] == x.results[0]
         ]
-        self._weights = {name for name in forward.model.initializers if self._can_be_weight(name)}
+        self._weights = set(filter(self._can_be_weight, [*forward.model.initializers, *self._fed_weights()]))
         self._trained = set(self._weights)  # the weights, and all that depends on one differentiably
         for operation in self._operations:
             self._mark_trained(operation)
@@ -50,6 +65,12 @@ class _BackwardPass:
             elif arriving := [self._gradients.pop(x) for x in operation.results if x in self._gradients]:
                 self._add_gradient(operation, arriving)
         self._draft.fixed_ram += sum(self._tensors[name].size for name in self._reached & self._weights)
+
+    def _fed_weights(self) -> list[str]:
+        """A model that was exported without its weights takes them as inputs, after the data."""
+        later = list(self._forward.model.inputs)[1:]
+        operands = {x.input(1) for x in self._operations if x.kind in _WEIGHTED or "Normalization" in x.kind}
+        return later if operands.intersection(later) else []
 
     def _can_be_weight(self, name: str) -> bool:
         return self._tensors[name].is_float and bool(self._tensors[name].shape)

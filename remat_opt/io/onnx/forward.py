@@ -36,8 +36,7 @@ class ForwardPass:
         )
         if is_size or is_constant:
             (self._sizes if is_size else self.constants).update(operation.results)
-        # An exporter stores equal weights once, and gives the others as an Identity of it.
-        if operation.kind in VIEWS and not (is_constant and operation.kind == "Identity"):
+        if self._is_view(operation, is_constant):
             self.storage[operation.results[0]] = self.storage[operation.inputs[0]]
         elif is_size or is_constant:
             self.draft.fixed_ram += sum(tensor.size for tensor in made)
@@ -54,6 +53,12 @@ class ForwardPass:
                 recomputable=not is_random,
                 extra=labels(operation),
             )
+
+    def _is_view(self, operation: Operation, is_constant: bool) -> bool:
+        if operation.kind in ("Cast", "CastLike"):
+            return self.tensors[operation.inputs[0]] == self.tensors[operation.results[0]]
+        # An exporter stores equal weights once, and gives the others as an Identity of it.
+        return operation.kind in VIEWS and not (is_constant and operation.kind == "Identity")
 
     def _is_random(self, operation: Operation) -> bool:
         if operation.kind != "Dropout":

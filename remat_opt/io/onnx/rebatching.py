@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from operator import mul
 
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.io.onnx.dimensions import Dimensions
@@ -27,7 +29,7 @@ def at_batch(model: Model, before: Tensors, dimensions: Dimensions, batch: int) 
     shapes = Shapes(model, inputs, dimensions)
     after = shapes.tensors
     for operation in model.operations:
-        results = _results(operation, shapes, before)
+        results = _results(operation, shapes, before, old)
         has_grown = operation.kind not in SHAPE_READERS and any(
             after[x] != before[x] for x in operation.reads
         )
@@ -44,7 +46,7 @@ def at_batch(model: Model, before: Tensors, dimensions: Dimensions, batch: int) 
     return after
 
 
-def _results(operation: Operation, shapes: Shapes, before: Tensors) -> Tensors | None:
+def _results(operation: Operation, shapes: Shapes, before: Tensors, old_batch: int) -> Tensors | None:
     try:
         results = shapes.results_of(operation)
     except GraphError:
@@ -56,18 +58,22 @@ def _results(operation: Operation, shapes: Shapes, before: Tensors) -> Tensors |
     old, new, made = before[source], shapes.tensors[source], before[target]
     leads = old.shape[:1] == made.shape[:1] != new.shape[:1]
     if old != new and (results is None or leads):
-        moved = _with_batch_moved(old, new, made)
+        moved = _with_batch_moved(old, new, made, old_batch)
         return moved and {target: moved}
     return results
 
 
-def _with_batch_moved(old: Tensor, new: Tensor, made: Tensor) -> Tensor | None:
-    """Scale the axis of `made` that lies where the changed axis of `old` does, in row-major order."""
-    changed = next((axis for axis, (a, b) in enumerate(zip(old.shape, new.shape, strict=False)) if a != b), 0)
-    outer = math.prod(old.shape[:changed])
-    for axis, size in enumerate(made.shape):
-        if old.count and (math.prod(made.shape[:axis]) == outer or math.prod(made.shape[: axis + 1]) > outer):
-            return replace(
-                made, shape=(*made.shape[:axis], size * new.count // old.count, *made.shape[axis + 1 :])
-            )
-    return None
+def _with_batch_moved(old: Tensor, new: Tensor, made: Tensor, old_batch: int) -> Tensor | None:
+    """Scale an axis of `made` that lies, in row-major order, where the changed axis of `old` does."""
+    if not old.count or len(old.shape) != len(new.shape):
+        return None
+    changed = next(axis for axis, size in enumerate(old.shape) if size != new.shape[axis])
+    start, stop = math.prod(old.shape[:changed]), math.prod(old.shape[: changed + 1])
+    spans = list(pairwise(accumulate(made.shape, mul, initial=1)))
+    exact = [i for i, (a, b) in enumerate(spans) if start <= a and b <= stop and made.shape[i] == old_batch]
+    merged = [i for i, (_, b) in enumerate(spans) if b > start]
+    if not (axes := exact or merged):
+        return None
+    shape = list(made.shape)
+    shape[axes[0]] = shape[axes[0]] * new.count // old.count
+    return replace(made, shape=tuple(shape))
