@@ -73,15 +73,19 @@ def _parse(data: bytes) -> Any:
         proto = onnx.load_model_from_string(data)
     except Exception:  # protobuf's back ends raise different types
         proto = None
-    if proto is None or not (proto.HasField("graph") and proto.opset_import and _has_text_names(proto.graph)):
+    if proto is None or not (proto.HasField("graph") and proto.opset_import and _has_text_names(proto)):
         raise GraphError("It is not an ONNX model, or is cut short or damaged. Export it again.")
     return proto
 
 
-def _has_text_names(graph: Any) -> bool:
+def _has_text_names(proto: Any) -> bool:
     """Protobuf hands over a name that is not UTF-8 as bytes."""
-    names = [name for node in graph.node for name in (node.name, *node.output)]
-    for value in graph.input:
+    nodes = [node for owner in (proto.graph, *proto.functions) for node in owner.node]
+    names = [
+        name for node in nodes for name in (node.name, node.op_type, node.domain, *node.input, *node.output)
+    ]
+    names += [opset.domain for owner in (proto, *proto.functions) for opset in owner.opset_import]
+    for value in proto.graph.input:
         names += [value.name, *(axis.dim_param for axis in value.type.tensor_type.shape.dim)]
     return all(isinstance(name, str) for name in names)
 

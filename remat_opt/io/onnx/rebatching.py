@@ -59,7 +59,7 @@ def _results(operation: Operation, shapes: Shapes, before: Tensors, old_batch: i
     leads = old.shape[:1] == made.shape[:1] != new.shape[:1]
     if old != new and (results is None or leads):
         moved = _with_batch_moved(old, new, made, old_batch)
-        return moved and {target: moved}
+        return None if moved is None else {target: moved}
     return results
 
 
