@@ -1,4 +1,4 @@
-"""The two promises. The files in `released/` are never edited: the surface may only grow."""
+"""The two promises. Nothing in `released/` is ever changed, and new names are added to `additions.json`."""
 
 import importlib
 import inspect
@@ -17,7 +17,7 @@ from remat_opt.solvers import SOLVERS
 from tests.support.checks import need_module
 
 RELEASED = Path(__file__).parent / "released"
-SURFACE = json.loads((RELEASED / "surface.json").read_text())
+SURFACES = {name: json.loads((RELEASED / name).read_text()) for name in ("surface.json", "additions.json")}
 NEEDS = {"remat_opt.torch": "torch", "remat_opt.tensorflow": "tensorflow"}
 
 
@@ -49,14 +49,39 @@ def surface(name):
     return found
 
 
-@pytest.mark.parametrize("name", SURFACE)
-def test_the_public_surface_only_grows(name):
+@pytest.mark.parametrize("name", SURFACES["additions.json"])
+def test_the_public_surface_only_grows_and_all_of_it_is_pinned(name):
     if name in NEEDS:
         need_module(NEEDS[name])
-    current = surface(name)
-    assert current.keys() >= SURFACE[name].keys()
-    for public, released in SURFACE[name].items():
-        assert set(current[public]) >= set(released), public
+    pinned = {}
+    for file in SURFACES.values():
+        for public, members in file.get(name, {}).items():
+            pinned[public] = pinned.get(public, set()) | set(members)
+    assert {public: set(members) for public, members in surface(name).items()} == pinned
+
+
+@pytest.mark.parametrize(("plan", "version"), [("plan-v2.json", 2), ("plan-v3.json", 3)])
+def test_later_versions_open_whole(tmp_path, plan, version):
+    graph, saved = ro.read_graph(RELEASED / "graph-v2.json"), ro.read_plan(RELEASED / plan)
+    replay = ro.simulate(graph, saved)
+    assert (replay.valid, replay.cost, replay.timing) == (True, saved.cost, saved.timing)
+    assert (graph.seconds_per_cost, saved.to_dict()["version"]) == (1e-3, version)
+    ro.write_graph(graph, tmp_path / "graph-v2.json")
+    saved.save(tmp_path / plan)
+    for name in ("graph-v2.json", plan):
+        old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
+        assert old.items() <= new.items()
+
+
+def test_a_placement_keeps_the_fields_of_version_1():
+    old = json.loads((RELEASED / "placement-v1.json").read_text())
+    new = ro.place(RELEASED / "graph-v2.json", ro.read_plan(RELEASED / "plan-v3.json"), 1).to_dict()
+    assert [new[name] for name in ("format", "version", "size")] == [
+        old[x] for x in ("format", "version", "size")
+    ]
+    assert old.keys() <= new.keys()
+    for name in ("blocks", "steps"):
+        assert all(was.keys() <= now.keys() for was, now in zip(old[name], new[name], strict=True))
 
 
 def test_version_1_files_open_whole(tmp_path):

@@ -11,7 +11,13 @@ from tests.support.checks import need_module
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-EXTRAS = {"ro.plot": "matplotlib", "remat_opt.torch": "torch", "remat_opt.tensorflow": "tensorflow"}
+EXTRAS = {
+    "ro.plot": "matplotlib",
+    "remat-opt plot": "matplotlib",
+    "remat_opt.torch": "torch",
+    "remat_opt.tensorflow": "tensorflow",
+    "import onnx": "onnx",
+}
 
 
 def examples(page):
@@ -23,7 +29,7 @@ def test_examples(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
     for language, code in examples(page):
-        for marker in EXTRAS.keys() & set(re.findall(r"ro\.plot|remat_opt\.\w+", code)):
+        for marker in filter(code.__contains__, EXTRAS):
             need_module(EXTRAS[marker])
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

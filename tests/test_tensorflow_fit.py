@@ -170,6 +170,18 @@ def test_settings_that_no_plan_can_follow_are_refused(setting):
         model.train_on_batch(X, LABELS)
 
 
+def test_so_are_a_strategy_and_a_ragged_batch():
+    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
+        model = rtf.wrap(deep(), "80%")
+        model.compile("sgd", LOSS)
+    with pytest.raises(ro.OptionError, match="one device"):
+        model.fit(X, LABELS, verbose=0)
+    model = rtf.wrap(deep(), "80%")
+    model.compile("sgd", LOSS)
+    with pytest.raises(ro.TraceError, match="agged"):
+        model.fit(tf.data.Dataset.from_tensors((tf.RaggedTensor.from_tensor(X), LABELS)), verbose=0)
+
+
 def test_errors_come_before_any_update_and_name_the_remedy():
     model = rtf.wrap(deep(), "1%")
     before = model.get_weights()
