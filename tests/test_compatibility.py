@@ -23,7 +23,7 @@ NEEDS = {"remat_opt.torch": "torch", "remat_opt.tensorflow": "tensorflow"}
 
 def parameters(function):
     """Each name, with its position if it can be passed by one."""
-    found = inspect.signature(function).parameters.values()
+    found = [p for p in inspect.signature(function).parameters.values() if not p.name.startswith("_")]
     return [f"{p.name}@{i}" if p.kind is p.POSITIONAL_OR_KEYWORD else p.name for i, p in enumerate(found)]
 
 
