@@ -181,6 +181,17 @@ def test_overlap_says_that_it_is_idealised_and_what_one_channel_takes():
     assert result.one_channel_time == ro.simulate(graph, result, channels=1).time > 1.2 * graph.base_cost
 
 
+def test_so_do_check_place_and_the_header(cli, tmp_path):
+    ro.solve("example:edge-vgg", "60%", storage="raspberry-pi-4", overlap=True).save(
+        plan := tmp_path / "plan.json"
+    )
+    assert "Idealised" in cli("check", "example:edge-vgg", plan)[1]
+    assert (
+        "Idealised" in cli("place", "example:edge-vgg", plan, "--output", header := tmp_path / "arena.h")[1]
+    )
+    assert "Idealised" in header.read_text()
+
+
 def test_least_memory_largest_batch_and_sweeps_take_channels():
     graph = altered(ro.examples.chain(8), recomputable=False, page_in_time=0.25, page_out_time=0.25)
     least = ro.min_memory(graph, 0, channels=2)

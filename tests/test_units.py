@@ -45,6 +45,14 @@ def test_implausible_seconds_are_a_warning_that_names_the_option(call):
         call(in_nanoseconds())
 
 
+def test_a_plan_made_with_no_unit_is_judged_in_the_graphs_own(tmp_path):
+    with pytest.warns(UserWarning, match="seconds_per_cost"):
+        ro.solve(in_nanoseconds(), "70%", storage="nvme", channels=2).save(path := tmp_path / "plan.json")
+    graph, plan = in_nanoseconds(seconds_per_cost=1e-9), ro.read_plan(path)
+    true = ro.simulate(graph, plan.schedule, storage="nvme", channels=2)
+    assert ro.simulate(graph, plan).cost == true.cost > 1.1 * plan.cost
+
+
 def test_plausible_seconds_are_not():
     graph = ro.examples.edge_vgg()
     with warnings.catch_warnings(action="error"):
@@ -75,3 +83,5 @@ def test_a_file_that_uses_the_name_for_something_else_still_opens(tmp_path):
 def test_a_bad_unit_is_refused(unit):
     with pytest.raises(ro.GraphError, match="seconds_per_cost"):
         in_nanoseconds(seconds_per_cost=unit)
+    with pytest.raises(ro.OptionError, match="seconds_per_cost"):
+        ro.read_graph("any.json", seconds_per_cost=unit)

@@ -43,6 +43,7 @@ def check(
         and not math.isclose(saved.cost, replay.cost, rel_tol=1e-9)
     ):
         message += f" The cost that the file states, {format_cost(saved.cost)}, is not what it costs here."
+    message = f"{message} {replay._caveat}".rstrip()
     if as_json:
         fields = {name: getattr(replay, name) for name in ("valid", "bad_step", "cost", "peak_ram")}
         overhead = replay.overhead if math.isfinite(replay.overhead) else None
@@ -53,8 +54,11 @@ def check(
             print_fields(
                 [("peak RAM", format_bytes(replay.peak_ram)), ("overhead", f"{replay.overhead:.3%}")]
             )
-            print_fields([("cost", format_cost(replay.cost))])
-            print_fields([("time", replay.timing)] if replay._problem.rules.channels else [])
+            rules = replay._problem.rules
+            print_fields(
+                [("cost" if rules.objective == "time" else "cost (energy)", format_cost(replay.cost))]
+            )
+            print_fields([("time", replay.timing._on(rules.channels))] if rules.channels else [])
         print_fields([("note", message)])
     raise typer.Exit(0 if replay.valid else 1)
 
@@ -143,8 +147,8 @@ def explain(
     from remat_opt.io.plans import read_plan
     from remat_opt.io.sources import as_graph
 
-    loaded = as_graph(graph)
-    told = explain_plan(loaded, read_plan(plan))
+    loaded, saved = as_graph(graph), read_plan(plan)
+    told = explain_plan(loaded, saved)
     if as_json:
         lists = {
             name: [row._asdict() for row in getattr(told, name)]
@@ -169,7 +173,7 @@ def explain(
         ]
     }
     for title, extras in (("recomputed", told.recomputed), ("paged in", told.paged)):
-        tables[title, "times", "cost"] = [
+        tables[title, "times", "cost" if saved.objective == "time" else "energy"] = [
             (loaded.node(n).label, times, format_cost(cost)) for n, times, cost in extras
         ]
     for header, rows in tables.items():

@@ -91,6 +91,7 @@ class Result:
             "covers": None if self.covers is None else asdict(self.covers),
             "timing": None if self.timing is None else self.timing._asdict(),
             "storage": None if self.storage is None else asdict(self.storage),
+            "unit_assumed": self.storage is not None and not self.storage._states_unit,
             "constraints": [constraint._to_record() for constraint in self.constraints],
             "stats": dict(self.stats),
             "steps": [list(step) for step in self.schedule or ()],
@@ -114,9 +115,7 @@ class Result:
             is_split_below = self.channels and self.objective == "time"
             lines.append((f"cost ({self.objective})", format_cost(self.cost) + paging * (not is_split_below)))
         if self.channels and self.timing is not None:
-            lines.append(
-                ("time", f"{self.timing}, on {'one channel' if self.channels == 1 else 'two channels'}")
-            )
+            lines.append(("time", self.timing._on(self.channels)))
         if self.lower_bound is not None:
             gap = "" if self.gap is None else f", gap {self.gap:.3%}"
             lines.append(

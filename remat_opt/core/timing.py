@@ -14,3 +14,6 @@ class Timing(NamedTuple):
 
     def __str__(self) -> str:
         return " + ".join(f"{name} {format_cost(part)}" for name, part in self._asdict().items())
+
+    def _on(self, channels: int) -> str:
+        return f"{self}, on {'one channel' if channels == 1 else 'two channels'}"

@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 
-from remat_opt._support.units import format_cost, format_exact_bytes
+from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.bound import ANY_ORDER, GIVEN_ORDER, ScheduleClass
-from remat_opt.core.problem import Problem, overhead
+from remat_opt.core.problem import Problem
 from remat_opt.core.result import Status
 from remat_opt.engine.incumbent import Incumbent
-from remat_opt.simulator import Replay
 
 TRY_PAGING = "page to a storage (storage='nvme', --storage nvme)"
 FIND_THE_LEAST = "min_memory (remat-opt min-memory) finds the least that fits."
@@ -73,19 +72,9 @@ def _remarks_on_plan(incumbent: Incumbent, target: ScheduleClass, customised: bo
         "The graph fits as it is.": incumbent.found_by == "given order",
         f"No {target.order} schedule fits, and this is not one.": incumbent.bound_on(target).value
         == math.inf,
-        _idealised(best): best._problem.rules.overlap and best._page_outs.any(),
+        best._caveat: bool(best._caveat),
     }
     return " ".join(remark for remark, applies in remarks.items() if applies)
-
-
-def _idealised(plan: Replay) -> str:
-    time, base = plan.one_channel_time, plan._problem.graph.base_cost
-    real = "" if time is None else f" On one channel this plan takes {format_cost(time)}"
-    real += f", {overhead(time, base):.1%} over the base time." if time is not None else ""
-    return (
-        f"Idealised: with overlap, transfers take no time and no buffer.{real} "
-        "For a plan that a device can follow, give channels (channels=1, --channels 1)."
-    )
 
 
 def _limits(problem: Problem) -> str:

@@ -62,8 +62,10 @@ class PageFile:
 
 
 def _cannot_write(directory: PathLike, cause: OSError) -> str:
+    is_absent = isinstance(cause, FileNotFoundError | NotADirectoryError)
+    remedy = "Create that folder" if is_absent else "Make room there"
     return (
-        f"Cannot page to a file in {directory}: {cause.strerror or cause}. Make room there, give another "
+        f"Cannot page to a file in {directory}: {cause.strerror or cause}. {remedy}, give another "
         "page_directory, or raise the budget."
     )
 

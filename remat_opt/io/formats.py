@@ -8,6 +8,7 @@ from typing import Any
 
 from remat_opt._support.files import PathLike, replacing, require_writable
 from remat_opt._support.reading import Unreadable, decode, read_bytes
+from remat_opt._support.units import require_number
 from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.io import graphml, node_link, table
@@ -40,6 +41,7 @@ def read_graph(
     batch_size: the size of an ONNX model's batch axis, whether that is open or fixed.
     dimensions: the sizes of its other open axes, as in {"sequence": 128}.
     """
+    require_number("seconds_per_cost", seconds_per_cost, least=1e-30)
     overrides = {"fixed_ram": fixed_ram, "seconds_per_cost": seconds_per_cost}
     given: dict[str, Any] = {name: value for name, value in overrides.items() if value is not None}
     try:

@@ -12,7 +12,7 @@ from remat_opt.core.bound import ScheduleClass
 from remat_opt.core.problem import Rules, make_rules
 from remat_opt.core.result import FORMAT, VERSION, Result, Status
 from remat_opt.core.schedule import Schedule
-from remat_opt.core.storage import Storage
+from remat_opt.core.storage import UNSTATED, Storage
 from remat_opt.core.timing import Timing
 from remat_opt.errors import OptionError, PlanError
 
@@ -57,6 +57,7 @@ class _Plan(_Strict):
     reorder: bool | None = None
     max_slowdown: _Amount | None = None
     storage: dict[str, Any] | None = None
+    unit_assumed: bool | None = None
     overlap: bool | None = None
     channels: int | None = None
     constraints: list[Any] | None = None
@@ -93,9 +94,12 @@ def result_from_dict(record: Any) -> Result:
     if "timing" in values:
         values["timing"] = Timing(**dict(values["timing"]))
     values["constraints"] = from_records(values.get("constraints", []))
+    is_assumed = values.pop("unit_assumed", False)
     if "storage" in values:
         try:
-            values["storage"] = Storage(**values["storage"])
+            values["storage"] = Storage(
+                **values["storage"] | ({"seconds_per_cost": UNSTATED} if is_assumed else {})
+            )
         except TypeError as error:
             raise PlanError(f"The plan's storage cannot be read ({error}). Solve again.") from None
     rules = make_rules(**{spec.name: values.pop(spec.name) for spec in fields(Rules) if spec.name in values})

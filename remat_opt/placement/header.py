@@ -121,6 +121,7 @@ def header_text(layout: Layout, prefix: str) -> str:
     # Two plans under one prefix then fail to compile, where a shared guard would hide the second.
     guard = f"{upper}_H_{hashlib.sha256(body.encode()).hexdigest()[:8].upper()}"
     title = "/* Steps and addresses, written by remat-opt place. Do not edit. */"
+    title += f"\n/* {caveat} */" if (caveat := layout.replay._caveat) else ""
     return f"{title}\n#ifndef {guard}\n#define {guard}\n\n{body}\n#endif\n"
 
 

@@ -134,7 +134,7 @@ class Replanner:
             stats={},
             message=f"Planned again: the given plan's arena was {self.first.size - self.room:,} B over the "
             f"budget. Its cost was {format_cost(self.first.replay.cost)}, and this one's is "
-            f"{format_cost(judged.cost)}.",
+            f"{format_cost(judged.cost)}. {judged._caveat}".rstrip(),
         )
 
 

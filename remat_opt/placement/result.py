@@ -106,7 +106,9 @@ class Placement:
         if self.storage_size:
             lines.append(("storage", format_exact_bytes(self.storage_size)))
         lines.append(("overhead", f"{judged.overhead:.3%}"))
-        return [*lines, ("plan", self.plan.message if self.replanned else "as given")]
+        if self.replanned:
+            return [*lines, ("plan", self.plan.message)]
+        return [*lines, ("plan", "as given"), *[("note", judged._caveat)] * bool(judged._caveat)]
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<14}{text}" for label, text in self._summary())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from remat_opt._support.units import format_exact_bytes
+from remat_opt._support.units import format_cost, format_exact_bytes
 from remat_opt.core.graph import Ints, NodeId
 from remat_opt.core.problem import Prices, Problem, overhead
 from remat_opt.core.schedule import PAGE_OUT, Schedule
@@ -65,6 +65,20 @@ class Replay:
         if np.isnan(np.concatenate(problem.durations)).any():
             return None
         return self.time + lanes_of(problem, self.schedule, 1).stalls
+
+    @property
+    def _caveat(self) -> str:
+        """What must be said wherever a plan that pages under `overlap` is shown."""
+        if not (self._problem.rules.overlap and self._page_outs.any()):
+            return ""
+        real, time = "", self.one_channel_time
+        if time is not None:
+            over = overhead(time, self._problem.graph.base_cost)
+            real = f" On one channel this plan takes {format_cost(time)}, {over:.1%} over the base time."
+        return (
+            f"Idealised: with overlap, transfers take no time and no buffer.{real} "
+            "For a plan that a device can follow, solve with channels (channels=1, --channels 1)."
+        )
 
     @property
     def reruns(self) -> Counter[NodeId]:

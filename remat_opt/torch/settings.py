@@ -1,5 +1,6 @@
 """The options of `trace` and `wrap` that both executors follow."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,8 @@ class Settings:
     compile: bool = False
 
     def __post_init__(self) -> None:
+        if self.page_directory is not None:  # the program may change its folder later
+            object.__setattr__(self, "page_directory", os.path.abspath(self.page_directory))
         if self.costs not in (None, *_COSTS):
             raise OptionError(unknown("costs", self.costs, _COSTS))
         if self.split is not None and not isinstance(self.split, bool):
