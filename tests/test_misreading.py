@@ -51,6 +51,7 @@ def graphml(body="", edge="", default="directed", declaration="", name="a"):
     [
         *(document(**{name: 2048}) for name in ("FIXED_RAM", "fixedRam", "fixed-ram", "fixed_ram_bytes")),
         document(fixed_ram_kib=2),
+        document(fixedRamKiB=2),
         document({"fixed_ram": 2048}),
         f"{HEAD},fixed_ram\na,1,8,,2048\nb,1,8,a,2048",
         f"{HEAD},Fixed RAM (KiB)\na,1,8,,2\nb,1,8,a,",
@@ -99,6 +100,35 @@ def test_a_heading_with_a_unit_or_another_spelling(read, heading, cell, attribut
     assert getattr(read(f"{HEAD},{heading}\na,1,8,,{cell}").node("a"), attribute) == value
 
 
+@pytest.mark.parametrize("heading", ["MB", "size (megabytes)", "MB per sample", "Memory (MB) fwd", "outMB"])
+def test_a_mapped_column_keeps_its_unit(read, heading):
+    assert read(f"id,cost,{heading},inputs\na,1,2,", attributes={"cost_ram": heading}).base_peak == 2_000_000
+
+
+def test_a_mapped_column_in_a_vague_unit_is_refused(read):
+    with pytest.raises(ro.GraphError, match="not clear"):
+        read("id,cost,size (K),inputs\na,1,2,", attributes={"cost_ram": "size (K)"})
+
+
+def test_the_defaults_that_networkx_keeps_from_graphml(read):
+    graph = read(document({"workspace": 1}, node_default={"workspace": 50}))
+    assert [node.workspace for node in graph.nodes] == [1, 50]
+
+
+def test_a_table_as_json(read):
+    rows = [{"id": 0, "cost": 1, "size": 8, "inputs": []}, {"id": 1, "cost": 1, "size": 8, "inputs": [0]}]
+    assert read(rows).base_peak == 16
+    with pytest.raises(ro.GraphError, match="JSON Lines"):
+        read("\n".join(map(json.dumps, rows)))
+
+
+def test_the_weights_of_an_onnx_model_are_an_input_too(cli, tmp_path):
+    (model := tmp_path / "model.onnx").write_bytes(b"\x08\x09 location weights.bin")
+    (weights := tmp_path / "weights.bin").write_bytes(b"weights")
+    status, _, error = cli("convert", model, "--output", weights)
+    assert (status, "also an input" in error, weights.read_bytes()) == (2, True, b"weights")
+
+
 def test_units_of_the_main_columns(read):
     graph = read(
         "id,Time (ms),Size (KiB),inputs,page_in_time (s),producedBy\na,2,3,,1,\nb,,1,,1,a",
@@ -117,6 +147,12 @@ def test_units_of_the_main_columns(read):
         (document({"workspace": 1, "workspace_mb": 9}), "'workspace'"),
         (document({"inputs": [[3, 4]]}), "'inputs'"),
         (document(fixed_memory=9), "'fixed_ram'"),
+        (document(memory={"fixed_ram": 9}), "do not nest"),
+        (document({"attrs": {"workspace": 9}}), "do not nest"),
+        (document(units="MB"), "Sizes are bytes"),
+        (f"Sizes in MB\n{HEAD}\na,1,8,", "Sizes are bytes"),
+        (f"{HEAD},size_unit\na,1,8,,KiB", "Sizes are bytes"),
+        ("id,inputs,cost,size,workspace\n0,,1,100\n1,0,2,200\n2,0,1,3,400", "quotes"),
         (document(orders=["a", "b"]), "'order'"),
         (f"{HEAD},Workspace (Mbit)\na,1,8,,50", "'workspace'"),
         (f"fixed_ram,1000\n{HEAD}\na,1,8,", "above the header"),
@@ -179,6 +215,10 @@ def test_a_saved_graph_keeps_its_extras_as_they_were(tmp_path):
         (f"{HEAD},page_in_time (ms)\na,1,8,,2", "costs have none"),
         (document(second={"inputs": ["z"]}, edges=()), "'z'"),
         (document() | {"Fixed RAM": 9}, "top level"),
+        (document() | {"metadata": {"fixed_ram": 9}}, "top level"),
+        (f"{HEAD}\na,1,8,\nfixed_ram,0,1000,", "Make it a column"),
+        (f"{HEAD},fixed_ram\na,1,8,,5\nb,1,8,a,5\nc,1,8,b,", "Some of its nodes"),
+        (f"{HEAD},cost_ram\na,1,8,,9", "twice"),
         (graphml(default="undirected"), "undirected"),
         (graphml(edge='directed="0"'), "undirected"),
     ],
@@ -278,6 +318,7 @@ def test_a_damaged_sweep_is_refused(tmp_path, name, value):
         ("solve g.json --budget 4 --output ./g.json", "also an input"),
         ("solve g.json --budget 4 --output link.json", "also an input"),
         ("solve example:chain:4 --budget 4 --constraints g.json --output g.json", "also an input"),
+        ("solve g.json --budget 4 --output other.onnx", "writes ONNX"),
         ("min-memory g.json --output g.json", "also an input"),
         ("max-batch g.json --budget 9 --output p.json --graph-output p.json", "another output"),
         ("max-batch g.json --budget 9 --graph-output g.csv", "written as JSON"),

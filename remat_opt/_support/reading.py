@@ -84,6 +84,10 @@ def parse_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as cause:
+        if getattr(cause, "msg", None) == "Extra data":
+            raise Unreadable(
+                "It holds more than one JSON value, as JSON Lines does. Save just one."
+            ) from None
         raise Unreadable(f"It is not complete JSON ({str(cause)[:100]}). Save it again.") from None
 
 

@@ -12,7 +12,7 @@ from remat_opt._support.units import require_number
 from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.io import graphml, node_link, table
-from remat_opt.io.gathering import gathered
+from remat_opt.io.gathering import gathered, warn_of_stray_unit
 from remat_opt.io.names import Names, Parsed
 
 _ONNX_START = b"\x08"  # the tag of a model's first field, and in text a backspace
@@ -105,7 +105,8 @@ def _read_text(
 def _parse(text: str, file_name: str, attributes: Mapping[str, str], decimal: str | None) -> Parsed:
     opening, name = text.lstrip()[:1], file_name.lower().removesuffix(".gz")
     is_table = name.endswith((".csv", ".tsv")) or not (opening in "{[<" or name.endswith(".json"))
-    names = Names(attributes, table.SHORT_NAMES if is_table else None)
+    # A list of nodes is a table too, as pandas writes one in JSON.
+    names = Names(attributes, table.SHORT_NAMES if is_table or opening == "[" else None)
     if is_table:
         records, edges, _ = table.parse(text, names, decimal)
         shared = {"name": file_name.partition(".")[0]}
@@ -115,6 +116,7 @@ def _parse(text: str, file_name: str, attributes: Mapping[str, str], decimal: st
         (records, edges, shared), is_our_own = node_link.parse(text)
         if is_our_own and not attributes:  # what it keeps beside our names was not ours when it was saved
             return [names.in_our_case(record) for record in records], edges, shared
+    warn_of_stray_unit(records, shared)
     records, shared = names.standardise(records, shared)
     return gathered(records, edges, shared)
 

@@ -8,6 +8,7 @@ from remat_opt.core.graph.node import read_bytes, read_cost, read_id, read_unit
 from remat_opt.errors import GraphError
 from remat_opt.io.inputs import parse_inputs
 from remat_opt.io.names import Parsed, Record
+from remat_opt.io.unit_words import UNIT_IN_NAME, names_a_larger_unit
 
 
 def gathered(records: list[Record], edges: list[tuple[NodeId, NodeId]], shared: Record) -> Parsed:
@@ -20,6 +21,10 @@ def gathered(records: list[Record], edges: list[tuple[NodeId, NodeId]], shared: 
                     f"It gives {name} as both {min(values)} and {max(values)}. Give the graph's total, "  # type: ignore[type-var]
                     "once or the same on every node."
                 )
+            if 1 < len(given) < len(records):
+                raise GraphError(
+                    f"Some of its nodes give {name}. Give the graph's total, once or on every node."
+                )
             shared[name] = values.pop()
     if "order" not in shared and (ranks := _ranks(records)):
         shared["order"] = [_id_of(records[position]) for position in sorted(ranks, key=ranks.__getitem__)]
@@ -30,6 +35,18 @@ def gathered(records: list[Record], edges: list[tuple[NodeId, NodeId]], shared: 
             stacklevel=3,
         )
     return records, edges, shared
+
+
+def warn_of_stray_unit(records: list[Record], shared: Record) -> None:
+    """Such as a column `unit` that holds MB."""
+    for record in (shared, *records[:1], *records[-1:]):
+        for name, value in record.items():
+            if "unit" in name.casefold() and names_a_larger_unit(str(value)):
+                warnings.warn(
+                    f"The attribute {name!r} holds {value!r:.50}, which is not used. {UNIT_IN_NAME}",
+                    stacklevel=3,
+                )
+                return
 
 
 def _taken(records: list[Record], name: str) -> dict[int, Any]:

@@ -6,10 +6,10 @@ from decimal import Decimal, InvalidOperation
 from math import ceil
 from typing import Any, NamedTuple
 
-from remat_opt._support.units import BYTES_IN
 from remat_opt.core.graph import NodeId, graph, node
-from remat_opt.core.graph.spelling import fold
+from remat_opt.core.graph.spelling import fold, nearest_name
 from remat_opt.errors import GraphError, OptionError, unknown
+from remat_opt.io.unit_words import BYTES, JOULES, SECONDS, VAGUE, without_unit
 
 Record = dict[str, Any]
 Parsed = tuple[list[Record], list[tuple[NodeId, NodeId]], Record]  # nodes, edges, the graph's own
@@ -18,15 +18,8 @@ SIZES = ("cost_ram", "workspace", "fixed_ram")
 TIMES = ("cost_cpu", "page_in_time", "page_out_time")
 _ENERGIES = ("cost_energy", "page_in_energy", "page_out_energy")
 _KNOWN = (*node.ATTRIBUTES, "inputs", *graph.ATTRIBUTES)
-_SECONDS_IN = {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9}
-_JOULES_IN = {"j": 1, "joules": 1, "mj": 1e-3, "uj": 1e-6, "μj": 1e-6}
-_UNITS: dict[str, Mapping[str, float]] = {
-    **dict.fromkeys(SIZES, BYTES_IN),
-    **dict.fromkeys(TIMES, _SECONDS_IN),
-    **dict.fromkeys(_ENERGIES, _JOULES_IN),
-}
-_BRACKETED = re.compile(r"(.+?)[(\[]([^)\]]*)[)\]]\W*")
-_LAST_WORD = re.compile(r"(.+?)(?:[\W_]+(?:in[\W_]+)?|(?<=[a-z])(?=[A-Z]))([^\W_]+)")
+_UNITS = ((SIZES, BYTES), (TIMES, SECONDS), (_ENERGIES, JOULES))
+_REMARK = re.compile(r"[(\[][^)\]]*[)\]]\W*$")
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 
 
@@ -54,15 +47,16 @@ class Names:
 
     def _read(self, name: str) -> Meaning | None:
         whole = self._ours.get(fold(name))
-        for pattern in (_BRACKETED, _LAST_WORD):
-            if (match := pattern.fullmatch(name.strip())) and (
-                ours := whole or self._ours.get(fold(match[1]))
-            ):
-                if unit := _UNITS.get(ours, {}).get(match[2].strip().casefold() or "?"):
-                    return Meaning(ours, unit)
-                if pattern is _BRACKETED and not whole and ours not in (*SIZES, *TIMES[1:], *_ENERGIES):
-                    return Meaning(ours)  # a remark, or a unit of cost that is not a time
-        return Meaning(whole) if whole else None
+        for attributes, units in _UNITS:
+            rest, unit = without_unit(name, units)
+            if unit and (ours := whole or self._ours.get(fold(rest))) in attributes:
+                return Meaning(str(ours), unit)
+        if whole in SIZES and without_unit(name, VAGUE)[1] is not None:
+            raise GraphError(f"The unit of {name!r} is not clear. Write it as in (bytes), (kB) or (KiB).")
+        # A remark in brackets is passed over, unless it may be a unit that matters.
+        remarked = self._ours.get(fold(_REMARK.sub("", name)))
+        ours = whole or (None if remarked in (*SIZES, *TIMES[1:], *_ENERGIES) else remarked)
+        return Meaning(ours) if ours else None
 
     def standardise(self, records: list[Record], shared: Record) -> tuple[list[Record], Record]:
         """With our names, sizes in bytes, and all times in the unit of `cost_cpu`."""
@@ -91,7 +85,8 @@ class Names:
             ours, unit = self.meaning(name) or (None, None)
             if ours is None and name in self.own:
                 continue  # the user has named another attribute for this
-            if ours not in wanted or (ours != name and ours in record and self.meaning(ours) == (ours, None)):
+            is_spare = ours != name and ours in record and self.meaning(ours) == (ours, None)
+            if ours not in wanted or (is_spare and nearest_name(name, wanted)):
                 ours, unit = name, None  # it is reported later, as nearly one of ours
             if ours in renamed:
                 raise GraphError(f"It gives {ours!r} twice, the second time as {name!r}. Keep one.")

@@ -10,7 +10,7 @@ from remat_opt._support.reading import parse_json, require_node_count
 from remat_opt.core.graph import Graph, NodeId
 from remat_opt.core.graph.graph import ATTRIBUTES
 from remat_opt.core.graph.node import node_to_record
-from remat_opt.core.graph.spelling import fold, nearest_name
+from remat_opt.core.graph.spelling import fold, names_in, warn_of_near_names
 from remat_opt.errors import GraphError
 from remat_opt.io.names import Parsed
 
@@ -53,12 +53,18 @@ def parse(text: str) -> tuple[Parsed, bool]:
     if not isinstance(attributes, dict):
         raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
     require_node_count(len(nodes))
-    for name in document.keys() - {"nodes", "edges", "links"}:
-        if nearest_name(name, ATTRIBUTES[1:]):
-            raise GraphError(f'"{name}" is at the top level. Move it into "graph".')
+    is_our_own = document.get("format") == FORMAT
+    others = {key: document[key] for key in document.keys() - {"graph", "nodes", "edges", "links"}}
+    for name in names_in(others):
+        if fold(name).startswith("fixedram") or (name in others and fold(name) in map(fold, ATTRIBUTES[1:])):
+            raise GraphError(f'"{name}" is at the top level, or in an object there. Move it into "graph".')
+    warn_of_near_names(names_in(others), ATTRIBUTES[1:], "file's")
+    if not is_our_own and isinstance(attributes.get("node_default"), dict):  # networkx's, from GraphML
+        defaults = attributes.pop("node_default")
+        nodes = [defaults | node for node in nodes]
     has_inputs = any(fold(name) == "inputs" for node in nodes[:2] + nodes[-1:] for name in node)
     edges = [] if has_inputs and not document.keys() & {"edges", "links"} else list(_edges(document))
-    return (nodes, edges, attributes), document.get("format") == FORMAT
+    return (nodes, edges, attributes), is_our_own
 
 
 def _edges(document: dict[str, Any]) -> Iterator[tuple[NodeId, NodeId]]:

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -11,12 +10,11 @@ from typing import NamedTuple
 from remat_opt._support.reading import MAX_FILE_BYTES, require_node_count
 from remat_opt.core.graph import NodeId
 from remat_opt.core.graph.node import FLAGS, PAGING_COSTS
-from remat_opt.core.graph.spelling import fold
 from remat_opt.errors import GraphError
 from remat_opt.io.inputs import MISSING, as_id, parse_inputs
 from remat_opt.io.names import SIZES, Names, Parsed, Record, typed_ids
 from remat_opt.io.numerals import decimal_mark, plain_number
-from remat_opt.io.table_checks import refuse_summary_rows, warn_of_spilled_inputs
+from remat_opt.io.table_checks import refuse_summary_rows, warn_of_spilled_inputs, warn_of_title
 
 SHORT_NAMES = {"cost": "cost_cpu", "size": "cost_ram"}
 _SEPARATORS = "\t;,|"
@@ -38,7 +36,7 @@ def parse(text: str, names: Names, decimal: str | None) -> Parsed:
     """The nodes keep the file's own headings, but for their ids."""
     header = _find_header(text, names)
     require_node_count(max(text.count("\n"), text.count("\r")) // _MOST_LINES_PER_NODE)
-    rows, ours = _read_rows(text, header), header.ours
+    (rows, lengths), ours = _read_rows(text, header), header.ours
     numbers = {ours[name]: name in SIZES for name in _NUMBERS if name in ours}
     mark = decimal or decimal_mark(
         (row[c] for row in rows.values() for c in numbers if c in row), header.separator
@@ -46,8 +44,16 @@ def parse(text: str, names: Names, decimal: str | None) -> Parsed:
     _undo_floats(rows, [ours[name] for name in ("id", "inputs", "produced_by", *FLAGS) if name in ours], mark)
     ids = typed_ids(row.get(ours["id"], "") for row in rows.values())
     after_inputs = "".join(header.columns[header.columns.index(ours["inputs"]) + 1 :][:1])
-    if after_inputs not in (*numbers, ours["id"], ours.get("produced_by")):
-        warn_of_spilled_inputs(rows, ours, after_inputs, ids)
+    if len(set(lengths.values())) > 1:  # rows that leave out their last cells can hide one too many
+        shortest = min(lengths.values())
+        warn_of_spilled_inputs(
+            {x: rows[x] for x in rows if lengths[x] > shortest}, ours, after_inputs, ids, True
+        )
+    if (
+        after_inputs not in (*numbers, ours["id"], ours.get("produced_by"))
+        and len(set(lengths.values())) == 1
+    ):
+        warn_of_spilled_inputs(rows, ours, after_inputs, ids, False)
     edges: list[tuple[NodeId, NodeId]] = []
     for line, row in rows.items():
         try:
@@ -62,20 +68,16 @@ def parse(text: str, names: Names, decimal: str | None) -> Parsed:
     return list(rows.values()), edges, {}
 
 
-def _read_rows(text: str, header: _Header) -> dict[int, Record]:
-    """By line, and without their empty cells."""
+def _read_rows(text: str, header: _Header) -> tuple[dict[int, Record], dict[int, int]]:
+    """By line: the row without its empty cells, and how many cells it had."""
     rows: dict[int, Record] = {}
-    lengths, width = dict[int, int](), len(header.columns)  # the first line of each length
+    lengths, width = dict[int, int](), len(header.columns)
     may_be_missing = set(header.ours.values()) - {
         header.ours[n] for n in ("id", "inputs", "name") if n in header.ours
     }
     for line, cells in _lines(text, header.separator):
-        if line < header.line and "fixedram" in fold("".join(cells)):
-            warnings.warn(
-                f"Line {line} is above the header, so its fixed_ram is not read. Make it a column, or "
-                "give it when reading the file (fixed_ram=, or convert --fixed-ram).",
-                stacklevel=4,
-            )
+        if line < header.line:
+            warn_of_title(line, " ".join(cells), header.ours["cost_ram"])
         if line <= header.line or not any(cells) or cells == header.cells:
             continue
         # The first column of a table from pandas is its index, and has no heading.
@@ -83,18 +85,17 @@ def _read_rows(text: str, header: _Header) -> dict[int, Record]:
             cell and not column for cell, column in zip(cells[1:], header.columns[1:], strict=False)
         ) or any(cells[width:]):
             raise GraphError(f"Line {line} has a cell under no heading. Quote a list of inputs, or add one.")
-        lengths.setdefault(len(cells), line)
+        lengths[line] = len(cells)
         rows[line] = {
             column: cell
             for column, cell in zip(header.columns, cells, strict=False)
             if column and cell and not (cell in MISSING and column in may_be_missing)
         }
         require_node_count(len(rows))
-    if width in lengths and max(lengths) > width and header.columns[-1] != header.ours["inputs"]:
-        raise GraphError(
-            f"Line {lengths[max(lengths)]} has more cells than the others. Quote its list of inputs."
-        )
-    return rows
+    longer = [line for line, length in lengths.items() if length > width]
+    if longer and width in lengths.values() and header.columns[-1] != header.ours["inputs"]:
+        raise GraphError(f"Line {longer[0]} has more cells than the others. Quote its list of inputs.")
+    return rows, lengths
 
 
 def _undo_floats(rows: dict[int, Record], columns: list[str], mark: str | None) -> None:

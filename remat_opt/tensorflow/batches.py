@@ -89,6 +89,10 @@ class PlannedSteps:
         if not self._planner.is_in_bytes:  # a share shrinks with the batch
             remedy = "Give a larger share: a shallow model has little to recompute."
             message = message.replace("A smaller batch needs less.", remedy)
+        elif any(node.workspace and "Conv" in node.extra["op"] for node in graph.operations):
+            message += (
+                " A convolution's scratch space, up to 30 MiB on a CPU, does not shrink with the batch."
+            )
         if any("PartitionedCall" in node.extra["op"] and node.backward for node in graph.operations):
             message += " A tf.function inside the model is one operation, so remove any such decorator."
         return message

@@ -21,7 +21,7 @@ from remat_opt.core.graph.node import (
     read_bytes,
     read_unit,
 )
-from remat_opt.core.graph.spelling import warn_of_near_names
+from remat_opt.core.graph.spelling import names_in, warn_of_near_names
 from remat_opt.errors import GraphError
 
 if TYPE_CHECKING:
@@ -105,9 +105,11 @@ class Graph:
             ours = ATTRIBUTES[:-1]
         known = {key: extra.pop(key) for key in ours if key in extra}
         graph = cls(map(node_from_record, records), edges, **known, extra=extra)
-        unused = {name for node in graph.nodes for name in node.extra} - {"name"}
-        warn_of_near_names(sorted(unused, key=str), (*NODE_ATTRIBUTES, "inputs", *ATTRIBUTES[1:]), "nodes'")
-        warn_of_near_names(extra.keys() - ATTRIBUTES, ATTRIBUTES[1:], "graph's")
+        unused = {name for node in graph.nodes if node.extra for name in names_in(node.extra)} - {"name"}
+        ours = (*NODE_ATTRIBUTES[1:], "inputs", *ATTRIBUTES[1:])
+        warn_of_near_names(sorted(unused, key=str), ours, "nodes'")
+        unused = set(names_in(extra)) - {"name", "seconds_per_cost"}
+        warn_of_near_names(sorted(unused, key=str), (*ATTRIBUTES[1:], "workspace"), "graph's")
         return graph
 
     def to_networkx(self) -> "nx.DiGraph":

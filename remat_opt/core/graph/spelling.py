@@ -3,8 +3,9 @@
 import difflib
 import re
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 
 # Parts that give away what a name is about, wherever they stand in it.
 _TELLING = {
@@ -34,11 +35,23 @@ def nearest_name(name: str, ours: Collection[str]) -> str | None:
     return folded.get(bare) or (folded[close[0]] if close else None)
 
 
+def names_in(attributes: Mapping[Any, Any], depth: int = 3) -> Iterator[Any]:
+    """With those of the objects nested in it."""
+    for name, value in attributes.items():
+        yield name
+        if depth and isinstance(value, dict):
+            yield from names_in(value, depth - 1)
+
+
 def warn_of_near_names(unused: Iterable[object], ours: Collection[str], whose: str) -> None:
     for name in unused:
         if isinstance(name, str) and (known := nearest_name(name, ours)):
+            remedy = (
+                "give it a valid value, and do not nest it in another object"
+                if name == known
+                else "rename it, or map it when reading the file (attributes=, or convert --attribute)"
+            )
             warnings.warn(
-                f"The {whose} attribute {name!r} is not used. If it stands for {known!r}, rename it, or "
-                "map it when reading the file (attributes=, or convert --attribute).",
+                f"The {whose} attribute {name!r} is not used. If it stands for {known!r}, {remedy}.",
                 stacklevel=2,
             )
