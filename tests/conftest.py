@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 from hypothesis import settings
 
@@ -8,11 +11,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _compiled():
-    """Compile the kernels first, so that tests with a time limit get the search."""
-    for constraints in ([], [ro.constraints.MaxReruns(9)]):
-        ro.solve("example:chain:4", 3, "search", work_limit=0.01, constraints=constraints)
+def pytest_sessionstart():
+    """Compile the kernels before any worker starts, so that tests with a time limit get the search."""
+    search = partial(ro.solve, "example:edge-vgg", "60%", "search", work_limit=0.01)
+    with ThreadPoolExecutor() as pool:
+        kinds = {}, {"constraints": [ro.constraints.MaxReruns(9)]}, {"channels": 1}
+        for rules in kinds:
+            pool.submit(search, **rules)
+    search(channels=1)  # now that Numba is loaded, this starts the small kernels too
     wait_for_kernels()
 
 

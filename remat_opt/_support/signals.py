@@ -4,8 +4,10 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_PAUSES = (1, 2, 4, 0)  # seconds after each SIGINT; at a fifth, SCIP would end the process
 
 
 class _Handler:
@@ -36,8 +38,11 @@ def terminating_like_ctrl_c() -> Iterator[None]:
 
 
 @contextmanager
-def passing_sigterm_on() -> Iterator[None]:
-    """Around a solver's library, where no Python handler runs: send it the SIGINT that it listens for."""
+def passing_sigterm_on(notify: Callable[[], object]) -> Iterator[None]:
+    """Around a solver's library, where no Python handler runs: send it the SIGINT that it listens for.
+
+    A solver that is starting or ending may miss it, so it is sent again, and `notify` is called too.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     can_pass = (
         hasattr(signal, "pthread_kill") and signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -47,12 +52,17 @@ def passing_sigterm_on() -> Iterator[None]:
         return
     main, (reader, writer) = threading.get_ident(), socket.socketpair()
     writer.setblocking(False)
+    ended = threading.Event()
 
     def watch() -> None:
         with reader:
             while number := reader.recv(1):
                 if number[0] == signal.SIGTERM:
-                    signal.pthread_kill(main, signal.SIGINT)
+                    notify()
+                    for pause in _PAUSES:
+                        signal.pthread_kill(main, signal.SIGINT)
+                        if ended.wait(pause):
+                            break
 
     threading.Thread(target=watch, name="remat-opt-signals", daemon=True).start()
     previous, handler.is_passed_on = signal.set_wakeup_fd(writer.fileno()), True
@@ -62,6 +72,7 @@ def passing_sigterm_on() -> Iterator[None]:
             handler.is_passed_on = False
         yield
     finally:
+        ended.set()
         handler.is_passed_on = False
         signal.set_wakeup_fd(previous)
         writer.close()

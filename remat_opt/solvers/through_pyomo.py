@@ -130,7 +130,7 @@ class ModernAdapter(PyomoAdapter):
         if "warm_start" in self.controls:
             options[self.controls["warm_start"]] = request.warm_start
         settings = {name[1:]: options.pop(name) for name in list(options) if name.startswith(".")}
-        with passing_sigterm_on():
+        with passing_sigterm_on(request.clock.interrupt):
             results = (self.instance or self.new_interface()).solve(
                 model,
                 load_solutions=False,
@@ -192,7 +192,7 @@ class LegacyAdapter(PyomoAdapter):
         )
         warm_start = {self.controls["warm_start"]: True} if request.warm_start else {}
         start = time.monotonic()
-        with _own_temporary_folder(), passing_sigterm_on():
+        with _own_temporary_folder(), passing_sigterm_on(request.clock.interrupt):
             results = solver.solve(model, load_solutions=False, options=options, **warm_start)
         timed_out = time.monotonic() - start >= 0.9 * seconds
         ending = self.read_ending(
