@@ -27,9 +27,9 @@ class _Relaxation(MergedModel):
 
     def __init__(self, block: pyo.Block, focus: Focus) -> None:
         earlier = block.context.model
-        super().__init__(block, focus, relaxed=True)
         self.tally: Tally = earlier.tally if isinstance(earlier, _Relaxation) else Tally()
         self.rounded_down: Replay | None = None
+        super().__init__(block, focus, relaxed=True)  # last, since the deadline may cut it short
 
 
 @built_in

@@ -13,6 +13,7 @@ from pyomo import opt
 import remat_opt as ro
 from remat_opt._support.clock import Clock, enforcing
 from remat_opt.core.problem import Problem
+from remat_opt.formulations.merged import model as merged_model
 from remat_opt.heuristics.greedy import evict_greedily
 from remat_opt.solvers import Solver, cbc, through_pyomo
 from remat_opt.studies import largest_batch
@@ -94,6 +95,19 @@ def test_a_deadline_that_passes_while_a_solution_is_read_is_no_solver_error(monk
     monkeypatch.setattr(through_pyomo, "_load", lambda *given: clocks[-1].settle() or load(*given))
     monkeypatch.setattr(cbc.Cbc, "read_ending", lambda *_: opt.TerminationCondition.maxTimeLimit)
     assert ro.solve("example:chain:4", 4, ro.formulations.Checkmate(bare=True), solver="cbc").cost == 11
+
+
+@pytest.mark.parametrize("method", ["adaptive", "adaptive-rounding"])
+def test_a_deadline_in_the_middle_of_a_refinement_leaves_a_result(method, monkeypatch):
+    scope_at = merged_model.scope_at
+
+    def stop_in_the_second_model(context, *arguments):
+        if context.round or context.model.points[1:]:
+            context.clock.settle()
+        return scope_at(context, *arguments)
+
+    monkeypatch.setattr(merged_model, "scope_at", stop_in_the_second_model)
+    assert ro.solve("example:chain:30", 6, method).status in ("feasible", "no_solution")
 
 
 def test_a_largest_batch_says_that_it_was_interrupted(monkeypatch):

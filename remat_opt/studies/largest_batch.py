@@ -98,7 +98,9 @@ def max_batch(
         device and device.read_latency + device.write_latency
     )
     best, batch = 0, max(plain, 1)
+    started = prober.clock.elapsed
     scaled = _at_batch(graph, batch, batch_size)
+    least_seconds = 2 * (prober.clock.elapsed - started)  # to scale a large graph and to index it
     result, proven = prober.probe(scaled, limit)
     found = (scaled, result)
     with prober.clock.catching_interrupts():
@@ -109,7 +111,7 @@ def max_batch(
                 found = found if best else (scaled, result)
                 untried = min(untried, batch - 1)
                 bound = min(bound, batch - 1) if proven and monotonic else bound
-            if best >= untried or prober.clock.expired:
+            if best >= untried or prober.clock.remaining <= least_seconds:
                 break
             # While the range is wide, halving its ratio finds a gain sooner.
             batch = math.isqrt(best * untried) if 0 < 4 * best < untried else (best + untried + 1) // 2
