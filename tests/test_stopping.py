@@ -62,12 +62,16 @@ def test_a_scaled_graph_equals_one_built_with_every_check():
         assert _base_peaks(graph, 3)(7) == rebuilt.base_peak != graph.base_peak
 
 
-@pytest.mark.parametrize("solver", ["highs", "cbc", "scip"])
-def test_sigterm_saves_the_best_plan_and_leaves_no_process(solver, tmp_path):
+@pytest.mark.parametrize(
+    ("solver", "on_sigint"),  # a shell's background job ignores SIGINT
+    [("highs", "SIG_IGN"), ("cbc", "SIG_IGN"), ("scip", "SIG_IGN"), ("scip", "default_int_handler")],
+)
+def test_sigterm_saves_the_best_plan_and_leaves_no_process(solver, on_sigint, tmp_path):
     need_solver(solver)
     plan = tmp_path / "plan.json"
     arguments = f"solve example:chain:30 --budget 6 --method checkmate --solver {solver} --time-limit 3000"
-    command = [sys.executable, "-c", ANNOUNCED, *arguments.split(), "--output", plan]
+    program = f"import signal; signal.signal(signal.SIGINT, signal.{on_sigint})" + ANNOUNCED
+    command = [sys.executable, "-c", program, *arguments.split(), "--output", plan]
     (scratch := tmp_path / "scratch").mkdir()
     apart = {"env": os.environ | {"TMPDIR": str(scratch)}, "start_new_session": True}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **apart) as process:
