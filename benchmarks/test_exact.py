@@ -3,6 +3,7 @@
 from statistics import median
 
 import remat_opt as ro
+from tests.support.checks import assert_sound
 
 
 def test_proven_rows(targets, once, report):
@@ -18,3 +19,7 @@ def test_proven_rows(targets, once, report):
     )
     assert {result.status for result in results} == {"optimal"}
     assert worst <= 1e-4
+    for row, graph, result in zip(rows, graphs, results, strict=True):
+        assert_sound(graph, result)
+        assert result.cost >= row.lower_bound * (1 - 1e-6)
+        assert not row.share or graph.budget_bytes(row.share) == row.budget

@@ -27,19 +27,31 @@ def test_offload_rows(targets, once, report):
     assert worst <= 1e-5
 
 
-def test_rounding(targets, once, report):
-    rows = [row for row in targets("proven") if row.name in ROUNDED]
-    results = once(
-        lambda: [ro.solve(row.graph(), row.budget, ro.formulations.Rounding(bare=True)) for row in rows]
-    )
-    assert {result.found_by for result in results} == {"rounding"}
+def test_a_preset_gives_poets_own_transfer_energy(targets):
+    row = next(row for row in targets("offload") if row.name == "edge_resnet18_cifar_a72")
+    rules = {"objective": "energy", "max_slowdown": row.max_slowdown, "storage": "raspberry-pi-4"}
+    result = ro.solve(row.graph(), row.budget, "adaptive-offload", gap=1e-5, **rules)
+    assert result.cost == pytest.approx(row.best_known, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "graphs", "most"),
+    [
+        ("rounding", ro.formulations.Rounding(bare=True), ROUNDED, 1.03),
+        ("adaptive-rounding", "adaptive-rounding", None, 1.02),
+    ],
+)
+def test_rounding(name, method, graphs, most, targets, once, report):
+    rows = [row for row in targets("proven") if graphs is None or row.name in graphs]
+    results = once(lambda: [ro.solve(row.graph(), row.budget, method) for row in rows])
+    assert {result.found_by for result in results} == {name}
     ratios = [result.cost / row.best_known for row, result in zip(rows, results, strict=True)]
     report(
-        f"rounding: {len(rows)} rows, geometric mean {geometric_mean(ratios):.4f} of the optimum, worst "
+        f"{name}: {len(rows)} rows, geometric mean {geometric_mean(ratios):.4f} of the optimum, worst "
         f"{max(ratios):.4f}, longest {max(r.seconds for r in results):.1f} s, "
         f"{sum(r.stats['repaired'] for r in results)} from a repaired sample"
     )
-    assert geometric_mean(ratios) <= 1.03
+    assert geometric_mean(ratios) <= most
 
 
 def test_largest_batch(targets, once, report):
@@ -52,19 +64,6 @@ def test_largest_batch(targets, once, report):
             f"the paper has {BATCHES[name][1]}"
         )
         assert ro.simulate(answer.graph, answer.plan).valid
-
-
-def test_merged_rounding(targets, once, report):
-    rows = targets("proven")
-    results = once(lambda: [ro.solve(row.graph(), row.budget, "adaptive-rounding") for row in rows])
-    assert {result.found_by for result in results} == {"adaptive-rounding"}
-    ratios = [result.cost / row.best_known for row, result in zip(rows, results, strict=True)]
-    report(
-        f"adaptive-rounding: {len(rows)} rows, geometric mean {geometric_mean(ratios):.4f} of the optimum, "
-        f"worst {max(ratios):.4f}, longest {max(r.seconds for r in results):.1f} s, "
-        f"{sum(r.stats['repaired'] for r in results)} from a repaired sample"
-    )
-    assert geometric_mean(ratios) <= 1.02
 
 
 @pytest.mark.parametrize("name", ["resnet50", "unet", "transformer:12"])

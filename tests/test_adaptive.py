@@ -10,8 +10,8 @@ from remat_opt.formulations import Adaptive
 from remat_opt.heuristics.exhaustive import search_exhaustively
 from remat_opt.methods.assistance import Assistance
 from remat_opt.methods.milp import Milp
-from tests.support.checks import assert_consistent, assert_sound
-from tests.support.graphs import CHAIN_OPTIMA, altered, random_case, shared_graph, small
+from tests.support.checks import assert_consistent
+from tests.support.graphs import CHAIN_OPTIMA, altered, random_case, small
 from tests.support.oracle import least_budget, optimum
 
 
@@ -108,22 +108,6 @@ def test_a_model_that_was_only_read_solves_again():
 def test_the_library_prints_nothing(capfd):
     ro.solve("example:unet", "60%")
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize(
-    ("name", "share", "best_known"),
-    [
-        ("keras_resnet50", "50%", 411750),
-        ("layered_500", "90%", 257092),
-        ("torch_bert_base", "50%", 250551401),
-    ],
-)
-def test_reference_optima(name, share, best_known):
-    graph = shared_graph(name)
-    result = ro.solve(graph, share)
-    assert result.status == "optimal"
-    assert result.cost == pytest.approx(best_known, rel=1e-4)
-    assert_sound(graph, result)
 
 
 def test_the_exhaustive_search_equals_the_oracle_with_large_workspaces():

@@ -10,7 +10,7 @@ from remat_opt.baselines.base import Baseline
 from remat_opt.baselines.packers import PACKERS
 from remat_opt.methods.table import METHODS
 from tests.support.checks import assert_consistent, assert_sound, need_module
-from tests.support.graphs import random_case, shared_graph, small
+from tests.support.graphs import random_case, small
 from tests.support.oracle import optimum
 
 BASELINES = [name for name, method in METHODS.items() if isinstance(method, Baseline)]
@@ -146,7 +146,7 @@ def test_no_baseline_breaks_a_rule_or_beats_the_optimum(method):
 
 @pytest.mark.parametrize("method", [*WITH_A_KNOB, "chen-sqrt-linear", "greedy"])
 def test_fits_mobilenet(method):
-    graph = shared_graph("keras_mobilenet")
+    graph = ro.examples.mobilenet()
     assert_sound(graph, ro.solve(graph, "70%", method))
 
 

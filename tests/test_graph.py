@@ -3,7 +3,7 @@ import pytest
 
 import remat_opt as ro
 from tests.support import twin
-from tests.support.graphs import random_graph, shared_graph, small
+from tests.support.graphs import random_graph, small
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -90,10 +90,3 @@ def test_examples_can_be_planned(name):
     result = ro.solve(f"example:{name}", "70%")
     assert result.status == "optimal"
     assert result.overhead > 0
-
-
-@pytest.mark.parametrize(
-    ("name", "share", "budget"), [("layered_100", "90%", 41687), ("torch_llama_7b", "70%", 60906526008)]
-)
-def test_reference_files_load_as_they_are(name, share, budget):
-    assert shared_graph(name).budget_bytes(share) == budget

@@ -7,7 +7,7 @@ import remat_opt as ro
 from remat_opt.formulations import AdaptiveOffload, Checkmate, Offload
 from remat_opt.solvers import SOLVERS
 from tests.support.checks import assert_consistent, need_solver
-from tests.support.graphs import altered, random_case, shared_graph
+from tests.support.graphs import altered, random_case
 from tests.support.oracle import optimum, staged_optimum
 
 FORMS = [Offload, AdaptiveOffload]
@@ -94,19 +94,6 @@ def test_a_storage_prices_transfers_and_limits_them(form, tmp_path):
     saved = ro.read_plan(tmp_path / "plan.json")
     assert ro.simulate("example:chain:4", saved).cost == 10.5
     assert "capacity" in ro.simulate("example:chain:4", plan(None), storage=saved.storage).message
-
-
-def test_a_preset_gives_poets_own_transfer_energy():
-    graph = shared_graph("edge_resnet18_cifar_a72")
-    own, preset = (
-        ro.solve(
-            graph, "25%", "adaptive-offload", objective="energy", max_slowdown=1.1, gap=1e-5, storage=storage
-        )
-        for storage in (None, "raspberry-pi-4")
-    )
-    assert own.status == "optimal"
-    assert own.cost == pytest.approx(7.90402774, rel=1e-5)
-    assert preset.cost == pytest.approx(own.cost, rel=1e-5)
 
 
 @pytest.mark.parametrize(

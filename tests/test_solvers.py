@@ -9,7 +9,7 @@ from remat_opt.formulations import Checkmate
 from remat_opt.formulations.staged import require_inputs
 from remat_opt.solvers import SOLVERS
 from tests.support.checks import assert_consistent, need_solver
-from tests.support.graphs import random_case, shared_graph, small
+from tests.support.graphs import random_case, small
 from tests.support.oracle import staged_optimum
 
 OPEN_SOLVERS = ["highs", "scip", "cbc", "glpk"]
@@ -64,12 +64,11 @@ def test_a_wide_gap_keeps_the_bound_true(solver):
 
 
 @pytest.mark.parametrize("name", OPEN_SOLVERS)
-def test_open_solvers_agree_on_unet(name, cli, tmp_path):
+def test_open_solvers_agree_on_unet(name):
     need_solver(name)
-    ro.write_graph(shared_graph("keras_unet"), tmp_path / "unet.json")
-    for share, cost in (("70%", 31925), ("45%", 33895)):
-        status, out, _ = cli("solve", tmp_path / "unet.json", "--budget", share, "--solver", name)
-        assert (status, "optimal" in out, f"{cost:,}" in out) == (0, True, True)
+    ours, theirs = (ro.solve("example:unet", "70%", solver=solver) for solver in ("highs", name))
+    assert (theirs.status, theirs.solver) == ("optimal", name)
+    assert theirs.cost == pytest.approx(ours.cost, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@ import pytest
 
 import remat_opt as ro
 from tests.support.checks import need_module
-from tests.support.graphs import shared_graph
 
 need_module("tensorflow")
 
@@ -25,10 +24,13 @@ def test_keras_applications_are_planned(name, budget):
     assert graph.fixed_ram == 4 * (weights + 256 * 224 * 224 * 3)
 
 
-def test_vgg16_has_the_checkmate_papers_sizes():
-    reference = {node.label: node.cost_ram for node in shared_graph("keras_vgg16").nodes if not node.backward}
+def test_vgg16_has_the_published_sizes():
+    floats = []
+    for side, channels, layers in ((224, 64, 2), (112, 128, 2), (56, 256, 3), (28, 512, 3), (14, 512, 3)):
+        floats += [side**2 * channels] * layers + [(side // 2) ** 2 * channels]
+    floats += [7 * 7 * 512, 4096, 4096, 1000]
     graph = rtf.from_keras(keras.applications.VGG16(weights=None), batch_size=256)
-    assert [node.cost_ram for node in graph.nodes[:22]] == list(reference.values())
+    assert [node.cost_ram for node in graph.nodes[:22]] == [256 * 4 * count for count in floats]
 
 
 @pytest.fixture

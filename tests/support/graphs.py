@@ -2,25 +2,13 @@
 
 import dataclasses
 import random
-from pathlib import Path
-
-import pytest
 
 import remat_opt as ro
 from tests.support.twin import Plain
 
-SHARED = Path(__file__).resolve().parents[3] / "shared"
-
 # Optima by exhaustive search, by (length, budget).
 CHAIN_OPTIMA = {(4, 3): 15, (4, 4): 11, (4, 5): 10, (4, 6): 9}
 CHAIN_OPTIMA |= {(8, budget): cost for budget, cost in enumerate((45, 26, 22, 21, 20, 19, 18, 17), start=3)}
-
-
-def shared_graph(name):
-    path = SHARED / "graphs" / f"{name}.json"
-    if not path.exists():
-        pytest.skip("the reference graphs are absent")
-    return ro.read_graph(path)
 
 
 def small(sizes, reads, outputs="", **options):
