@@ -327,7 +327,7 @@ def penalised(model, x):
     return score + 1000 * slope.square().sum()
 
 
-@pytest.mark.parametrize("budget", ["60%", "1GiB"])
+@pytest.mark.parametrize("budget", ["42%", "60%", "1GiB"])
 def test_a_gradient_penalty_is_exact_and_says_that_it_is_not_covered(budget):
     def script(model):
         steps(2)(model)

@@ -138,6 +138,7 @@ class Follower:
                 )
             self._ledger.is_spent = is_last_pass()
             warn_of_new_graph()
+            self._warned |= torch.is_grad_enabled()  # an excess is then that graph's, which no budget covers
         for skipped in range(max(self._position, 0), position):
             for makes, frees, _ in directions.stops[skipped].reruns if skipped > self._position else ():
                 self._want(makes, True)
