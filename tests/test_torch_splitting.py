@@ -157,6 +157,27 @@ def test_any_other_use_gives_eagers_result(name):
     compare(Language(OTHER_USES[name], bias=True), train)
 
 
+class Adapted(nn.Module):
+    """As under LoRA, whose second product has the shape of a head."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.base, self.scale = nn.Linear(WIDTH, CLASSES).requires_grad_(False), scale
+        self.down, self.up = nn.Linear(WIDTH, 2), nn.Linear(2, CLASSES)
+
+    def forward(self, x):
+        return (self.base(x) + self.scale(self.up(self.down(x)))).sum()
+
+
+@pytest.mark.parametrize("scale", [lambda x: x * 0.5, lambda x: x * 0.5 / 3 * 2], ids=["once", "thrice"])
+def test_a_product_that_is_computed_after_all_holds_no_more_than_eager(scale):
+    model, x = Adapted(scale), torch.randn(256, WIDTH)
+    wrapped = rt.wrap(copy.deepcopy(model), "1GiB", split=True, costs="estimate")
+    ours, eagers = ([peak_of(lambda m=m: m(x).backward()) for _ in range(3)][-1] for m in (wrapped, model))
+    assert ours < 1.05 * eagers
+    assert_identical(gradients(wrapped), gradients(model))
+
+
 @pytest.mark.parametrize("frozen", ["head", "body", "all but the head"])
 def test_frozen_parts(frozen):
     model = Language(tied=frozen != "all but the head", bias=True)

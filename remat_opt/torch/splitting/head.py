@@ -70,13 +70,19 @@ class Head:
             if self.overrun:
                 warnings.warn(f"`{reader}` {self.overrun}", BudgetWarning, stacklevel=1)
             with torch.inference_mode(False), torch.enable_grad():
-                for logits in filter(None, (member() for member in self._members)):
-                    parent = logits.parent
-                    logits.value = (
-                        self.product(*self.operands) if parent is None else logits.redo(parent.value)
-                    )
-                    logits.version = logits.value._version
+                self._compute_members()
             self.is_read = True
+
+    def _compute_members(self) -> None:
+        """As in eager, a value that the model has let go is freed once the last step from it has run."""
+        members = [logits for member in self._members if (logits := member()) is not None]
+        last_child = {logits.parent: logits for logits in members}
+        for logits in members:
+            parent = logits.parent
+            logits.value = self.product(*self.operands) if parent is None else logits.redo(parent.value)
+            logits.version = logits.value._version
+            if parent is not None and last_child[parent] is logits and parent.deferred() is None:
+                parent.value = None
 
     def _versions_now(self) -> list[int]:
         return [x._version for x in self.operands if x is not None]
@@ -102,6 +108,7 @@ class Logits:
     redo: Callable[[torch.Tensor], torch.Tensor] = field(default=lambda value: value)
     value: torch.Tensor = None
     version: int = 0
+    deferred: Callable[[], torch.Tensor | None] = field(default=lambda: None)  # the model's tensor, weakly
 
     def __post_init__(self) -> None:
         self.head.add(self)

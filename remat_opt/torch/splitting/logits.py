@@ -1,5 +1,6 @@
 """The tensor that stands for logits that have not been computed."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,9 @@ class DeferredLogits(torch.Tensor):
 
     @staticmethod
     def of(logits: Logits) -> "DeferredLogits":
-        return _Deferred.apply(logits, *logits.head.operands)
+        tensor = _Deferred.apply(logits, *logits.head.operands)
+        logits.deferred = weakref.ref(tensor)
+        return tensor
 
     def gradient_target(self) -> torch.Tensor:
         """Where the gradient of a loss on these logits will arrive."""
@@ -135,4 +138,5 @@ class _Deferred(torch.autograd.Function):
 def _was_changed(logits: Logits | None) -> bool:
     if logits is None or not logits.head.is_read:
         return False
-    return logits.value._version != logits.version or _was_changed(logits.parent)
+    is_written = logits.value is not None and logits.value._version != logits.version
+    return is_written or _was_changed(logits.parent)
