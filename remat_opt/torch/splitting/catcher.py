@@ -18,7 +18,7 @@ from remat_opt.torch.splitting.products import are_ordinary, may_be_head
 
 COPIES = 3  # of the logits that eager's loss holds at once: the log-probabilities and two gradients
 SCORE_BYTES = 4
-_ROOM_PER_CHUNK = 6  # a chunk's scores exist two or three times, beside the activations
+_ROOM_PER_CHUNK = 4  # a chunk's scores exist once or twice, beside the activations
 _LEAST_ROWS, _MOST_ROWS, _LEAST_CHUNKS = 8, 2048, 4
 _IN_AN_MLP = {*ACTIVATIONS, "chunk", "split"}  # what reads a result that was only wide, and no head's
 

@@ -38,15 +38,18 @@ def losses_and_gradients(
         for shape, wanted in zip(shapes, recipe.wanted, strict=True)
     )
     counted = (labels != recipe.ignore_index).nonzero().flatten()
+    # One buffer serves every chunk: on a CPU, the page faults of a new one can cost as much as the product.
+    buffer = hidden.new_empty(min(rows, len(counted)), len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
         for chunk in counted.split(rows) if len(counted) else ():
-            inputs, tanhs = hidden[chunk], list[torch.Tensor]()
-            scores = _forward_steps(torch.nn.functional.linear(inputs, weight, bias), recipe.steps, tanhs)
-            scores = scores.to(torch.promote_types(scores.dtype, torch.float32)).log_softmax(1)
+            inputs, tanhs, logits = hidden[chunk], list[torch.Tensor](), buffer[: len(chunk)]
+            scores = _forward_steps(_product(inputs, weight, bias, logits), recipe.steps, tanhs)
+            scores = scores.to(torch.promote_types(scores.dtype, torch.float32), copy=_is_kept(scores, tanhs))
             losses[chunk] = _turn_into_gradient(scores, labels[chunk], class_weights, recipe).to(wide)
             if any(recipe.wanted):
                 scores = scores if row_scales is None else scores.mul_(row_scales[chunk, None])
-                scores = _backward_steps(scores, recipe.steps, tanhs).to(weight.dtype)
+                scores = _backward_steps(scores, recipe.steps, tanhs)
+                scores = scores if scores.dtype == logits.dtype else logits.copy_(scores)
             if recipe.wanted[0]:
                 of_hidden[chunk] = (scores @ weight).to(wide)
             if recipe.wanted[1] and weight.dtype == wide:
@@ -59,14 +62,29 @@ def losses_and_gradients(
     return [losses, of_hidden, of_weight, of_bias]
 
 
+def _product(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> torch.Tensor:
+    if bias is None:
+        return torch.mm(inputs, weight.T, out=out)
+    return torch.addmm(bias, inputs, weight.T, out=out)
+
+
+def _is_kept(scores: torch.Tensor, tanhs: list[torch.Tensor]) -> bool:
+    """The gradient needs a tanh's result, so nothing may write over it."""
+    return bool(tanhs) and scores is tanhs[-1]
+
+
 def _forward_steps(scores: torch.Tensor, steps: Sequence[Step], tanhs: list[torch.Tensor]) -> torch.Tensor:
     for name, value in steps:
         if name == "to":
             scores = scores.to(getattr(torch, value))
-        elif name == "tanh":
-            tanhs.append(scores := scores.tanh())
-        else:  # in place, unless it is a tanh's result, which the gradient needs
-            scores = getattr(scores, name if tanhs and scores is tanhs[-1] else f"{name}_")(value)
+            continue
+        step = getattr(scores, name if _is_kept(scores, tanhs) else f"{name}_")
+        if name == "tanh":
+            tanhs.append(scores := step())
+        else:
+            scores = step(value)
     return scores
 
 
@@ -82,7 +100,7 @@ def _backward_steps(gradient: torch.Tensor, steps: Sequence[Step], tanhs: list[t
 def _turn_into_gradient(
     scores: torch.Tensor, labels: torch.Tensor, class_weights: torch.Tensor | None, recipe: Recipe
 ) -> torch.Tensor:
-    """Return the losses of log-probabilities, and leave in their place the gradient by the logits.
+    """Return the losses of the logits, and leave their gradient in their place.
 
     A row's loss is -sum of a[c] log p[c], so its gradient is p sum(a) - a. Here a is the label's class
     weight, less the smoothing, which is spread over all classes.
@@ -90,15 +108,17 @@ def _turn_into_gradient(
     classes, labels = scores.shape[1], labels[:, None]
     weights = scores.new_ones(classes) if class_weights is None else class_weights.to(scores.dtype)
     of_label = weights.expand_as(scores).gather(1, labels) * (1 - recipe.smoothing)
-    losses, total = -(scores.gather(1, labels) * of_label).flatten(), of_label
+    scores.sub_(scores.amax(1, keepdim=True))
+    weighted, total = scores.gather(1, labels) * of_label, of_label
     spread = weights * (recipe.smoothing / classes)
     if recipe.smoothing:
-        losses, total = losses - scores @ spread, total + spread.sum()
+        weighted, total = weighted + (scores @ spread)[:, None], total + spread.sum()
+    sums = scores.exp_().sum(1, keepdim=True)  # p is the scores over these
     if any(recipe.wanted):
-        scores.exp_().mul_(total).scatter_add_(1, labels, -of_label)
+        scores.mul_(total / sums).scatter_add_(1, labels, -of_label)
         if recipe.smoothing:
             scores.sub_(spread)
-    return losses
+    return (total * sums.log() - weighted).flatten()
 
 
 # As one operator, the tape measures it whole and never looks inside.
