@@ -29,6 +29,8 @@ class SplitLoss(torch.autograd.Function):
     ) -> torch.Tensor:
         """`dtype` is the product's, which autocast may have lowered."""
         ctx.recipe, ctx.rows, ctx.summed, ctx.dtype = recipe, rows, summed, dtype
+        # This lets the tape measure the node. Watching it run would miss what kernels allocate inside.
+        ctx.remat_opt_options = json.dumps(recipe), rows, summed, str(dtype)
         now = recipe if summed else recipe._replace(wanted=(False, False, False))
         operands = _cast(dtype, hidden, weight, bias)
         losses, *gradients = split_cross_entropy(*operands, labels, class_weights, json.dumps(now), rows)
@@ -39,7 +41,8 @@ class SplitLoss(torch.autograd.Function):
     def backward(ctx: Any, incoming: torch.Tensor) -> Gradients:
         if torch.is_grad_enabled():
             raise TraceError(
-                "A split loss has no second derivative. For create_graph=True, pass split=False."
+                "A split loss has no second derivative. For create_graph=True, pass split=False and a budget "
+                "that holds the logits."
             )
         if ctx.summed:
             gradients = [gradient * incoming for gradient in ctx.saved_tensors]

@@ -8,6 +8,8 @@ import torch
 
 Step = tuple[str, Any]  # on each logit: ("to", a dtype's name), ("mul", x), ("div", x) or ("tanh", None)
 
+_PARTS = 8  # of the classes, for a weight's gradient in low precision
+
 
 class Recipe(NamedTuple):
     steps: Sequence[Step]
@@ -28,7 +30,8 @@ def losses_and_gradients(
 ) -> list[torch.Tensor]:
     """Each row's loss, and the gradients of their sum, weighted by `row_scales`. One not wanted is empty.
 
-    Sums are kept in at least single precision. Rows whose label is ignored are not computed at all.
+    Sums are kept in at least single precision. Rows whose label is ignored are computed only to fill the
+    first chunk, so that a peak measured on one batch holds for any labels.
     """
     wide = torch.promote_types(weight.dtype, torch.float32)
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
@@ -37,11 +40,17 @@ def losses_and_gradients(
         hidden.new_zeros(shape if wanted else 0, dtype=wide)
         for shape, wanted in zip(shapes, recipe.wanted, strict=True)
     )
-    counted = (labels != recipe.ignore_index).nonzero().flatten()
+    is_ignored = labels == recipe.ignore_index
+    labels, counted, rows = (
+        labels.masked_fill(is_ignored, 0),
+        int((~is_ignored).sum()),
+        min(rows, len(labels)),
+    )
+    order = is_ignored.argsort(stable=True)[: max(counted, rows)]
     # One buffer serves every chunk: on a CPU, the page faults of a new one can cost as much as the product.
-    buffer = hidden.new_empty(min(rows, len(counted)), len(weight))
+    buffer = hidden.new_empty(rows, len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
-        for chunk in counted.split(rows) if len(counted) else ():
+        for chunk in order.split(rows) if rows else ():
             inputs, tanhs, logits = hidden[chunk], list[torch.Tensor](), buffer[: len(chunk)]
             scores = _forward_steps(_product(inputs, weight, bias, logits), recipe.steps, tanhs)
             scores = scores.to(torch.promote_types(scores.dtype, torch.float32), copy=_is_kept(scores, tanhs))
@@ -50,16 +59,15 @@ def losses_and_gradients(
                 scores = scores if row_scales is None else scores.mul_(row_scales[chunk, None])
                 scores = _backward_steps(scores, recipe.steps, tanhs)
                 scores = scores if scores.dtype == logits.dtype else logits.copy_(scores)
+                scores[counted:] = 0
             if recipe.wanted[0]:
                 of_hidden[chunk] = (scores @ weight).to(wide)
-            if recipe.wanted[1] and weight.dtype == wide:
-                of_weight.addmm_(scores.T, inputs)
-            elif recipe.wanted[1]:
-                of_weight.add_(scores.T @ inputs)
+            if recipe.wanted[1]:
+                _add_product(of_weight, scores.T, inputs)
             if recipe.wanted[2]:
                 of_bias.add_(scores.sum(0, dtype=wide))
             del scores, tanhs  # before the next chunk's are made
-    return [losses, of_hidden, of_weight, of_bias]
+    return [losses.masked_fill_(is_ignored, 0), of_hidden, of_weight, of_bias]
 
 
 def _product(
@@ -68,6 +76,14 @@ def _product(
     if bias is None:
         return torch.mm(inputs, weight.T, out=out)
     return torch.addmm(bias, inputs, weight.T, out=out)
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:  # whole, the product and its cast would take more than the total itself
+        for part, factor in zip(total.chunk(_PARTS), left.chunk(_PARTS), strict=True):
+            part.add_(factor @ right)
 
 
 def _is_kept(scores: torch.Tensor, tanhs: list[torch.Tensor]) -> bool:

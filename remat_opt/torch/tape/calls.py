@@ -25,6 +25,7 @@ class Call:
     """
 
     __slots__ = (
+        "is_scaled",
         "is_settled",
         "is_single",
         "kernel",
@@ -45,6 +46,7 @@ class Call:
         self.is_single = False  # it returns one tensor, in no tuple
         self.made = self.workspace = 0
         self.seconds, self.is_settled = LAUNCH_SECONDS, False
+        self.is_scaled = False  # its cost is from a measurement at other sizes
         self.need: float = math.inf
         arguments = [*kernel.args, *kernel.kwargs.items()] if kernel else []
         self.signature = Signature.of(str(operator.func), arguments)
@@ -81,7 +83,7 @@ class Calls:
         self.table = table
         self.known: dict[Any, Call] = {}
         self.gradients: dict[Any, Any] = {}  # the same, for the nodes of the backward pass
-        self.is_first_step = True  # it is measured exactly, since most training has only that size
+        self.is_exact = True  # no cost is scaled in the first step, since most training has only that size
         self.caller_changes_results = False  # in place, so that a rerun cannot start from them
         self.unrepeatable: set[Operator] = set()  # a rerun gave another result
 
@@ -99,6 +101,14 @@ class Calls:
         )
         blank.made = call.made
         return blank
+
+    def forget_scaled(self, calls: Iterable[Call]) -> None:
+        """The next pricing measures them, and the nodes of the backward pass, at their own sizes."""
+        for call in calls:
+            if call.is_scaled:
+                call.is_settled = call.is_scaled = False
+        self.gradients.clear()
+        self.is_exact = True
 
     def unmeasured(self, calls: Iterable[Call]) -> list[Call]:
         """Settle the calls that need no measuring, and return the others."""
@@ -124,7 +134,9 @@ class Calls:
         if self.table is None or call.kernel is None:
             cost: Cost | None = call.estimated()
         else:
-            cost = call.signature.scaled(self.table.family(call.signature.family), exact=self.is_first_step)
+            family = self.table.family(call.signature.family)
+            cost = call.signature.scaled(family, exact=self.is_exact)
+            call.is_scaled = cost is not None and call.signature.dimensions not in family
         if cost is not None:
             call.settle(cost)
         return cost is not None

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.engine.verdict import TRY_REORDERING
@@ -82,15 +83,25 @@ class TapeExecutor:
         is_rehearsal: bool = False,
     ) -> Any:
         """`model` is None for a function. A rehearsal restores buffers, arguments and generators."""
+        abandoned = 0  # the highest peak of a try that found no plan
         while True:
             try:
-                return self._run(model, forward, args, kwargs, is_rehearsal)
+                returned = self._run(model, forward, args, kwargs, is_rehearsal)
+                break
             except TapeFailure as failure:
+                abandoned = max(abandoned, failure.forward_peak)
                 failure.was_split = self._splitter.avoided > 0
                 lacks_room = isinstance(failure.error, NoPlanError)
                 if not (lacks_room and failure.is_undone and self._splitter.try_harder()):
                     failure.graph = self._planner.latest_graph if lacks_room else None
                     raise
+        budget = self.plan.budget if self.plan and self._limits.is_absolute and not is_rehearsal else None
+        if budget and abandoned > budget:
+            warn(
+                f"The first forward pass went {format_bytes(abandoned - budget)} over the budget, before it "
+                "was split finely enough. Give wrap an example, to plan before it."
+            )
+        return returned
 
     def error_for(self, failure: TapeFailure) -> RematError:
         """With the floor explained, which takes seconds and so waits until nothing else can be tried."""

@@ -29,7 +29,7 @@ class Pricer:
 
     def __exit__(self, *_: object) -> None:
         self._exit.close()
-        self._calls.is_first_step = False
+        self._calls.is_exact = False
         if self._calls.table is not None:
             self._calls.table.save()
 
@@ -49,9 +49,7 @@ class Pricer:
         if table is not None:
             signature = call.signature
             may_run = self.may_run_nodes and gradients.has_no_effects(node) and all(call.saved)
-            cost = signature.scaled(
-                table.family(signature.family), exact=may_run and self._calls.is_first_step
-            )
+            cost = signature.scaled(table.family(signature.family), exact=may_run and self._calls.is_exact)
             if cost is None and may_run:
                 cost = gradients.measure(node, call, saved, self._meter_for(sum(call.sizes)))
                 if cost is not None:

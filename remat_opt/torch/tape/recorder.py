@@ -119,7 +119,7 @@ class Recorder(Mode):
         operation = Operation(call, name, described, named, inputs, written) if may_rerun else None
         if operation is not None and (operator.is_random or operator.is_custom):
             operation.seeds = operator.seeds(args, kwargs)
-        if not call.is_settled:
+        if not call.is_settled or call.is_scaled:
             self.examples[call] = [x if x is not None and x.index == GIVEN else None for x in inputs]
 
         result = operator.call(*args, **kwargs)

@@ -37,7 +37,7 @@ class StepPlanner:
         key = step.key(graph), start.budget
         known = self.memo.by_tape(key)
         if known is None or step.has_seen(known.lowered.backward):
-            known = self._plan_anew(start, step, self._lower(start, step, graph), guide)
+            known = self._price_and_plan(start, step, graph, guide)
         if start.budget is None and step.forward_peak() > known.capacity:
             budget = self.limits.relative(known.lowered, step.forward_peak())
             if isinstance(budget, int) and budget != known.plan.budget:
@@ -86,6 +86,20 @@ class StepPlanner:
             pages=pages,
             pages_gradients=pages and not self._planner.channels,
         )
+
+    def _price_and_plan(
+        self, start: Start, step: Step, graph: AutogradGraph, guide: KnownStep | None
+    ) -> KnownStep:
+        """A workspace scaled from other sizes errs high, so only measured ones may refuse a budget."""
+        lowered = self._lower(start, step, graph)
+        try:
+            return self._plan_anew(start, step, lowered, guide)
+        except NoPlanError:
+            step.calls.forget_scaled(step.recorder.examples)
+            measured = self._lower(start, step, graph)
+            if measured.graph.fingerprint == lowered.graph.fingerprint:
+                raise
+        return self._plan_anew(start, step, measured, guide)
 
     def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: KnownStep | None) -> KnownStep:
         graph = self.latest_graph = lowered.graph
