@@ -20,7 +20,7 @@ from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 
 Dimensions = tuple[int, ...]
 
-_FORMAT = 3
+_FORMAT = 4
 _CPU = torch.device("cpu")
 _HOST_ARGUMENTS = ("philox_seed", "philox_offset")  # memory-efficient attention reads them on the CPU
 

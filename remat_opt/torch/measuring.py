@@ -1,4 +1,7 @@
-"""Running a call by itself, to learn its time and the most memory that it allocates."""
+"""Running a call by itself, to learn its time and the most memory that it allocates.
+
+The garbage collector is paused for a peak: an older tensor that it freed meanwhile would lower the figure.
+"""
 
 import time
 from collections.abc import Callable
@@ -12,6 +15,7 @@ import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from remat_opt._support.garbage import pausing_collection
 from remat_opt.errors import NoPlanError
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.generators import Seeds
@@ -69,9 +73,10 @@ class Meter:
             if self.device.type == "cpu":
                 return _cpu_peak(run)[0]
             run()  # a first call tunes its kernels
-            torch.accelerator.reset_peak_memory_stats(self.device)
-            before = torch.accelerator.memory_allocated(self.device)
-            run()
+            with pausing_collection():
+                torch.accelerator.reset_peak_memory_stats(self.device)
+                before = torch.accelerator.memory_allocated(self.device)
+                run()
             return int(torch.accelerator.max_memory_allocated(self.device) - before)
 
     def _measure(self, prepare: Callable[[], Run], summarise: Callable[[Any], Any]) -> Measurement:
@@ -105,6 +110,7 @@ def _accelerator_seconds(run: Run, device: torch.device) -> float:
     return float(start.elapsed_time(stop)) / 1000
 
 
+@pausing_collection()
 def _cpu_peak(run: Run) -> tuple[int, Any]:
     # Unlike its successor, this profiler belongs to one thread.
     shapes = stack = flops = modules = False
@@ -118,6 +124,7 @@ def _cpu_peak(run: Run) -> tuple[int, Any]:
     return sum(max(accumulate(each, initial=0)) for each in changes), result
 
 
+@pausing_collection()
 def _accelerator_peak(run: Run, device: torch.device) -> tuple[int, Any]:
     with _Requests(device) as requests:
         result = run()

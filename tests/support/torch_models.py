@@ -7,6 +7,8 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
+from remat_opt._support.garbage import pausing_collection
+
 
 def _language_model(model, vocabulary, batch, length):
     tokens = torch.randint(vocabulary, (batch, length))
@@ -114,8 +116,8 @@ def step(model, batch):
 
 
 def peak_of(call):
-    """By the profiler: the most that a call allocates."""
-    with torch.profiler.profile(profile_memory=True) as profiler:
+    """By the profiler: the most that a call allocates, with no credit for garbage freed meanwhile."""
+    with pausing_collection(), torch.profiler.profile(profile_memory=True) as profiler:
         call()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
