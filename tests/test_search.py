@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import remat_opt as ro
+from remat_opt._support.garbage import pausing_collection
 from remat_opt.core.problem import Problem, Rules
 from remat_opt.encodings.runs import given_runs
 from remat_opt.heuristics.annealing.annealer import Annealer
@@ -141,7 +142,9 @@ def test_ctrl_c_keeps_the_best_plan_and_the_command_saves_it(method, cli, tmp_pa
             "--output",
             tmp_path / "plan.json",
         )
-        status, _, _ = cli("solve", "example:chain:200", *arguments)
+        # Python drops an interrupt that lands in a callback of the collector, and Hypothesis adds one.
+        with pausing_collection():
+            status, _, _ = cli("solve", "example:chain:200", *arguments)
     finally:
         signal.signal(signal.SIGALRM, previous)
     plan = ro.read_plan(tmp_path / "plan.json")
