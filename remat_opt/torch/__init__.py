@@ -9,6 +9,8 @@ model(**batch).loss.backward()
 from remat_opt._support.extras import require_extra
 
 require_extra("torch", "torch")
+require_extra("platformdirs", "torch")
+require_extra("psutil", "torch")
 
 from remat_opt.torch.api import backend, trace, wrap  # noqa: E402
 from remat_opt.torch.module import PlannedModule  # noqa: E402
