@@ -1,6 +1,5 @@
 """On the tape, the measured peak is within the budget, or the wrapper says that it is not."""
 
-import gc
 import io
 import logging
 import os
@@ -20,6 +19,7 @@ import torch
 from torch import nn
 
 import remat_opt.torch as rt
+from remat_opt._support.garbage import pausing_collection
 from remat_opt.frontends import planner as frontend
 from remat_opt.torch import costs, measuring, planning
 from tests.support.architectures import check_against_eager
@@ -318,13 +318,10 @@ def test_no_tensor_waits_for_the_garbage_collector(budget, runs_backward):
             lambda _, args, y: seen.extend(weakref.ref(x.untyped_storage()) for x in (*args, y))
         )
     wrapped = rt.wrap(model, budget, **QUICK)
-    gc.disable()
-    try:
+    with pausing_collection():
         for _ in range(3):
             train_step(wrapped, batch()) if runs_backward else wrapped(batch())
             assert not any(storage() is not None for storage in seen)
-    finally:
-        gc.enable()
 
 
 def test_planning_shows_progress_only_on_a_terminal(cold, monkeypatch, capsys):
