@@ -21,7 +21,8 @@ from torch import nn
 import remat_opt.torch as rt
 from remat_opt._support.garbage import pausing_collection
 from remat_opt.frontends import planner as frontend
-from remat_opt.torch import costs, measuring, planning
+from remat_opt.torch import costs, measuring
+from remat_opt.torch.planning import solving as planning
 from tests.support.architectures import check_against_eager
 from tests.support.torch_checks import (
     ROWS,

@@ -17,6 +17,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from remat_opt.torch.tape.cells import Cell
+from remat_opt.torch.tape.changes import Seal
+from remat_opt.torch.tape.ledger import Ledger
+from remat_opt.torch.tape.memo import KnownStep
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -26,10 +30,6 @@ from remat_opt.frontends.bandwidth import fitted_storage
 from remat_opt.frontends.page_files import PageFile
 from remat_opt.frontends.transfers import READS, WRITES, Transfer
 from remat_opt.torch import paging
-from remat_opt.torch.tape.cells import Cell
-from remat_opt.torch.tape.changes import Seal
-from remat_opt.torch.tape.ledger import Ledger
-from remat_opt.torch.tape.memo import KnownStep
 from remat_opt.torch.tape.tape import DROP, PAGE
 from remat_opt.torch.tensors import bytes_of
 from tests.support.torch_checks import (

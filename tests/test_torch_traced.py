@@ -29,6 +29,7 @@ need_module("transformers")
 
 import numpy as np
 import torch
+from remat_opt.torch.traced.kernels import whole_interpolation
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
@@ -40,7 +41,6 @@ import remat_opt.torch as rt
 from remat_opt.frontends.planner import Planner
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced import TracedExecutor
-from remat_opt.torch.traced.kernels import whole_interpolation
 from tests.support.torch_models import MODELS
 
 SCALE = 2.0

@@ -1,64 +1,67 @@
-"""A file for each page, in a folder that goes with the last of them."""
+"""One file for the pages of a step, in a folder that goes with the last of them."""
 
 import os
 import shutil
 import tempfile
+import threading
 import weakref
-from collections import deque
 from contextlib import suppress
-from functools import partial
-from itertools import count
 from pathlib import Path
+from typing import IO
 
 from remat_opt._support.files import PathLike
 from remat_opt.errors import FileError
-from remat_opt.frontends.transfers import submit
-
-
-class PageFolder:
-    """The pages of one step. If one cannot be written the step is lost, so they all go at once."""
-
-    def __init__(self, directory: PathLike | None) -> None:
-        try:
-            self.path = Path(tempfile.mkdtemp(prefix="remat-opt-", dir=directory)).absolute()
-        except OSError as cause:
-            raise FileError(_cannot_write(directory or "the temporary folder", cause)) from None
-        self.names = count()
-        self.stale: deque[Path] = deque()
-        self.failure: str | None = None
-        weakref.finalize(self, _remove, self.path, os.getpid())
-
-    def sweep(self, queue: str | None) -> None:
-        """Delete the files of pages that have gone. It is slow, and a finalizer cannot safely queue it."""
-        if self.stale:
-            submit(queue, partial(_delete, [self.stale.popleft() for _ in range(len(self.stale))]))
 
 
 class PageFile:
-    """`write` and `read` return what went wrong, if anything did."""
+    """If one page cannot be written the step is lost, so they all go at once."""
 
-    def __init__(self, folder: PageFolder) -> None:
-        self.folder, self._path = folder, folder.path / str(next(folder.names))
-        weakref.finalize(self, folder.stale.append, self._path)
+    def __init__(self, directory: PathLike | None) -> None:
+        handles: list[IO[bytes]] = []
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="remat-opt-", dir=directory)).absolute()
+            self.remove = weakref.finalize(self, _remove, self.folder, handles, os.getpid())
+            handles += (open(self.folder / "pages", mode, buffering=0) for mode in ("wb", "rb"))  # noqa: SIM115
+        except OSError as cause:
+            raise FileError(_cannot_write(directory or "the temporary folder", cause)) from None
+        self.writer, self.reader = handles
+        self.writing, self.reading = threading.Lock(), threading.Lock()  # each has one position
+        self.size = 0
+        self.failure: str | None = None
+
+
+class Extent:
+    """One page's part of the file. `write` and `read` return what went wrong, if anything did."""
+
+    def __init__(self, file: PageFile, size: int) -> None:
+        self._file, self._start = file, file.size
+        file.size += size
 
     def write(self, data: memoryview) -> str | None:
-        folder = self.folder
-        if folder.failure is None:
+        file = self._file
+        with file.writing:
             try:
-                self._path.write_bytes(data)
+                if file.failure is None:
+                    file.writer.seek(self._start)
+                    while data:
+                        data = data[file.writer.write(data) :]
             except OSError as cause:
-                folder.failure = _cannot_write(folder.path.parent, cause)
-                shutil.rmtree(folder.path, ignore_errors=True)
-        return folder.failure
+                file.failure = _cannot_write(file.folder.parent, cause)
+                file.remove()
+        return file.failure
 
     def read(self, data: memoryview) -> str | None:
-        with suppress(OSError), self._path.open("rb") as file:
-            if file.readinto(data) == len(data):
-                return None
-        return (
-            self.folder.failure
-            or f"The page {self._path} is missing or cut short. Give a page_directory that nothing cleans."
+        file = self._file
+        with file.reading, suppress(OSError, ValueError):  # the latter where a failure has closed it
+            file.reader.seek(self._start)
+            while data and (count := file.reader.readinto(data)):  # type: ignore[attr-defined]
+                data = data[count:]
+        if not data:
+            return None
+        problem = (
+            f"A page in {file.folder} is missing or cut short. Give a page_directory that nothing cleans."
         )
+        return file.failure or problem
 
 
 def _cannot_write(directory: PathLike, cause: OSError) -> str:
@@ -70,12 +73,8 @@ def _cannot_write(directory: PathLike, cause: OSError) -> str:
     )
 
 
-def _delete(paths: list[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
-
-
-def _remove(folder: Path, owner: int) -> None:
+def _remove(folder: Path, handles: list[IO[bytes]], owner: int) -> None:
+    for handle in handles:
+        handle.close()
     if os.getpid() == owner:  # a data loader's forked worker must leave it
         shutil.rmtree(folder, ignore_errors=True)

@@ -15,10 +15,11 @@ from remat_opt.errors import OptionError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.function import PlannedFunction
 from remat_opt.torch.module import plain_method, unwrapped, wrapper_of
-from remat_opt.torch.paging import measured_storage
 from remat_opt.torch.runner import Runner
+from remat_opt.torch.runtime.paging import measured_storage
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.traced import Backend, trace_step
+from remat_opt.torch.traced.backend import Backend
+from remat_opt.torch.traced.executor import trace_step
 
 
 def trace(

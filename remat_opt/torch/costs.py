@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import flop_registry
 
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.errors import NoPlanError, TraceError
 from remat_opt.torch.cache import cache_folder, read_cached, write_cached
-from remat_opt.torch.devices import allocator_settings
 from remat_opt.torch.measuring import Meter, Run
+from remat_opt.torch.private.allocator import has_expandable_segments
+from remat_opt.torch.private.operators import schema_of
+from remat_opt.torch.private.tensors import trees
 from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 
 Dimensions = tuple[int, ...]
 
-_FORMAT = 4
+_FORMAT = 5
 _CPU = torch.device("cpu")
 _HOST_ARGUMENTS = ("philox_seed", "philox_offset")  # memory-efficient attention reads them on the CPU
 
@@ -30,6 +31,7 @@ class Cost(NamedTuple):
     workspace: int
     sizes: list[int]  # of its results; a real kernel may allocate more, or less, than a fake one
     gradients: Any = None  # for a step of the backward pass, how its results are laid out
+    launch: float = 0.0  # the host's seconds, on an accelerator
 
 
 class Kernel(NamedTuple):
@@ -41,7 +43,7 @@ class Kernel(NamedTuple):
 
     def mapped(self, convert: Any) -> tuple[Any, Any]:
         """The arguments and keyword arguments, with each layout converted."""
-        return pytree.tree_map(
+        return trees.tree_map(
             lambda x: convert(x) if isinstance(x, Layout) else x,
             (tuple(self.args), dict(self.kwargs)),
             is_leaf=lambda x: isinstance(x, Layout | torch.Size),
@@ -61,14 +63,15 @@ def estimate(kernel: Kernel, result: Any) -> Cost:
 
 
 def measure(kernel: Kernel, meter: Meter) -> Cost:
-    """On made-up values."""
-    if not kernel.func._schema.returns:  # a check would fail on them, and on CUDA that ends the context
+    """On made-up values, for a trace. A kernel that rejects them may end a CUDA context, so none such runs."""
+    schema = schema_of(kernel.func)
+    if not schema.returns or any("pivots" in x.name for x in schema.arguments):
         return Cost(LAUNCH_SECONDS, 0, [])
     if kernel.func is torch.ops.aten.repeat_interleave.Tensor:  # it checks the sum of its counts likewise
         kernel = kernel._replace(kwargs={})
     for integers in (0, 1):  # zero is a safe index, and one a safe divisor
         try:
-            seconds, peak, sizes = meter.measure(
+            seconds, peak, sizes, launch = meter.measure(
                 str(kernel.func), partial(_prepare, kernel, integers), _sizes
             )
         except NoPlanError:
@@ -76,7 +79,7 @@ def measure(kernel: Kernel, meter: Meter) -> Cost:
         except Exception as error:
             cause = str(error).partition("\n")[0]
         else:
-            return Cost(seconds, max(0, peak - sum(sizes)), sizes)
+            return Cost(seconds, max(0, peak - sum(sizes)), sizes, None, launch)
     raise TraceError(f"{kernel.func} cannot be measured ({cause}). Pass costs='estimate'.")
 
 
@@ -95,7 +98,7 @@ def _prepare(kernel: Kernel, integers: int) -> Run:
 def _with_host_arguments(kernel: Kernel) -> Kernel:
     if "efficient_attention" not in str(kernel.func):
         return kernel
-    names = (argument.name for argument in kernel.func._schema.arguments)
+    names = (argument.name for argument in schema_of(kernel.func).arguments)
     args = [
         x._replace(device=_CPU) if name in _HOST_ARGUMENTS and isinstance(x, Layout) else x
         for name, x in zip(names, kernel.args, strict=False)
@@ -156,14 +159,14 @@ def conditions(device: torch.device) -> tuple[object, ...]:
     name = getattr(torch.get_device_module(device), "get_device_name", str)(device)
     precision = (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
     cudnn = (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.deterministic)
-    return (*common, name, *precision, *cudnn, allocator_settings())
+    return (*common, name, *precision, *cudnn, has_expandable_segments())
 
 
 def _read_table(path: Path) -> dict[str, dict[Dimensions, Cost]]:
     families: dict[str, dict[Dimensions, Cost]] = {}
     try:
-        for family, dimensions, seconds, workspace, sizes, gradients in read_cached(path) or ():
-            cost = Cost(float(seconds), int(workspace), [*map(int, sizes)], gradients)
+        for family, dimensions, seconds, workspace, sizes, gradients, launch in read_cached(path) or ():
+            cost = Cost(float(seconds), int(workspace), [*map(int, sizes)], gradients, float(launch))
             families.setdefault(family, {})[tuple(map(int, dimensions))] = cost
     except (ValueError, TypeError):
         return {}

@@ -1,6 +1,8 @@
 """What a budget has to know about a device: its allocator's habits, and how much it has free."""
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,10 +10,14 @@ import psutil
 import torch
 
 from remat_opt.errors import TraceError
+from remat_opt.torch.private.allocator import has_expandable_segments
 
 _MIB = 2**20
 _CUDA_BLOCK = 512
-_CUBLAS_BYTES = 2 * 32 * _MIB  # a workspace for the forward thread and one for the backward thread
+_MOST_CUBLAS, _MOST_CUBLAS_LT = 32 * _MIB, _MIB  # by default, for a PyTorch that cannot be asked
+_THREADS = 2  # of the forward pass and of the backward pass
+_LEAST_PROBE = 16 * _MIB  # a smaller request finds a gap
+_streams: defaultdict[torch.device, set[object]] = defaultdict(set)
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
@@ -29,23 +35,41 @@ def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
     return accelerators.pop() if accelerators else torch.device("cpu")
 
 
-def allocator_settings() -> str:
-    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or ""
-
-
 def block_bytes(requested: int, device: torch.device) -> int:
     """The most that the allocator hands out for a request."""
     if device.type != "cuda":
         return requested
     rounded = -(-requested // _CUDA_BLOCK) * _CUDA_BLOCK
     # A large block is split only if over 1 MiB would be left.
-    is_padded = rounded > _MIB and "expandable_segments:True" not in allocator_settings()
-    return rounded + _MIB * is_padded
+    return rounded + _MIB * (rounded > _MIB and not has_expandable_segments())
+
+
+def note_stream(device: torch.device, stream: object) -> None:
+    _streams[device].add(stream)
 
 
 def library_bytes(device: torch.device) -> int:
-    """What the device's libraries take from the allocator and never return."""
-    return _CUBLAS_BYTES if device.type == "cuda" else 0
+    """What cuBLAS and cuBLASLt take from the allocator, for each thread and stream, and never return."""
+    if device.type != "cuda":
+        return 0
+    backend = torch.backends.cuda
+    if hasattr(backend, "cublas_workspace_size") and torch.cuda.is_available():
+        sizes = backend.cublas_workspace_size(), backend.cublaslt_workspace_size()
+    else:
+        asked = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+        sizes = max(_MOST_CUBLAS, sum(1024 * int(a) * int(b) for a, b in asked)), _MOST_CUBLAS_LT
+    streams = max([1, *(len(seen) for each, seen in _streams.items() if device.index in (None, each.index))])
+    return _THREADS * streams * sum(block_bytes(size, device) for size in sizes)
+
+
+def can_allocate(size: int, device: torch.device) -> bool:
+    """Asks the allocator, since free memory may be in fragments. A CPU's never refuses."""
+    try:
+        if device.type != "cpu" and size >= _LEAST_PROBE:
+            torch.UntypedStorage(size, device=device)
+    except torch.OutOfMemoryError:
+        return False
+    return True
 
 
 def free_bytes(device: torch.device) -> int:

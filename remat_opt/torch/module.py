@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import TraceError
+from remat_opt.torch.private.parallel import share_sharding
 from remat_opt.torch.runner import Runner
 
 # The methods that run a step. Lightning's may call the model's parts and never its forward.
@@ -27,8 +27,8 @@ class _Own:
 def _own(module: torch.nn.Module) -> _Own | None:
     """None for an instance that the model's own code made, such as a slice of a `Sequential`."""
     try:
-        return object.__getattribute__(module, "_remat_opt")
-    except AttributeError:
+        return _OWN.__get__(module)
+    except (AttributeError, TypeError):
         return None
 
 
@@ -44,9 +44,7 @@ class _Unshared:
 
     def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
         if module is None or self._name not in self._overrides(module):
-            return (
-                self._method if module is None or self._method is None else MethodType(self._method, module)
-            )
+            return self._method if module is None or self._method is None else self._method.__get__(module)
         return self._overrides(module)[self._name]
 
     def __set__(self, module: torch.nn.Module, value: Any) -> None:
@@ -88,9 +86,6 @@ class PlannedModule(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _enter(self, "forward", args, kwargs)
 
-    def train(self, mode: bool = True) -> Self:
-        return super().train(mode)
-
     def _replicate_for_data_parallel(self) -> Self:
         if _own(self) is not None:
             raise TraceError(
@@ -121,6 +116,9 @@ class PlannedModule(torch.nn.Module):
         return twin
 
 
+_OWN: Any = vars(PlannedModule)["_remat_opt"]  # a model's `__getattr__` might answer for the slot
+
+
 def wrapper_of(model: torch.nn.Module, runner: Runner) -> PlannedModule:
     wrapper = object.__new__(_planned_class(model.__class__))
     _bind(wrapper, model, runner)
@@ -140,11 +138,7 @@ def plain_method(module: torch.nn.Module, name: str) -> Callable[..., Any]:
 def _bind(wrapper: PlannedModule, model: torch.nn.Module, runner: Runner) -> None:
     object.__setattr__(wrapper, "__dict__", vars(model))
     object.__setattr__(wrapper, "_remat_opt", _Own(model, runner, {}))
-    if torch.distributed.is_available():  # FSDP finds its state by the module's identity
-        from torch.distributed._composable_state import _get_module_state, _insert_module_state
-
-        if (state := _get_module_state(model)) not in (None, model):
-            _insert_module_state(wrapper, state)
+    share_sharding(model, wrapper)
 
 
 def _enter(module: torch.nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,7 +160,7 @@ def _planned_class(base: Any) -> Any:
         return _Unshared(name, functools.wraps(found)(method) if callable(found) else method)
 
     members: dict[str, Any] = {
-        name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__", "train")
+        name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")
     }
     members |= {name: getattr(base, name) for name in ("plan", "graph") if hasattr(base, name)}
     members |= {name: entry(name) for name in _ENTRIES if name in dir(base)}

@@ -1,25 +1,33 @@
 """Choosing the executor for each call."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, OptionError, RematError, TraceError
 from remat_opt.frontends.planner import Planner
-from remat_opt.torch.planning import logger, warn
+from remat_opt.torch.planning.lowering import GRADIENTS_STAY, is_tape_plan
+from remat_opt.torch.planning.solving import logger, warn
+from remat_opt.torch.private.modules import tables_of
+from remat_opt.torch.private.tracing import FakeTensor
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.tape import GRADIENTS_STAY, TapeExecutor, TapeFailure, is_tape_plan
-from remat_opt.torch.traced import USE_THE_TAPE, TracedExecutor, is_recording
+from remat_opt.torch.tape.executor import TapeExecutor, TapeFailure
+from remat_opt.torch.traced.executor import TracedExecutor
+from remat_opt.torch.traced.origins import USE_THE_TAPE
+from remat_opt.torch.traced.whole import is_capturing
 
 Forward = Callable[..., Any]
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+_UNTRACED_KERNELS = ("rnn", "fused_lstm", "fused_gru", "cudnn_batch_norm", "miopen_batch_norm")
+_SECONDS_TO_TRACE_A_CALL = 0.01  # with its gradient, at the least
 
 _running = threading.local()  # a wrapped call inside another comes under the outer budget
 
@@ -29,7 +37,7 @@ class Runner:
 
     def __init__(self, planner: Planner, settings: Settings) -> None:
         self._planner, self._settings = planner, settings
-        self._tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
+        self._tape = TapeExecutor(planner, settings)
         given = planner.options.get("warm_start") if planner.saved is None else planner.saved.schedule or ()
         # The tape may leave its plan, and so could break a constraint.
         saved = () if planner.saved is None else planner.saved.constraints
@@ -37,6 +45,7 @@ class Runner:
         self.needs_trace = (
             planner.reorders or is_constrained or (given is not None and not is_tape_plan(given))
         )
+        self._traced = TracedExecutor(planner, settings)
         self._latest: TapeExecutor | TracedExecutor = self._tape
         self._compiles = settings.compile
         if settings.compile:
@@ -79,8 +88,10 @@ class Runner:
         self, model: torch.nn.Module | None, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
+            if is_capturing():
+                return forward(*args, **kwargs)
             return torch.compiler.disable(self.run)(model, forward, args, kwargs)
-        if not torch.is_grad_enabled() or getattr(_running, "is_set", False) or is_recording():
+        if not torch.is_grad_enabled() or getattr(_running, "is_set", False) or is_capturing():
             return forward(*args, **kwargs)
         with _outermost():
             if self._is_traced(model):
@@ -133,12 +144,19 @@ class Runner:
     ) -> None:
         """A trace can also evict the model's own variables, and rerun parts of the backward pass.
 
-        It never takes over from a tape that has run a step, since some of its kernels round differently.
+        It takes over only in a first step, and only where it gives eager's bits and can be had in time.
         """
         # A trace holds the logits whole and all the gradients, so it cannot beat a tape that does not.
         has_chance = not (failure.was_split or self._settings.optimizer_in_backward or self._settings.compile)
-        if model is not None and failure.is_undone and self._tape.plan is None and has_chance:
+        if (
+            model is not None
+            and failure.is_undone
+            and self._tape.plan is None
+            and has_chance
+            and self._may_stand_in(failure.kernels)
+        ):
             try:
+                self._traced = TracedExecutor(self._planner, self._settings, stands_in=True)
                 self._traced.prepare(model, forward, *arguments)
             except NoPlanError:
                 pass
@@ -149,6 +167,16 @@ class Runner:
                 self._latest = self._traced
                 return
         raise self._tape.error_for(failure) from None
+
+    def _may_stand_in(self, kernels: list[str]) -> bool:
+        if any(name in kernel for kernel in kernels for name in _UNTRACED_KERNELS):
+            logger.info(
+                "A trace cannot stand in: it would run other kernels than eager, which round differently"
+            )
+            return False
+        return bool(
+            len(kernels) * _SECONDS_TO_TRACE_A_CALL <= (self._planner.options.get("time_limit") or math.inf)
+        )
 
     def __reduce__(self) -> Any:
         return Runner, (self._planner, self._settings)  # a copy plans again
@@ -168,7 +196,7 @@ def _attributes_restored(model: torch.nn.Module | None) -> Iterator[None]:
     modules = [] if model is None else model.modules()
     lazy = torch.nn.modules.lazy.LazyModuleMixin
     tables = [
-        x for module in modules if not isinstance(module, lazy) for x in (vars(module), module._buffers)
+        x for module in modules if not isinstance(module, lazy) for x in (vars(module), tables_of(module)[2])
     ]
     before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
     try:

@@ -1,11 +1,14 @@
 """Tensors apart from their values."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from remat_opt.torch.devices import block_bytes
+from remat_opt.torch.private.tensors import is_plain, local_part, stored_entries
+
+_new_tuple = tuple.__new__
 
 
 class Layout(NamedTuple):
@@ -19,7 +22,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device)
+        return _new_tuple(
+            cls, (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device)
+        )
 
     @property
     def extent(self) -> int:
@@ -31,6 +36,12 @@ class Layout(NamedTuple):
         blank = torch.empty(0, dtype=self.dtype, device=self.device)
         return blank.set_(storage, self.offset, self.shape, self.strides)
 
+    def view_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Of that tensor's storage."""
+        if tensor.dtype is self[0]:
+            return tensor.as_strided(self[1], self[2], self[3])
+        return self.view(tensor.untyped_storage())
+
     def made_up(self, integers: int = 0) -> torch.Tensor:
         """Values to measure an operation on."""
         value = 0.5 if self.dtype.is_floating_point or self.dtype.is_complex else integers
@@ -38,8 +49,26 @@ class Layout(NamedTuple):
         return flat.as_strided(self.shape, self.strides)
 
 
+def flat(value: Any) -> Sequence[Any]:
+    """What nested tuples and lists hold."""
+    if not isinstance(value, tuple | list):
+        return (value,)
+    return [leaf for item in value for leaf in flat(item)]
+
+
+def leaves_of(value: Any) -> Sequence[Any]:
+    """What tuples, lists, mappings and dataclasses hold."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif hasattr(type(value), "__dataclass_fields__"):
+        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    return (
+        [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, tuple | list) else (value,)
+    )
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
 
 
 def storage_bytes(tensor: torch.Tensor) -> int:
@@ -47,33 +76,24 @@ def storage_bytes(tensor: torch.Tensor) -> int:
     return block_bytes(tensor.untyped_storage().nbytes(), tensor.device)
 
 
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements from the first to the last, and those between, as a vector with no history."""
+    return tensor.data.as_strided([Layout.of(tensor).extent], [1])
+
+
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a storage and a layout say all that there is to say of it."""
-    return not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL
-
-
-def _keys(*names: str) -> int:
-    bits = 0
-    for name in names:
-        bits |= torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()
-    return bits
-
-
-_UNUSUAL = _keys(
-    "Python",
-    "Conjugate",
-    "Negative",
-    "ZeroTensor",
-    "Sparse",
-    "SparseCsr",
-    "Quantized",
-    "NestedTensor",
-    "MkldnnCPU",
-    "Functionalize",
-    "FuncTorchBatched",
-    "FuncTorchGradWrapper",
-) | (_keys("Meta") & ~_keys("CPU"))
+def resident_bytes(tensor: torch.Tensor, device: torch.device) -> int:
+    """A slice of a larger tensor, such as a batch of a data set, counts as its own size."""
+    tensor = local_part(tensor)
+    if tensor.device != device or torch.nn.parameter.is_lazy(tensor):
+        return 0
+    if is_plain(tensor):
+        return block_bytes(min(tensor.nbytes, tensor.untyped_storage().nbytes()), device)
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(resident_bytes(getattr(tensor, name), device) for name in tensor.__tensor_flatten__()[0])
+    if tensor.layout == torch.strided or tensor.is_mkldnn:
+        return int(tensor.numel() * tensor.element_size())
+    return stored_entries(tensor) * int(tensor.element_size() + 8 * tensor.dim())

@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from remat_opt._support.units import format_bytes
+from remat_opt.torch.private.modes import (
+    enter_beneath,
+    leave,
+)
+from remat_opt.torch.private.tensors import trees
 from remat_opt.torch.splitting.chain_catcher import ChainCatcher
 from remat_opt.torch.splitting.functions import TiedEmbedding
 from remat_opt.torch.splitting.head import Head, Logits
 from remat_opt.torch.splitting.links import ACTIVATIONS
 from remat_opt.torch.splitting.logits import DeferredLogits
-from remat_opt.torch.splitting.products import are_ordinary, may_be_head
+from remat_opt.torch.splitting.products import are_ordinary, may_be_head, refuse_dispatch_modes
 
 COPIES = 3  # of the logits that eager's loss holds at once: the log-probabilities and two gradients
 SCORE_BYTES = 4
@@ -42,8 +46,11 @@ class Catcher(TorchFunctionMode):
 
     def call(self, forward: Callable[[], Any]) -> Any:
         try:
-            with self:
+            enter_beneath(self)
+            try:
                 returned = forward()
+            finally:
+                leave(self)
             if self.chains is not None:
                 self.chains.finish(self._defer)
             return returned
@@ -76,7 +83,7 @@ class Catcher(TorchFunctionMode):
             if result is not None:
                 return result
         if (head := self._watched) is not None:
-            head.notice(tree_leaves((args, kwargs)))
+            head.notice(trees.tree_leaves((args, kwargs)))
             if head.is_read or head.is_in_a_loss or not head.is_watched:
                 self._watch(None)
         if (func is _linear or func is _embedding) and self._takes_heads and torch.is_grad_enabled():
@@ -85,8 +92,14 @@ class Catcher(TorchFunctionMode):
                 return result
         return func(*args, **kwargs) if kwargs else func(*args)
 
+    def settle(self) -> None:
+        """Before a call whose inside no mode will see."""
+        if self.chains is not None:
+            self.chains.close(None)
+        self._watch(None)
+
     def _watch(self, head: Head | None) -> None:
-        """It spares a head the second sum of its weights' bits."""
+        """While every call is seen, a head need not check its weights for changes."""
         if self._watched is not None:
             self._watched.is_watched = False
         self._watched = head
@@ -111,6 +124,7 @@ class Catcher(TorchFunctionMode):
         fits_whole = self._room is None or COPIES * rows * row_bytes <= self._room
         if rows < 2 * _LEAST_ROWS or (fits_whole and not self._is_forced):
             return None
+        refuse_dispatch_modes()
         # With no figure for the room, a chunk is half the weight's gradient, which must fit anyway.
         wanted = (
             width / 2

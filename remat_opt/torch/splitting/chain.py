@@ -9,11 +9,16 @@ from typing import Any
 import torch
 
 from remat_opt.errors import TraceError
+from remat_opt.torch.private.autograd import (
+    top_hooks,
+)
+from remat_opt.torch.private.modes import (
+    Modes,
+)
+from remat_opt.torch.private.tensors import version_of
 from remat_opt.torch.splitting.chain_kernel import ChainRecipe, SplitChain
 from remat_opt.torch.splitting.links import ACTIVATIONS, Link, Operands, evaluate, leading_to, operands_of
 from remat_opt.torch.splitting.logits import DeferredLogits
-
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def autocast_of(device: torch.device) -> torch.dtype | None:
@@ -24,10 +29,10 @@ class Chain:
     """Once any of its tensors is read, all that are alive are computed, and they are eager's from then on."""
 
     def __init__(self, rows: torch.Tensor) -> None:
-        self.operands, self._versions = [rows], [rows._version]
+        self.operands, self._versions = [rows], [version_of(rows)]
         self.links: list[Link] = []
         self.samples: list[Any] = []  # by link: its value with no rows, which has its width and dtype
-        self.autocast, self._hooks = autocast_of(rows.device), _top_hooks(False)
+        self.autocast, self._hooks = autocast_of(rows.device), top_hooks()
         self._members: list[weakref.ref[Member]] = []
         self.split_links: set[int] = set()  # those that have run in chunks
         self.is_read = False
@@ -37,12 +42,12 @@ class Chain:
     @property
     def is_as_it_began(self) -> bool:
         """Whether an operation now would run as those that have been noted."""
-        now = torch.is_grad_enabled(), autocast_of(self.operands[0].device), _top_hooks(False)
+        now = torch.is_grad_enabled(), autocast_of(self.operands[0].device), top_hooks()
         return now == (True, self.autocast, self._hooks) and not self.is_bypassed
 
     def add_operands(self, operands: Operands) -> list[int]:
         self.operands += operands
-        self._versions += [x._version for x in operands]
+        self._versions += [version_of(x) for x in operands]
         return list(range(len(self.operands) - len(operands), len(self.operands)))
 
     def add(self, link: Link, sample: Any) -> int:
@@ -56,7 +61,7 @@ class Chain:
 
     @property
     def is_unchanged(self) -> bool:
-        return self._versions == [x._version for x in self.operands]
+        return self._versions == [version_of(x) for x in self.operands]
 
     def values(
         self, ends: Collection[int], operands: Operands, as_head: Callable[..., Any] | None = None
@@ -97,7 +102,8 @@ class Chain:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            if self._hooks is not None and _top_hooks(False) not in (None, self._hooks):  # a checkpoint's
+            stack.enter_context(Modes.without_callers().in_force())  # they have seen these calls already
+            if self._hooks is not None and top_hooks() not in (None, self._hooks):  # a checkpoint's
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._hooks))
             yield
 
@@ -128,9 +134,11 @@ class Member:
         self._version = 0
 
     def take(self, value: torch.Tensor) -> None:
-        self.value, self._version = value, 0 if isinstance(value, DeferredLogits) else value._version
+        self.value, self._version = value, 0 if isinstance(value, DeferredLogits) else version_of(value)
 
     @property
     def was_written(self) -> bool:
         value = self.value
-        return value.was_written() if isinstance(value, DeferredLogits) else value._version != self._version
+        return (
+            value.was_written() if isinstance(value, DeferredLogits) else version_of(value) != self._version
+        )

@@ -7,11 +7,18 @@ from typing import Any
 
 import torch
 
+from remat_opt.torch.private.autograd import (
+    is_below_autograd,
+)
+from remat_opt.torch.private.modes import (
+    unrecorded,
+)
+from remat_opt.torch.private.operators import OPERATOR_TYPES
 from remat_opt.torch.splitting import chain_steps
 from remat_opt.torch.splitting.chain import Chain
 from remat_opt.torch.splitting.links import Link, is_gated, leading_to, saved_by_autograd
 from remat_opt.torch.splitting.logits import DESCRIPTIONS
-from remat_opt.torch.splitting.products import Product, Widths, are_ordinary
+from remat_opt.torch.splitting.products import Product, Widths, are_ordinary, refuse_dispatch_modes
 from remat_opt.torch.splitting.wide import DeferredWide
 
 # Wide tensors that any plan holds at once: a step's operands, with its gradients in and out.
@@ -46,7 +53,7 @@ class ChainCatcher:
         chain = self._open
         if chain is not None and func in DESCRIPTIONS and torch.is_grad_enabled():
             return None
-        if chain is not None and _is_below_autograd():  # the tape's own call, under a script's operation
+        if chain is not None and is_below_autograd():  # the tape's own call, under a script's operation
             return None
         product = Product.of(func, args, kwargs)
         if chain is not None:
@@ -58,7 +65,7 @@ class ChainCatcher:
                 self.reader = self.reader or getattr(func, "__name__", "")
             # A head stays deferred past this call, so it could go stale, or be out of a script's reach.
             may_write = any(x is operand for x in args for operand in chain.operands)
-            self._close(None if may_write or isinstance(func, torch._ops.OpOverload) else as_head)
+            self.close(None if may_write or isinstance(func, OPERATOR_TYPES) else as_head)
         if product is not None and self._may_start(product):
             self._open = Chain(product.rows)
             self._chains.append(weakref.ref(self._open))
@@ -67,7 +74,7 @@ class ChainCatcher:
 
     def finish(self, as_head: Callable[..., Any]) -> None:
         """What the model has kept of a chain is computed now, before an optimizer changes the weights."""
-        self._close(as_head)
+        self.close(as_head)
         for chain in filter(None, (reference() for reference in self._chains)):
             if chain.is_unchanged:
                 chain.read()
@@ -81,7 +88,7 @@ class ChainCatcher:
     def abandon(self) -> None:
         self._open = None
 
-    def _close(self, as_head: Callable[..., Any] | None) -> None:
+    def close(self, as_head: Callable[..., Any] | None) -> None:
         chain, self._open = self._open, None
         if chain is not None:
             chain.read(as_head)
@@ -104,7 +111,7 @@ class ChainCatcher:
         operands = [product.rows, *product.weights]
         if not (torch.is_grad_enabled() and are_ordinary(operands)) or self.refuses(operands[1]):
             return False
-        if torch.autograd.forward_ad._current_level >= 0 or any(x.is_inference() for x in operands):
+        if any(x.is_inference() for x in operands):
             return False
         rows = product.rows.numel() // product.inputs
         size = rows * product.results * product.dtype.itemsize
@@ -132,6 +139,7 @@ class ChainCatcher:
 
         saved = saved_by_autograd(links, end) if wide.requires_grad else set()
         self.unsaved += rows * row_bytes(saved | {end} if product.weights[0].requires_grad else saved)
+        refuse_dispatch_modes()
         self.count += 1
         self._open = None
         starts = (x for x in leading_to(links, [end]) if not links[x].sources)
@@ -149,13 +157,8 @@ class ChainCatcher:
         return 1 << math.floor(math.log2(chunk))
 
 
-def _is_below_autograd() -> bool:
-    is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
-    return is_off and not torch.is_inference_mode_enabled()
-
-
 def _widened(chain: Chain, product: Product) -> DeferredWide:
-    with torch._C._DisableTorchDispatch():
+    with unrecorded():
         sample = torch.empty(0, product.results, dtype=product.dtype, device=product.rows.device)
     index = chain.add(Link(product.function, [], chain.add_operands(product.weights)), sample)
     return DeferredWide.of(chain, index, (*product.rows.shape[:-1], product.results))

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from remat_opt.torch.private.modes import (
+    unrecorded,
+)
 from remat_opt.torch.splitting.chain import Chain
 from remat_opt.torch.splitting.links import ELEMENT_WISE, VIEWS, Link
 from remat_opt.torch.splitting.wide import DeferredWide
@@ -38,7 +41,7 @@ def after_step(chain: Chain, func: Callable[..., Any], args: Sequence[Any], kwar
     elif any(isinstance(x, _Tensor) for x in (*rest, *kwargs.values())):
         return None
     elif func in _RESHAPES:
-        with torch._C._DisableTorchDispatch():
+        with unrecorded():
             like = func(torch.empty(first.shape, dtype=first.dtype, device="meta"), *rest, **kwargs)
         if like.dtype == first.dtype and like.dim() > 1 and like.shape[-1] == first.shape[-1]:
             link = Link("reshape", [first._member.index], [tuple(like.shape)])
@@ -57,7 +60,7 @@ def after_step(chain: Chain, func: Callable[..., Any], args: Sequence[Any], kwar
 
 def _sample(func: Callable[..., Any], *args: Any) -> Any:
     """PyTorch itself gives the width and the dtype, autocast included, and refuses bad arguments."""
-    with torch._C._DisableTorchDispatch():  # it is no part of the step
+    with unrecorded():  # it is no part of the step
         return func(*args)
 
 

@@ -8,6 +8,11 @@ from dataclasses import dataclass, field
 import torch
 
 from remat_opt.errors import BudgetWarning, TraceError
+from remat_opt.torch.private.modes import (
+    Modes,
+    unrecorded,
+)
+from remat_opt.torch.private.tensors import is_alias_of, version_of
 from remat_opt.torch.splitting.kernel import Step
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -51,7 +56,7 @@ class Head:
         for x in arguments:
             if isinstance(x, torch.Tensor) and not hasattr(x, "_logits"):
                 is_dense = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-                if not is_dense or any(torch._C._is_alias_of(x, weight) for weight in weights):
+                if not is_dense or any(is_alias_of(x, weight) for weight in weights):
                     self.is_watched = False
 
     def require_unchanged(self) -> None:
@@ -69,7 +74,8 @@ class Head:
             self.reader = reader
             if self.overrun:
                 warnings.warn(f"`{reader}` {self.overrun}", BudgetWarning, stacklevel=1)
-            with torch.inference_mode(False), torch.enable_grad():
+            # A caller's modes have seen these calls already.
+            with torch.inference_mode(False), torch.enable_grad(), Modes.without_callers().in_force():
                 self._compute_members()
             self.is_read = True
 
@@ -80,16 +86,16 @@ class Head:
         for logits in members:
             parent = logits.parent
             logits.value = self.product(*self.operands) if parent is None else logits.redo(parent.value)
-            logits.version = logits.value._version
+            logits.version = version_of(logits.value)
             if parent is not None and last_child[parent] is logits and parent.deferred() is None:
                 parent.value = None
 
     def _versions_now(self) -> list[int]:
-        return [x._version for x in self.operands if x is not None]
+        return [version_of(x) for x in self.operands if x is not None]
 
     def _sums_now(self) -> list[int]:
         """Of the weights' bits: fused optimizers and writes through `.data` move no version."""
-        with torch._C._DisableTorchDispatch():  # it is no part of the step
+        with unrecorded():  # it is no part of the step
             bits = [x.detach().view(_INTEGERS[x.element_size()]) for x in self.operands[1:] if x is not None]
             return [int(x.sum(dtype=x.dtype)) for x in bits]
 

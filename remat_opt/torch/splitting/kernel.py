@@ -34,6 +34,7 @@ def losses_and_gradients(
     first chunk, so that a peak measured on one batch holds for any labels.
     """
     wide = torch.promote_types(weight.dtype, torch.float32)
+    is_half = weight.dtype == torch.float16
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
     losses = hidden.new_zeros(len(hidden), dtype=wide)
     of_hidden, of_weight, of_bias = (
@@ -54,7 +55,9 @@ def losses_and_gradients(
             inputs, tanhs, logits = hidden[chunk], list[torch.Tensor](), buffer[: len(chunk)]
             scores = _forward_steps(_product(inputs, weight, bias, logits), recipe.steps, tanhs)
             scores = scores.to(torch.promote_types(scores.dtype, torch.float32), copy=_is_kept(scores, tanhs))
-            losses[chunk] = _turn_into_gradient(scores, labels[chunk], class_weights, recipe).to(wide)
+            losses[chunk] = _turn_into_gradient(scores, labels[chunk], class_weights, recipe, is_half).to(
+                wide
+            )
             if any(recipe.wanted):
                 scores = scores if row_scales is None else scores.mul_(row_scales[chunk, None])
                 scores = _backward_steps(scores, recipe.steps, tanhs)
@@ -114,7 +117,11 @@ def _backward_steps(gradient: torch.Tensor, steps: Sequence[Step], tanhs: list[t
 
 
 def _turn_into_gradient(
-    scores: torch.Tensor, labels: torch.Tensor, class_weights: torch.Tensor | None, recipe: Recipe
+    scores: torch.Tensor,
+    labels: torch.Tensor,
+    class_weights: torch.Tensor | None,
+    recipe: Recipe,
+    as_eager: bool,
 ) -> torch.Tensor:
     """Return the losses of the logits, and leave their gradient in their place.
 
@@ -124,12 +131,16 @@ def _turn_into_gradient(
     classes, labels = scores.shape[1], labels[:, None]
     weights = scores.new_ones(classes) if class_weights is None else class_weights.to(scores.dtype)
     of_label = weights.expand_as(scores).gather(1, labels) * (1 - recipe.smoothing)
-    scores.sub_(scores.amax(1, keepdim=True))
+    # In float16 a sure label's gradient rests on the last bits of the sum, so it is summed as eager sums it.
+    scores = (
+        torch.log_softmax(scores, 1, out=scores) if as_eager else scores.sub_(scores.amax(1, keepdim=True))
+    )
     weighted, total = scores.gather(1, labels) * of_label, of_label
     spread = weights * (recipe.smoothing / classes)
     if recipe.smoothing:
         weighted, total = weighted + (scores @ spread)[:, None], total + spread.sum()
     sums = scores.exp_().sum(1, keepdim=True)  # p is the scores over these
+    sums = sums.fill_(1) if as_eager else sums
     if any(recipe.wanted):
         scores.mul_(total / sums).scatter_add_(1, labels, -of_label)
         if recipe.smoothing:

@@ -5,9 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from remat_opt.errors import TraceError
+from remat_opt.torch.private.modes import (
+    without_subclasses,
+)
+from remat_opt.torch.private.operators import schema_of
+from remat_opt.torch.private.tensors import make_wrapper, trees, version_of
 from remat_opt.torch.splitting import steps
 from remat_opt.torch.splitting.head import Logits
 
@@ -52,7 +56,7 @@ class DeferredLogits(torch.Tensor):
         if args and isinstance(args[0], cls) and not args[0]._logits.head.is_read:
             logits = args[0]._logits
             if func in DESCRIPTIONS:
-                with torch._C.DisableTorchFunctionSubclass():
+                with without_subclasses():
                     return func(*args, **kwargs)
             if func is torch.nn.functional.cross_entropy:
                 if (loss := steps.cross_entropy(logits, *args[1:], **kwargs)) is not None:
@@ -65,30 +69,30 @@ class DeferredLogits(torch.Tensor):
             raise TraceError(
                 "The loss was split, so the logits get no gradient. Pass split=False to see one."
             )
-        if not any(isinstance(x, cls) for x in tree_leaves((args, kwargs))):
-            with torch._C.DisableTorchFunctionSubclass():  # it is in a container that cannot be opened
+        if not any(isinstance(x, cls) for x in trees.tree_leaves((args, kwargs))):
+            with without_subclasses():  # it is in a container that cannot be opened
                 return func(*args, **kwargs)
-        args, kwargs = tree_map_only(cls, lambda x: _computed(x, func), (args, kwargs))
+        args, kwargs = trees.tree_map_only(cls, lambda x: _computed(x, func), (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Code that goes round `__torch_function__` gets the values, and its gradient reaches `_Deferred`."""
-        if func._schema.is_mutable or not all(
-            x._logits.head.is_read for x in tree_leaves(args) if isinstance(x, cls)
+        if schema_of(func).is_mutable or not all(
+            x._logits.head.is_read for x in trees.tree_leaves(args) if isinstance(x, cls)
         ):
             raise TraceError(
                 f"{func} was called on logits that a split loss has left uncomputed. Call logits.clone() "
                 "first, or pass split=False."
             )
-        args, kwargs = tree_map_only(cls, lambda x: x._logits.value, (args, kwargs or {}))
+        args, kwargs = trees.tree_map_only(cls, lambda x: x._logits.value, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def differentiated_by(func: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
     """The tensors whose gradient the call asks for."""
     if func in (torch.autograd.grad, torch.autograd.backward):
-        return tree_leaves((args[1:], kwargs.get("inputs")))
+        return trees.tree_leaves((args[1:], kwargs.get("inputs")))
     return [args[0]] if func in _WAYS_TO_THE_GRADIENT else []
 
 
@@ -109,9 +113,7 @@ class _Deferred(torch.autograd.Function):
     def forward(ctx: Any, logits: Logits, *_: torch.Tensor | None) -> DeferredLogits:
         ctx.set_materialize_grads(False)
         ctx.logits = logits
-        tensor = torch.Tensor._make_wrapper_subclass(
-            DeferredLogits, logits.shape, dtype=logits.dtype, device=logits.hidden.device
-        )
+        tensor = make_wrapper(DeferredLogits, logits.shape, dtype=logits.dtype, device=logits.hidden.device)
         tensor._logits = logits
         return tensor
 
@@ -138,5 +140,5 @@ class _Deferred(torch.autograd.Function):
 def _was_changed(logits: Logits | None) -> bool:
     if logits is None or not logits.head.is_read:
         return False
-    is_written = logits.value is not None and logits.value._version != logits.version
+    is_written = logits.value is not None and version_of(logits.value) != logits.version
     return is_written or _was_changed(logits.parent)

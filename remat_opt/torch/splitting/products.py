@@ -5,11 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from remat_opt.errors import TraceError
+from remat_opt.torch.private.autograd import (
+    is_transformed,
+    top_hooks,
+)
+from remat_opt.torch.private.modes import (
+    Modes,
+)
+
 _HEAD_WIDENING = 4  # a head has over this many times as many results as inputs
 _MANY_CLASSES = 30_000  # or it has this many
 _CHAIN_WIDENING = 2
-
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Product(NamedTuple):
@@ -84,6 +91,16 @@ def are_ordinary(tensors: Sequence[torch.Tensor]) -> bool:
         and all(
             x.layout == torch.strided and not x.is_nested and x.device == tensors[0].device for x in tensors
         )
-        and not torch._C._are_functorch_transforms_active()
-        and ((hooks := _top_hooks(False)) is None or hooks[1].__module__.startswith("remat_opt."))
+        and not is_transformed()
+        and ((hooks := top_hooks()) is None or hooks[1].__module__.startswith("remat_opt."))
     )
+
+
+def refuse_dispatch_modes() -> None:
+    """A split runs other operators than eager's, so a mode that changes some would give other results."""
+    for mode in Modes.of_the_caller().dispatch:
+        if not type(mode).__module__.startswith("torch."):
+            raise TraceError(
+                f"The step has to be split to keep its budget, and {type(mode).__name__} would not see the "
+                "operators that it expects. Leave that mode off, or pass split=False and a larger budget."
+            )

@@ -8,6 +8,10 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from remat_opt.errors import OptionError
+from remat_opt.torch.private.autograd import (
+    post_accumulate_hooks,
+)
+from remat_opt.torch.private.parallel import is_sharded
 from remat_opt.torch.splitting.catcher import COPIES, HOW_TO_SPLIT, SCORE_BYTES, Catcher
 from remat_opt.torch.splitting.chain_catcher import GATED_COPIES, LEAST_BYTES, ChainCatcher
 from remat_opt.torch.splitting.products import Widths, may_be_head
@@ -32,27 +36,32 @@ class Splitter:
         self._is_function = False  # which shows its modules only as it runs
         self._head = (0, 0)  # the classes and the width of the largest
         self._widths = Widths(())
+        self._known: tuple[Any, Widths, set[Any], bool] = (
+            None,
+            self._widths,
+            set(),
+            False,
+        )  # of the parameters
         self._wide_sizes: set[int] = set()  # in bytes, as far as the arguments tell
         self._first_widest: int | None = None
         self._refused: set[int] = set()
         self.key: Hashable = None  # steps that differ in it run other operations
 
     def for_step(
-        self, parameters: Iterable[torch.Tensor], arguments: Iterable[Any], room: int | None
+        self, parameters: list[torch.Tensor], arguments: Iterable[Any], room: int | None
     ) -> Catcher | None:
         """`room` is what an absolute budget leaves beside all that is always resident."""
-        parameters, tensors = list(parameters), [x for x in arguments if isinstance(x, torch.Tensor)]
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
         self._is_function |= not parameters
-        self._widths = widths = Widths(parameters)
-        heads = {x.shape for x in parameters if may_be_head(x)}
+        if self._known[0] is not parameters:
+            heads = {x.shape for x in parameters if may_be_head(x)}
+            self._known = parameters, Widths(parameters), heads, any(map(is_sharded, parameters))
+        _, widths, heads, has_shards = self._known
         classes, _ = max(heads, default=(0, 0))
         self._head = max((x for x in heads if x[0] not in widths.element_sizes), default=(0, 0))
         self._wide_sizes = _wide_sizes(widths, tensors)
-        if self._is_function:
-            self._widths = Widths(None)
-        if (classes or self._widths) and any(
-            hasattr(x, "_local_tensor") or hasattr(x, "_fsdp_flattened") for x in parameters
-        ):
+        self._widths = Widths(None) if self._is_function else widths
+        if (classes or self._widths) and has_shards:
             if self._choice and classes:
                 raise OptionError("A sharded model's head cannot be split. Leave split out.")
             classes, self._widths = 0, Widths(())
@@ -74,7 +83,7 @@ class Splitter:
         # Only a first step can be tried again, so a longer one errs on the safe side.
         if widest > self._first_widest:
             coming = (x for x in parameters if x.requires_grad and x.grad is None and not is_lazy(x))
-            most = (most - sum(x.nbytes for x in coming if not x._post_accumulate_grad_hooks)) / _CAUTION
+            most = (most - sum(x.nbytes for x in coming if not post_accumulate_hooks(x))) / _CAUTION
         is_tight = widest >= LEAST_BYTES and GATED_COPIES * widest > most
         if not (self._forces_chains or is_tight):
             return None

@@ -121,9 +121,10 @@ def cross_entropy(
         x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, head.tied, bias)
     ]
     recipe = Recipe(logits.steps, int(ignore_index), float(label_smoothing), wanted)
-    loss = SplitLoss.apply(
-        hidden, head.tied, bias, labels, weight, head.dtype, recipe, head.rows, reduction != "none"
-    )
+    # In float16 small gradients vanish unless they are scaled, and the scale comes with the backward pass.
+    is_summed = reduction != "none" and head.dtype != torch.float16
+    loss = SplitLoss.apply(hidden, head.tied, bias, labels, weight, head.dtype, recipe, head.rows, is_summed)
+    loss = loss if is_summed or reduction == "none" else loss.sum()
     if reduction == "mean":
         counted = labels != ignore_index
         total = counted.sum() if weight is None else (weight[labels * counted] * counted).sum()

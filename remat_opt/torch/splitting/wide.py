@@ -4,16 +4,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from remat_opt.errors import TraceError
+from remat_opt.torch.private.autograd import (
+    RESET_HOOKS,
+)
+from remat_opt.torch.private.modes import (
+    without_function_modes,
+    without_subclasses,
+)
+from remat_opt.torch.private.operators import schema_of
+from remat_opt.torch.private.tensors import make_wrapper, trees, version_of
 from remat_opt.torch.splitting.chain import Chain, Member
 from remat_opt.torch.splitting.chain_kernel import whole_gradients
 from remat_opt.torch.splitting.links import operands_of
 from remat_opt.torch.splitting.logits import DESCRIPTIONS, DeferredLogits, differentiated_by
 
 _NODE = torch.Tensor.grad_fn.__get__
-_RESET_HOOKS = torch.Tensor._backward_hooks.__set__  # autograd's own call, from which nothing may be raised
 
 
 class DeferredWide(torch.Tensor):
@@ -29,7 +36,7 @@ class DeferredWide(torch.Tensor):
 
     def become(self, index: int) -> None:
         """For a step in place."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             node: Any = self.grad_fn
         self._member.index = index
         if node is not None:
@@ -43,10 +50,10 @@ class DeferredWide(torch.Tensor):
         is_described = func in DESCRIPTIONS and isinstance(args[0], cls) and not args[0]._member.chain.is_read
         if (
             is_described
-            or func == _RESET_HOOKS
-            or not any(isinstance(x, cls) for x in tree_leaves((args, kwargs)))
+            or func == RESET_HOOKS
+            or not any(isinstance(x, cls) for x in trees.tree_leaves((args, kwargs)))
         ):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **kwargs)
         for member in (x._member for x in differentiated_by(func, args, kwargs) if isinstance(x, cls)):
             if member.index in member.chain.split_links:
@@ -57,21 +64,21 @@ class DeferredWide(torch.Tensor):
             # Once a custom function has saved it, the tape itself asks for its node.
             member.chain.is_altered |= func != _NODE or not member.chain.is_bypassed
         if not torch.is_grad_enabled() and func not in DESCRIPTIONS:  # as in a custom function
-            for tensor in (x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)):
+            for tensor in (x for x in trees.tree_leaves((args, kwargs)) if isinstance(x, cls)):
                 tensor._member.chain.is_bypassed = True
-        args, kwargs = tree_map_only(cls, _computed, (args, kwargs))
+        args, kwargs = trees.tree_map_only(cls, _computed, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Code that goes round `__torch_function__` gets the values, and its gradient reaches `_Deferred`."""
-        if func._schema.is_mutable:
-            written = (x.alias_info is not None and x.alias_info.is_write for x in func._schema.arguments)
+        if schema_of(func).is_mutable:
+            written = (x.alias_info is not None and x.alias_info.is_write for x in schema_of(func).arguments)
             changed = [x for x, is_written in zip(args, written, strict=False) if is_written]
-            if any(isinstance(x, cls) for x in tree_leaves((changed, kwargs))):
+            if any(isinstance(x, cls) for x in trees.tree_leaves((changed, kwargs))):
                 raise _written_unseen()
-        with torch._C.DisableTorchFunction():
-            args, kwargs = tree_map_only(cls, _without_history, (args, kwargs or {}))
+        with without_function_modes():
+            args, kwargs = trees.tree_map_only(cls, _without_history, (args, kwargs or {}))
             return func(*args, **kwargs)
 
 
@@ -85,8 +92,8 @@ def gradient_target(tensor: torch.Tensor) -> torch.Tensor:
 
 def _computed(tensor: DeferredWide) -> torch.Tensor:
     member = tensor._member
-    with torch._C.DisableTorchFunctionSubclass():
-        if tensor._version:  # its history has moved on, and that of the value has not
+    with without_subclasses():
+        if version_of(tensor):  # its history has moved on, and that of the value has not
             raise _written_unseen()
     member.chain.read()
     member.chain.is_altered |= member.was_written
@@ -119,7 +126,7 @@ class _Deferred(torch.autograd.Function):
     def forward(ctx: Any, member: Member, shape: Sequence[int], *operands: torch.Tensor) -> DeferredWide:
         ctx.set_materialize_grads(False)
         ctx.chain, ctx.index = member.chain, member.index
-        tensor = torch.Tensor._make_wrapper_subclass(
+        tensor = make_wrapper(
             DeferredWide, shape, dtype=member.chain.samples[member.index].dtype, device=operands[0].device
         )
         tensor._member = member

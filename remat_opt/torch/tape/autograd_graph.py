@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from remat_opt.torch.tape.cells import Saved
+from remat_opt.torch.private.autograd import sequence_number
+from remat_opt.torch.tape.saved import Saved
 
 Node = Any
 Edge = tuple[Node, int]
@@ -38,27 +39,29 @@ class AutogradGraph:
 
     def number(self, node: Node) -> int | None:
         """None for a node that is not the step's."""
-        sequence = _LEAF if node is None else node._sequence_nr()
+        sequence = _LEAF if node is None else sequence_number(node)
         return sequence - self.start if self.start <= sequence < _LEAF else None
 
     def walk(self, pending: list[Node]) -> None:
         nodes, start = self.nodes, self.start
         while pending:
             node = pending.pop()
-            sequence = _LEAF if node is None else node._sequence_nr()
+            sequence = _LEAF if node is None else sequence_number(node)
             if start <= sequence < _LEAF and sequence - start not in nodes:
                 nodes[sequence - start] = node
                 edges = self.edges[sequence - start] = node.next_functions
                 pending += [target for target, _ in edges]
 
-    @property
-    def has_compiled_part(self) -> bool:
-        return any(type(node).__name__ == "CompiledFunctionBackward" for node in self.nodes.values())
+    def ranked(self) -> list[Node]:
+        """A trial uses up numbers, so it is by their order that two steps' nodes correspond."""
+        return [self.nodes[number] for number in sorted(self.nodes)]
 
     def key(self) -> tuple[Any, ...]:
         """Equal for steps that have the same tape and the same backward pass."""
+        ranks: dict[int | None, int] = {number: rank for rank, number in enumerate(sorted(self.nodes))}
         wanted = [target is not None for edges in self.edges.values() for target, _ in edges]
-        return tuple(self.nodes), tuple(wanted), tuple(self.number(x.grad_fn) for x in self.roots)
+        roots = [ranks[self.number(x.grad_fn)] for x in self.roots]
+        return tuple(map(ranks.get, self.nodes)), tuple(wanted), tuple(roots)
 
     def in_order(self) -> Iterator[int]:
         """As the engine runs them: of the nodes whose gradients are complete, the latest."""

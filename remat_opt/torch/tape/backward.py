@@ -1,45 +1,21 @@
 """Predicting the backward pass from autograd's graph, before it runs."""
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from remat_opt.torch.devices import block_bytes
+from remat_opt.torch.planning.records import Backward, Point
+from remat_opt.torch.private.autograd import expected_gradients, post_accumulate_hooks
+from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.runtime.slots import Name
+from remat_opt.torch.signatures import dense_strides, is_laid_out_like
 from remat_opt.torch.tape.autograd_graph import AutogradGraph, Node
-from remat_opt.torch.tape.cells import Name, Saved
-from remat_opt.torch.tape.gradients import NodeCall, NodeCost, options_of
-from remat_opt.torch.tape.signatures import dense_strides, is_laid_out_like
-from remat_opt.torch.tape.tape import Tape
+from remat_opt.torch.tape.gradients import NodeCall, NodeCost, has_no_effects, options_of
+from remat_opt.torch.tape.saved import Saved
 from remat_opt.torch.tensors import Layout
-
-
-class Point(NamedTuple):
-    """A node that reads cells or allocates, with the sums and copies that the engine makes of its results."""
-
-    number: int
-    name: Name
-    seconds: float
-    workspace: int
-    cells: list[int]
-    saved: dict[int, int]  # the cell of each saved tensor, by the order of saving
-    reads: list[int]  # gradients
-    makes: list[int]
-    unknown: NodeCall | None  # it has to be seen running, and until then its figures are a guess
-
-
-@dataclass
-class Backward:
-    """Gradients are numbered, and a number stands for a storage."""
-
-    points: list[Point] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    arriving: list[int] = field(default_factory=list)
-    stored: set[int] = field(default_factory=set)  # they outlive the backward pass
-    unreached: set[int] = field(default_factory=set)  # cells saved by nodes that no root reaches
 
 
 class _Gradient(NamedTuple):
@@ -47,9 +23,8 @@ class _Gradient(NamedTuple):
     layout: Layout
 
 
-Pricing = Callable[
-    [Node, NodeCall, Sequence[Saved]], tuple[NodeCost, bool]
-]  # the cost, and whether it is only a guess
+# The cost of a node, and whether it is only a guess.
+Pricing = Callable[[Node, NodeCall, Sequence[Saved]], tuple[NodeCost, bool]]
 
 
 class Predictor:
@@ -59,10 +34,19 @@ class Predictor:
     """
 
     def __init__(
-        self, tape: Tape, graph: AutogradGraph, price: Pricing, *, adds_to_existing: bool, hooks_free: bool
+        self,
+        graph: AutogradGraph,
+        price: Pricing,
+        layer_of: Callable[[int], str],
+        device: torch.device,
+        *,
+        is_sharded: bool,
+        adds_to_existing: bool,
+        hooks_free: bool,
     ) -> None:
-        self._hooks_free = hooks_free
-        self._tape, self._graph, self._price, self._adds = tape, graph, price, adds_to_existing
+        self._graph, self._price, self._layer_of, self._device = graph, price, layer_of, device
+        self._is_sharded, self._adds, self._hooks_free = is_sharded, adds_to_existing, hooks_free
+        self._ranks = {number: rank for rank, number in enumerate(sorted(graph.nodes))}
         self._backward = Backward()
         self._waiting: dict[Node, dict[int, _Gradient]] = {}
         self._layouts: dict[Node, list[Layout | None]] = {}
@@ -79,7 +63,7 @@ class Predictor:
                     backward.arriving[-1], layout
                 )
         owners = graph.saved_by(saved)
-        backward.unreached = set(_cells(owners.get(None, ())))
+        backward.unreached = set(_unpacked(owners.get(None, ())))
         for number in graph.in_order():
             self._run(number, graph.nodes[number], owners.get(number, ()))
         backward.stored |= {x.storage for slots in self._waiting.values() for x in slots.values()}
@@ -92,11 +76,11 @@ class Predictor:
             node.name(),
             options_of(node),
             tuple([x and x.layout for x in incoming]),
-            tuple([x.layout and x.layout._replace(offset=0) for x in saved]),
+            tuple(map(_layout, saved)),
             tuple([None if target is None else self._expected(target, slot) for target, slot in edges]),
         )
         cost, is_guess = (
-            self._price(node, call, saved) if slots else (NodeCost(0, 0, [], [None] * len(edges)), False)
+            self._price(node, call, saved) if slots else (NodeCost(0, 0, 0, [], [None] * len(edges)), False)
         )
         first = len(sizes)
         sizes += cost.sizes
@@ -112,8 +96,8 @@ class Predictor:
             self._uses[target] -= 1
             if target is not None and not self._uses[target] and hasattr(target, "variable"):
                 self._store(target, reads)
-        cells = _cells(saved)
-        if len(sizes) > first or cells or cost.workspace or is_guess:
+        unpacked = _unpacked(saved)
+        if len(sizes) > first or unpacked or cost.workspace or is_guess:
             # The engine frees what came in before it sums what goes out.
             live = self._live_gradients()
             made, summed = sum(cost.sizes), sum(sizes[first + len(cost.sizes) :])
@@ -121,11 +105,16 @@ class Predictor:
             makes = [x for x in range(first, len(sizes)) if x in live or x in self._backward.stored]
             workspace = made + max(cost.workspace, summed - freed) - sum(sizes[x] for x in makes)
             earlier = [x for x in dict.fromkeys(reads) if x < first]
-            ordinals = {x.ordinal: x.cell.index for x in saved if x.cell is not None}
-            name, unknown = self._name(number, call.name), call if is_guess else None
-            point = Point(
-                number, name, cost.seconds, max(0, workspace), cells, ordinals, earlier, makes, unknown
+            ordinals = [x.ordinal for x in saved if x.slot is not None]
+            figures = (
+                self._ranks[number],
+                self._name(number, call.name),
+                cost.seconds,
+                cost.launch,
+                max(0, workspace),
             )
+            kind = not has_no_effects(node), call if is_guess else None
+            point = Point(*figures, unpacked, ordinals, earlier, makes, *kind)
             self._backward.points.append(point)
 
     def _live_gradients(self) -> set[int]:
@@ -149,7 +138,7 @@ class Predictor:
             return
         reads.append(gradient.storage)
         is_parameter = isinstance(leaf, torch.nn.Parameter)
-        if is_parameter and (self._tape.footprint.is_sharded or (self._adds and leaf.grad is not None)):
+        if is_parameter and (self._is_sharded or (self._adds and leaf.grad is not None)):
             return
         storage = gradient.storage
         is_shared = storage in self._backward.stored or storage in self._live_gradients()
@@ -157,14 +146,12 @@ class Predictor:
         is_alike = leaf.layout != torch.strided or is_laid_out_like(gradient.layout, Layout.of(leaf))
         if is_shared or (is_whole and not is_alike) or 0 in gradient.layout.strides:
             storage = self._allocate_for(gradient.layout)
-        if not (self._hooks_free and leaf._post_accumulate_grad_hooks):
+        if not (self._hooks_free and post_accumulate_hooks(leaf)):
             self._backward.stored.add(storage)
 
     def _allocate_for(self, layout: Layout) -> int:
         size = torch.Size(layout.shape).numel() * layout.dtype.itemsize
-        self._backward.sizes.append(
-            block_bytes(size, layout.device) * (layout.device == self._tape.ledger.device)
-        )
+        self._backward.sizes.append(block_bytes(size, layout.device) * (layout.device == self._device))
         return len(self._backward.sizes) - 1
 
     def _expected(self, node: Node, slot: int) -> Layout | None:
@@ -172,19 +159,22 @@ class Predictor:
 
     def _inputs_of(self, node: Node) -> list[Layout | None]:
         if node not in self._layouts:
-            self._layouts[node] = [_dense(metadata) for metadata in node._input_metadata]
+            self._layouts[node] = [_dense(metadata) for metadata in expected_gradients(node)]
         return self._layouts[node]
 
     def _name(self, number: int, operator: str) -> Name:
-        tape = self._tape
-        position = min(bisect_right(tape.sequences, number + self._graph.start), len(tape.entries) - 1)
-        key = tape.entries[position].name[0], operator.rpartition("::")[2]
+        key = self._layer_of(number + self._graph.start), operator.rpartition("::")[2]
         self._counts[key] += 1
         return (*key, self._counts[key] - 1)
 
 
-def _cells(saved: Sequence[Saved]) -> list[int]:
-    return list(dict.fromkeys([x.cell.index for x in saved if x.cell is not None]))
+def _unpacked(saved: Sequence[Saved]) -> list[int]:
+    return list(dict.fromkeys([x.slot.number for x in saved if x.slot is not None]))
+
+
+def _layout(saved: Saved) -> Layout | None:
+    layout = saved.layout or (Layout.of(saved.tensor) if is_plain(saved.tensor) else None)
+    return layout and layout._replace(offset=0)
 
 
 def _dense(metadata: Node) -> Layout | None:

@@ -1,142 +1,321 @@
-"""The distinct calls of operators, each with its cost."""
+"""Running one call by its line: noting it if it may be rerun, and giving slots to what it makes and saves."""
 
-import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from remat_opt.core.graph.roofline import LAUNCH_SECONDS
-from remat_opt.errors import TraceError
-from remat_opt.torch.costs import Cost, CostTable, Kernel, estimate, measure
-from remat_opt.torch.generators import STATE_BYTES
-from remat_opt.torch.measuring import Meter
-from remat_opt.torch.tape.operators import Operator, operator_of
-from remat_opt.torch.tape.signatures import Signature
-from remat_opt.torch.tensors import Layout
+from remat_opt.torch.conditions import conditions_now
+from remat_opt.torch.generators import Seeds
+from remat_opt.torch.planning.program import Program
+from remat_opt.torch.planning.records import Line
+from remat_opt.torch.private.autograd import next_sequence_number
+from remat_opt.torch.private.modes import unseen_by_dynamo, without_function_modes
+from remat_opt.torch.private.tensors import is_alias_of, is_plain, mark, version_of
+from remat_opt.torch.runtime.slots import GONE, MARKED, SHARED, Call, Slot, View
+from remat_opt.torch.seals import checksum, mark_again, marked, unmarked
+from remat_opt.torch.tape.functions import options_of, plain_tensors, with_tensors
+from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tape.scribe import Scribe
+from remat_opt.torch.tape.tape import Tape, Unusual
+from remat_opt.torch.tensors import flat, tensors_in
 
-_MOST_CALLS = 50_000
+Keywords = Mapping[str, Any]
+Made = list[tuple[Slot, torch.Tensor]]
+
+_Tensor, _ref = torch.Tensor, weakref.ref
+_OFF = Line(None, None, None, ("", "", 0))  # no call matches it
 
 
-class Call:
-    """An operator with the layouts and values of its arguments.
+class Caller:
+    """With a program, a call is only checked against its next line, and most are not noted.
 
-    `need` is what it may allocate: a generous figure, or infinity, until its cost is settled.
+    With none, or once the step has left it, the scribe makes each line. A line is run alike either way.
     """
 
-    __slots__ = (
-        "is_scaled",
-        "is_settled",
-        "is_single",
-        "kernel",
-        "made",
-        "need",
-        "operator",
-        "positions",
-        "results",
-        "seconds",
-        "signature",
-        "workspace",
-    )
+    def __init__(self, tape: Tape, scribe: Scribe, follower: Any, program: Program | None) -> None:
+        self._tape, self._table, self._scribe, self._follower = tape, tape.table, scribe, follower
+        self._lines, self._position, self._room = program and list(program.lines), 0, tape.table.room()
+        self.pending: list[Saved] | None = None  # saved inside the running call
+        self.is_below = False  # calls are now operators, below autograd
+        self._stream = scribe.stream
+        if program is not None:
+            self._slotted, tape.trusted = program.slotted, program.saved_as_they_are
+            tape.is_following, tape.fates, self._known = True, program.fates, program.lowered.recording
 
-    def __init__(self, operator: Operator, kernel: Kernel | None, table: CostTable | None) -> None:
-        self.operator, self.kernel = operator, kernel
-        self.results: list[Layout] = []  # of the new tensors that it returns
-        self.positions: list[int] = []  # of those among all that it returns
-        self.is_single = False  # it returns one tensor, in no tuple
-        self.made = self.workspace = 0
-        self.seconds, self.is_settled = LAUNCH_SECONDS, False
-        self.is_scaled = False  # its cost is from a measurement at other sizes
-        self.need: float = math.inf
-        arguments = [*kernel.args, *kernel.kwargs.items()] if kernel else []
-        self.signature = Signature.of(str(operator.func), arguments)
-        if table is not None and kernel is not None:
-            self.need = self.signature.most_bytes(table.family(self.signature.family)) + self._state_bytes
+    def depart(self) -> None:
+        if self._lines is not None:
+            lines, self._lines = self._lines[: self._position], None
+            with without_function_modes():
+                self._scribe.resume(lines)
+            self._tape.is_following = False
 
-    @property
-    def _state_bytes(self) -> int:
-        return STATE_BYTES if self.operator.is_random or self.operator.is_custom else 0
+    def end(self) -> None:
+        if self._lines is not None:
+            line, storages = self._lines[self._position], self._table.storages
+            if line.func or line is _OFF or any(storages.get(x, GONE)() is not None for x in line.let_go):
+                self.depart()
+            else:
+                self._table.skip_to(len(self._known.sizes))
 
-    @property
-    def footprint(self) -> int:
-        """The bytes of its arguments and results."""
-        sizes = [self.made]
-        if self.kernel is not None:
-            self.kernel.mapped(lambda x: sizes.append(x.extent * x.dtype.itemsize))
-        return sum(sizes)
+    def line_for(self, key: Any, func: Any, args: Any, kwargs: Keywords) -> Line:
+        """`key` is the function, or the class of a custom one.
 
-    def settle(self, cost: Cost) -> None:
-        self.seconds, self.workspace = cost.seconds, cost.workspace + self._state_bytes
-        self.need, self.is_settled = self.made + self.workspace, True
+        A step takes no more memory than its program if no value is larger, and none lives for longer.
+        """
+        table = self._table
+        if table.leaving:
+            table.let_go_of_written()
+        if self._lines is not None:
+            line = self._lines[self._position]
+            is_alike = line.func is key and (
+                line.options == options_of(args, kwargs) if line.options else not kwargs
+            )
+            for number in line.let_go:
+                is_alike = is_alike and table.storages.get(number, GONE)() is None
+            if self._stream is not None or table.leaving:
+                is_alike = (
+                    is_alike and self._scribe.is_on_its_stream() and table.tidy_to(self._room - line.need)
+                )
+            if is_alike:
+                self._position += 1
+                return line
+            self.depart()
+        return self._scribe.line_for(key, func, args, kwargs, is_below=self.is_below)
 
-    def estimated(self) -> Cost:
-        if self.kernel is None or not self.results:
-            return Cost(LAUNCH_SECONDS, 0, [])
-        results = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in self.results]
-        return estimate(self.kernel, results if len(results) > 1 else results[0])
+    def run_bare(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
+        """Most calls of a known step take this path. All that it keeps is a weak reference."""
+        try:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+            if line.result < 0:
+                if args and result is args[0] or line.first < line.stop or _is_view(result, args):
+                    return result
+            elif (storage := result.untyped_storage()).nbytes() <= self._known.sizes[line.result]:
+                self._table.storages[line.result] = _ref(storage)
+                return result
+        except torch.OutOfMemoryError:
+            self.depart()
+            if not self._table.run_short(line.need):
+                raise
+            result = _OFF  # tried again below, once no traceback holds the first try's tensors
+        result = func(*args, **kwargs) if result is _OFF else result
+        self.depart()
+        for tensor in plain_tensors(result):
+            self._tape.slot_of(tensor)
+        return result
 
+    def run(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
+        traits, tape, slots, is_noted = line.traits, self._tape, self._table.slots, line.is_noted
+        call = seeds = watched = None
+        if self._lines is not None:
+            self._table.skip_to(line.first)
+        written: Sequence[tuple[Any, torch.Tensor]] = ()
+        if traits.takes_pointers or traits.written or self._lines is None:
+            tensors = plain_tensors((*args, *kwargs.values()))
+            if traits.written:
+                call, is_noted = self._note(line, func, args, kwargs) if is_noted else None, False
+                written = [(tape.before_writing(tensors[i]), tensors[i]) for i in traits.written]
+            watched = unmarked(tensors) if traits.takes_pointers else marked(tensors)
+        if traits.draws:
+            generator = next((x for x in (*args, *kwargs.values()) if type(x) is torch.Generator), None)
+            seeds = Seeds(self._table.device, generator, everything=traits.draws_elsewhere)
+        pending: list[Saved] = []
+        self.pending = pending
+        try:
+            try:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+            except torch.OutOfMemoryError:
+                self.depart()
+                if written or not traits.may_rerun or not self._table.run_short(self._scribe.need_of(line)):
+                    raise
+                result = _OFF  # tried again below, once no traceback holds the first try's tensors
+            if result is _OFF:
+                self._let_go(pending)
+                seeds and seeds.restore()
+                result = func(*args, **kwargs)
+        except BaseException:
+            self._let_go(pending)
+            raise
+        finally:
+            self.pending = None
+        if watched:
+            traits.takes_pointers |= mark_again(watched)
+        if self._lines is not None and (len(tape.saved) != line.saved or len(slots) != line.first):
+            self.depart()
+            is_noted, call = False, None  # the line's traits are another call's
 
-class Calls:
-    """`table` is None where costs are estimated."""
+        made: Made = []
+        if traits.casts and not written:
+            args, kwargs = self._add_casts(line, args, kwargs, pending, made)
+        if is_noted:
+            call = self._note(line, func, args, kwargs)
+        first, casts = len(slots), len(made)
+        positions, kept = self._add_outputs(line, call, (args, kwargs), written, result, pending, made)
+        if call is not None:
+            call.numbers, call.positions, call.seeds = range(first, len(slots)), positions, seeds
+            self._attach(call, line, made[casts:] if casts else made)
+        for tensor in kept:
+            made.append((tape.add(tensor), tensor))
+        if self._lines is not None:
+            sizes = self._known.sizes
+            for slot, _ in made:
+                if slot.number >= line.stop or slot.size > sizes[slot.number]:
+                    self.depart()
+            if len(slots) != line.stop:
+                self.depart()
+        if self._lines is None:
+            number = next((slot.number for slot, tensor in made if tensor is result), -1)
+            self._scribe.write(line, call, [slot for slot, _ in made], casts, len(kept), number)
+        for slot, tensor in made:
+            if fate := tape.fates[slot.number]:
+                tape.apply(slot, tensor, fate)
+        for saved in pending:
+            self._save(saved)
+        return result
 
-    def __init__(self, table: CostTable | None) -> None:
-        self.table = table
-        self.known: dict[Any, Call] = {}
-        self.gradients: dict[Any, Any] = {}  # the same, for the nodes of the backward pass
-        self.is_exact = True  # no cost is scaled in the first step, since most training has only that size
-        self.caller_changes_results = False  # in place, so that a rerun cannot start from them
-        self.unrepeatable: set[Operator] = set()  # a rerun gave another result
-
-    def add(self, key: Any, operator: Operator, kernel: Kernel | None) -> Call:
-        if len(self.known) > _MOST_CALLS:
-            self.known.clear()
-            self.gradients.clear()
-        call = self.known[key] = Call(operator, kernel, self.table)
+    def _note(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Call | None:
+        traits, tape, call, has_grad = line.traits, self._tape, Call(), torch.is_grad_enabled()
+        has_history = traits.needs_history
+        if traits.is_composite and has_grad and not self.is_below:
+            for x in args:  # whether `linear` folds a batch into one product then depends on requires_grad
+                has_history = has_history or (isinstance(x, _Tensor) and not x.is_contiguous())
+        inputs = call.inputs = list[Slot]()
+        try:
+            if not traits.may_rerun:  # a rerun has differed since the program was made
+                raise Unusual
+            as_views = has_history or bool(traits.written)
+            call.args = tape.described(args, inputs, as_views, has_history)
+            if kwargs:
+                values = tape.described(kwargs.values(), inputs, as_views, has_history)
+                call.kwargs = dict(zip(kwargs, values, strict=True))
+        except (Unusual, NotImplementedError):  # the latter from a tensor with no storage
+            self.depart()
+            return None
+        call.func, call.name, call.need, call.seconds = func, line.name, line.need, line.seconds
+        has_grad = has_grad and (has_history or self.is_below)  # some operators return more with it
+        call.conditions = conditions_now(self._table.device, has_grad, traits.switches)
+        call.has_history = has_history
+        if traits.written:
+            views = [x for x in flat([*call.args, *call.kwargs.values()]) if isinstance(x, View)]
+            tensors = plain_tensors((*args, *kwargs.values()))
+            simple = [x for x in (*args, *kwargs.values()) if isinstance(x, _Tensor)]
+            call.written = [
+                v for x, v in zip(simple, views, strict=True) if any(x is tensors[i] for i in traits.written)
+            ]
         return call
 
-    def blank(self, call: Call) -> Call:
-        """An allocation of the same size, which reads nothing."""
-        blank = self.known.get(call) or self.add(
-            call, operator_of(torch.ops.aten.empty_strided.default), None
-        )
-        blank.made = call.made
-        return blank
+    def _add_casts(self, line: Line, args: Any, kwargs: Keywords, pending: list[Saved], made: Made) -> Any:
+        """A cast that autograd saves can return without the product. It takes its argument's place."""
+        table, tensors = self._table, plain_tensors((*args, *kwargs.values()))
+        for ordinal, (position, dtype) in line.traits.casts.items():
+            source, cast = tensors[position], pending[ordinal].tensor if ordinal < len(pending) else None
+            if cast is None or source.dtype == dtype or (cast.dtype, cast.device) != (dtype, table.device):
+                continue
+            if id(storage := cast.untyped_storage()) not in table.blocks:
+                call = Call()
+                if self._lines is None or len(table.slots) in line.noted_casts:
+                    call.func, call.name, call.inputs = _Tensor.to, (line.name[0], "_to_copy", 0), []
+                    call.args = self._tape.described((source, dtype), call.inputs, False, False)
+                slot = table.add(table.track(storage))
+                slot.call, call.numbers, call.need = call if call.inputs else None, [slot.number], slot.size
+                made.append((slot, cast))
+            is_dense = source.is_contiguous() or source.is_contiguous(memory_format=torch.channels_last)
+            if line.is_noted and is_dense and storage.nbytes() == source.numel() * dtype.itemsize:
+                stand_in = cast.data.as_strided(source.shape, source.stride(), 0)
+                tensors[position] = stand_in.requires_grad_(source.requires_grad)
+        return with_tensors(args, kwargs, iter(tensors)) if line.is_noted else (args, kwargs)
 
-    def forget_scaled(self, calls: Iterable[Call]) -> None:
-        """The next pricing measures them, and the nodes of the backward pass, at their own sizes."""
-        for call in calls:
-            if call.is_scaled:
-                call.is_settled = call.is_scaled = False
-        self.gradients.clear()
-        self.is_exact = True
-
-    def unmeasured(self, calls: Iterable[Call]) -> list[Call]:
-        """Settle the calls that need no measuring, and return the others."""
-        return [call for call in dict.fromkeys(calls) if not call.is_settled and not self._settle(call)]
-
-    def measure(self, call: Call, meter: Meter, weights: Iterable[torch.UntypedStorage | None]) -> None:
-        """`weights` has the storage of each tensor argument that need not be made up."""
-        if not self._settle(call):  # one measured just now may be near enough
-            assert self.table is not None
-            assert call.kernel is not None
-            storages = iter(weights)
-            real = call.kernel.mapped(lambda x: x if (storage := next(storages)) is None else x.view(storage))
-            try:
-                cost = measure(Kernel(call.kernel.func, *real), meter)
-            except TraceError:  # it refuses made-up values, as a factorisation may
-                cost = call.estimated()._replace(workspace=call.footprint, sizes=[call.made])
-            # The size of some results depends on the values.
-            cost = cost._replace(sizes=[max(sum(cost.sizes) * bool(call.results), call.made)])
-            self.table.add(call.signature.family, call.signature.dimensions, cost)
-            call.settle(cost)
-
-    def _settle(self, call: Call) -> bool:
-        if self.table is None or call.kernel is None:
-            cost: Cost | None = call.estimated()
+    def _add_outputs(
+        self, line: Line, call: Call | None, given: Any, written: Any, result: Any, pending: Any, made: Made
+    ) -> tuple[list[int], list[torch.Tensor]]:
+        """Give a slot to each new value. Returns their positions, and values that no rerun would give."""
+        tape, table, traits, (args, kwargs) = self._tape, self._table, line.traits, given
+        positions, kept = [], []
+        for position, (block, tensor) in enumerate(written):
+            if block is not None:
+                made.append((tape.new_version(block, tensor, is_shared=traits.communicates), tensor))
+                positions.append(position)
+        outputs = [result] if type(result) is _Tensor else list(flat(result))
+        stop = len(written) + len(outputs) + (len(pending) if call is None or call.has_history else 0)
+        if self._lines is None or not traits.may_rerun or traits.is_custom:
+            old = [x.untyped_storage() for x in plain_tensors((*args, *kwargs.values()))]
+            context = getattr(outputs[0], "grad_fn", None) if outputs and traits.is_custom else None
+            inner = [*(x.tensor for x in pending), *tensors_in(getattr(context, "__dict__", ()))]
+            outputs = [x if isinstance(x, _Tensor) and is_plain(x) else None for x in outputs]
+            outputs += [x if is_plain(x) and not tape.footprint.counts(x) else None for x in inner]
+            stop = min(stop, len(written) + len(outputs) - len(inner) + len(pending))
         else:
-            family = self.table.family(call.signature.family)
-            cost = call.signature.scaled(family, exact=self.is_exact)
-            call.is_scaled = cost is not None and call.signature.dimensions not in family
-        if cost is not None:
-            call.settle(cost)
-        return cost is not None
+            old = [args[0].untyped_storage()] if args and isinstance(args[0], _Tensor) else []
+            for saved in pending:
+                outputs.append(saved.tensor if self._known.saved_slots[saved.ordinal] >= line.first else None)
+        for position, tensor in enumerate(outputs, len(written)):
+            if isinstance(tensor, _Tensor):
+                storage = tensor.untyped_storage()
+                if id(storage) in table.blocks or storage in old or tensor.device != table.device:
+                    continue
+                if position >= stop or position in traits.varying:
+                    old.append(storage)
+                    kept.append(tensor)
+                else:
+                    made.append((tape.add(tensor), tensor))
+                    positions.append(position)
+        return positions, kept
+
+    def _attach(self, call: Call, line: Line, made: Made) -> None:
+        """Each slot is marked, so that a write which no call makes is not lost in a rerun."""
+        traits, modes = line.traits, call.conditions and call.conditions.modes
+        is_foreign = traits.is_custom or (modes and modes.may_change_values)
+        if is_foreign and (self._lines is None or self._stream is None):  # a known step must not wait
+            call.checksums, call.on_mismatch = [checksum(x) for _, x in made], traits.forbid
+        for position, (slot, tensor) in zip(call.positions, made, strict=True):
+            block = slot.block
+            if block and block.watch != SHARED and position not in traits.varying and mark(tensor):
+                slot.call, block.watch = call, MARKED
+
+    @unseen_by_dynamo
+    def pack(self, tensor: torch.Tensor) -> Saved:
+        """Inside a call it only takes note, since the call's results have no slots yet."""
+        saved, all_saved = Saved(), self._tape.saved
+        saved.tensor, saved.follower, saved.ordinal = tensor, self._follower, len(all_saved)
+        saved.sequence = next_sequence_number() - 1
+        all_saved.append(_ref(saved))
+        if self.pending is not None:
+            self.pending.append(saved)
+        elif (
+            self._lines is not None
+            and saved.ordinal < len(self._slotted)
+            and not self._slotted[saved.ordinal]
+        ):
+            saved.counter = saved.tensor = tensor if tensor.is_leaf else tensor.detach()
+            saved.version = version_of(tensor)
+            if tensor.numel() > self._known.saved_elements[saved.ordinal]:
+                self._lines[self._position] = _OFF
+        else:
+            self._scribe.note_thread()
+            with without_function_modes():
+                self._save(saved)
+        return saved
+
+    def _save(self, saved: Saved) -> None:
+        tape, tensor, slot = self._tape, saved.tensor, None
+        if self._lines is None:
+            slot = tape.slot_of(tensor) if is_plain(tensor) else None
+            self._scribe.note_saved(saved.ordinal, tensor, slot)
+        elif saved.ordinal >= len(self._slotted):
+            self._lines[self._position] = _OFF
+        elif self._slotted[saved.ordinal] and is_plain(tensor):
+            slot = tape.slot_of(tensor)
+        tape.save(saved, slot)
+
+    def _let_go(self, pending: list[Saved]) -> None:
+        """Of a call that failed. Its results, as they are, would make a cycle with their nodes."""
+        while pending:
+            self._tape.save(pending.pop(), None)
+
+
+def _is_view(result: Any, args: Sequence[Any]) -> bool:
+    """Or anything else that is no new tensor."""
+    if not isinstance(result, _Tensor) or not args or not isinstance(args[0], _Tensor):
+        return True
+    return result.device != args[0].device or is_alias_of(result, args[0])

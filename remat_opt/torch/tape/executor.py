@@ -1,4 +1,4 @@
-"""Running one call of the model: by a shortcut where a known step vouches for it, and otherwise on a tape."""
+"""Running one call of the model: by a known step's program where one suits, and otherwise recorded whole."""
 
 import math
 import sys
@@ -17,27 +17,24 @@ from remat_opt.errors import NoPlanError, RematError, TraceError
 from remat_opt.frontends.planner import LEAST, Planner, without_flags
 from remat_opt.torch.costs import CostTable, cost_table
 from remat_opt.torch.generators import Seeds
-from remat_opt.torch.paging import Pager
-from remat_opt.torch.planning import logger, warn
+from remat_opt.torch.planning.floor import advice_on_start, explain_floor
+from remat_opt.torch.planning.memo import Look
+from remat_opt.torch.planning.program import Program
+from remat_opt.torch.planning.solving import logger, warn
+from remat_opt.torch.runtime.paging import Pager
+from remat_opt.torch.runtime.table import Table
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
-from remat_opt.torch.tape.calls import Calls
-from remat_opt.torch.tape.cells import Saved
-from remat_opt.torch.tape.floor import advice_on_start, explain_floor
-from remat_opt.torch.tape.ledger import Ledger
-from remat_opt.torch.tape.members import leaves_of
-from remat_opt.torch.tape.memo import KnownStep, Look
-from remat_opt.torch.tape.repeat import Repeat
-from remat_opt.torch.tape.shortcut import Shortcut
-from remat_opt.torch.tape.start import Start
+from remat_opt.torch.tape.catalog import Catalog
+from remat_opt.torch.tape.follower import Follower
+from remat_opt.torch.tape.start import Start, Starts
 from remat_opt.torch.tape.step import Step
 from remat_opt.torch.tape.step_planner import StepPlanner
-from remat_opt.torch.tape.tape import Tape
-from remat_opt.torch.tape.watch import Watch
+from remat_opt.torch.tensors import leaves_of
 
 _MARGIN = 0.03  # of the room, while it is not known what else the step will read
 _LARGEST_UNDO = 2**20  # a larger buffer is not copied just in case that the step has no plan
-_SHORTCUTS_PER_DEPARTURE = 10  # with fewer, they cost more than they save
+_STEPS_PER_DEPARTURE = 10  # with fewer, following a program costs more than it saves
 _USES_FOR_OWN_PLAN = 4  # of the plan of a larger step
 _MORE_ROOM = 1.1  # as "auto" may find
 
@@ -45,25 +42,25 @@ _MORE_ROOM = 1.1  # as "auto" may find
 class TapeFailure(Exception):
     """The tape cannot run this call. If `is_undone`, buffers and generators are as before it."""
 
-    def __init__(self, error: RematError, *, is_undone: bool, forward_peak: int) -> None:
+    def __init__(self, error: RematError, *, is_undone: bool, forward_peak: int, kernels: list[str]) -> None:
         self.error, self.is_undone, self.forward_peak = error, is_undone, forward_peak
+        self.kernels = kernels  # of each operation that ran
         self.was_split = False
         self.graph: Graph | None = None  # that no plan fits
 
 
 class TapeExecutor:
     def __init__(self, planner: Planner, settings: Settings) -> None:
-        self._settings, self._has_saved_plan = settings, planner.saved is not None
+        self._settings, self._starts = settings, Starts(settings, notices_gradients=planner.saved is None)
         self._channels, self._measure_storage = planner.channels, planner.measured
         self._splitter = Splitter(settings.split, wants_least=planner.budget == LEAST)
         self._planner = StepPlanner(planner, settings, self._splitter)
         self._limits, self._memo = self._planner.limits, self._planner.memo
-        self._calls: dict[CostTable | None, Calls] = {}
-        self._latest: KnownStep | None = None
-        self._roots: list[weakref.ref[torch.nn.Module]] = []  # the modules that a wrapped function has called
-        self._ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
-        self._shortcuts: weakref.WeakSet[Shortcut] = weakref.WeakSet()
-        self._credit = _SHORTCUTS_PER_DEPARTURE
+        self._catalogs: dict[tuple[CostTable | None, torch.device], Catalog] = {}
+        self._latest: Program | None = None
+        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._credit: float = _STEPS_PER_DEPARTURE
+        self._departed: Look | None = None  # the next step that looks like it is recorded whole
 
     @property
     def plan(self) -> Result | None:
@@ -121,126 +118,103 @@ class TapeExecutor:
         kwargs: Mapping[str, Any],
         is_rehearsal: bool,
     ) -> Any:
-        leaves, modules = leaves_of((args, kwargs)), [root() for root in self._roots]
-        start = Start(
-            model, forward, leaves, modules, self._settings, notices_gradients=not self._has_saved_plan
-        )
-        start.top = id(sys._getframe())
+        leaves = leaves_of((args, kwargs))
+        start = self._starts.of(model, forward, leaves)
+        start.top, footprint = id(sys._getframe()), start.footprint
+        peers = [x for x in self._followers if not x.is_finished] if self._limits.is_absolute else []
         start.budget = self._limits.absolute(
-            start.device, start.footprint, sum(x.live for x in self._peers())
+            start.device, footprint.resident + footprint.gradients + sum(x.table.live for x in peers)
         )
         call = partial(forward, *args, **kwargs)
-        room = None if start.budget is None else start.budget - start.footprint.total
-        if (catcher := self._splitter.for_step(start.members.parameters.values(), leaves, room)) is not None:
-            call, start.look = (
-                partial(catcher.call, call),
-                start.look._replace(pattern=(start.look.pattern, self._splitter.key)),
-            )
-        for known in () if is_rehearsal or self._credit < 0 else self._memo.at_least_as_large(start.look):
-            if known.fits_as_it_is and self._limits.always_fits:
-                self._latest = known
+        room = None if start.budget is None else start.budget - footprint.total
+        catcher = self._splitter.for_step(start.parameters, leaves, room)
+        if catcher is not None:
+            call = partial(catcher.call, call)
+            start.look = start.look._replace(pattern=(start.look.pattern, self._splitter.key))
+        may_follow = not is_rehearsal and self._credit >= 0 and start.look != self._departed
+        step, is_watched = None, False
+        for program in self._memo.at_least_as_large(start.look) if may_follow else ():
+            if program.fits_as_it_is and self._limits.always_fits:
+                self._latest = program
                 return call()
-            if (shortcut := self._shortcut(start, known)) is not None:
-                return self._take(shortcut, start, known, call)
-        self._take_over_shortcuts(start)
-        return self._record(start, call, is_rehearsal=is_rehearsal)
-
-    def _peers(self) -> list[Ledger]:
-        return [x for x in self._ledgers if not x.is_finished] if self._limits.is_absolute else []
-
-    def _capacity(self, start: Start, known: KnownStep) -> int:
-        """What is left for a step like `known`, with every other live step at its peak."""
-        if start.budget is None:
-            return known.capacity
-        others = sum(x.peak for x in self._peers()) + sum(
-            x.peak for x in self._shortcuts if not x.is_finished
-        )
-        return start.budget - start.initial_bytes - known.found_bytes - others
-
-    def _shortcut(self, start: Start, known: KnownStep) -> Shortcut | None:
-        capacity = self._capacity(start, known)
-        new_step = partial(self._new_step, start, known, capacity=capacity)
-        if known.fits_as_it_is:
-            return (
-                Watch(known.packed, known.activations, new_step, self._depart)
-                if known.activations <= capacity
-                else None
-            )
-        if self._memo.uses_of_others(start.look) >= _USES_FOR_OWN_PLAN and self._planner.plans.has_time:
-            return None
-        if any(calls.caller_changes_results for calls in self._calls.values()):
-            return None
-        if not self._memo.is_near(start.look, known) or (routine := known.routine) is None:
-            return None
-        has_more_room = capacity > _MORE_ROOM * known.capacity and self._planner.plans.has_time
-        if routine.peak > capacity or has_more_room:
-            return None
-        return Repeat(routine, capacity, start.device, new_step, self._depart)
-
-    def _depart(self) -> None:
-        self._credit -= _SHORTCUTS_PER_DEPARTURE
-        logger.info("A step has left the path of its plan, and is planned anew")
-
-    def _take(self, shortcut: Shortcut, start: Start, known: KnownStep, call: Callable[[], Any]) -> Any:
-        capacity = self._capacity(start, known)
-        self._shortcuts.add(shortcut)
-        with torch.autograd.graph.saved_tensors_hooks(shortcut.pack, Saved.unpack):
-            shortcut.begin()
-            try:
-                returned = call()
-            finally:
-                step = shortcut.end()
+            capacity = self._capacity(start, program, peers)
+            is_watched = program.fits_as_it_is and program.eager_peak <= capacity
+            if is_watched or self._suits(start, program, capacity):
+                step = self._new_step(start, peers, program, start.look, follows=True)
+                break
         if step is None:
-            self._credit = min(self._credit + 1, 2 * _SHORTCUTS_PER_DEPARTURE)
-            self._memo.note_use(start.look)
-            self._latest = known
-            self._planner.improve(start, known)
-        else:
-            self._latest = self._planner.plan_once(start, step, returned, known, capacity)
+            self._measure_storage(start.device)  # there is room for that only before the step
+            look, guide = self._memo.nearest(start.look) or (None, None)
+            step, is_watched = self._new_step(start, peers, guide, look, follows=False), False
+            for peer in peers:
+                peer.catch_up()
+        if catcher is not None:
+            step.before_custom = catcher.settle
+        try:
+            return (
+                self._record(start, step, call, is_rehearsal)
+                if step.is_whole
+                else self._follow(start, step, call, is_watched)
+            )
+        finally:
+            step.catalog.settle()
+
+    def _capacity(self, start: Start, program: Program, peers: list[Follower]) -> float:
+        """What is left for a step like this program's, with every other live step at its peak."""
+        if start.budget is None:
+            return program.capacity
+        budget = min(start.budget, self._limits.ceiling)
+        return budget - start.initial_bytes - program.found_bytes - sum(x.peak for x in peers)
+
+    def _suits(self, start: Start, program: Program, capacity: float) -> bool:
+        """Not where a plan of its own would be better, and there is time to make one."""
+        is_wasteful = (
+            self._memo.uses_of_others(start.look) >= _USES_FOR_OWN_PLAN
+            or capacity > _MORE_ROOM * program.capacity
+        )
+        if not program.can_be_followed or (is_wasteful and self._planner.plans.has_time):
+            return False
+        return program.peak <= capacity and self._memo.is_near(start.look, program)
+
+    def _follow(self, start: Start, step: Step, call: Callable[[], Any], is_watched: bool) -> Any:
+        program = self._latest = step.guide
+        assert program is not None
+        step.follower.peak = program.eager_peak if is_watched else program.peak
+        returned = step.run(call, is_watched=is_watched)
+        if step.has_departed:
+            logger.info("A step has left the path of its plan, and evicts as it goes")
+            self._credit, self._departed = self._credit - _STEPS_PER_DEPARTURE, start.look
+            self._planner.improvise(start, step, returned)
+            return returned
+        step.follower.trust(program)
+        self._credit = min(self._credit + 1, 2 * _STEPS_PER_DEPARTURE)
+        self._memo.note_use(start.look)
+        self._planner.improve(start, program)
         return returned
 
-    def _take_over_shortcuts(self, start: Start) -> None:
-        """Their steps must now share the budget with this one."""
-        if start.budget is None:
-            return
-        for shortcut in [x for x in self._shortcuts if not x.is_finished]:
-            shortcut.hand_over()
-            footprint = start.footprint
-            if (
-                isinstance(shortcut, Watch)
-                and footprint.total + footprint.trained + shortcut.peak > start.budget
-            ):
-                warn(
-                    "A second forward pass began before the backward pass of one that ran unplanned, and "
-                    "that backward pass may go over the budget. Wrap a function that runs both."
-                )
-
-    def _record(self, start: Start, call: Callable[[], Any], *, is_rehearsal: bool) -> Any:
-        self._measure_storage(start.device)  # there is room for that only before the step
-        look, guide = self._memo.nearest(start.look) or (None, None)
-        step = self._new_step(start, guide, look)
-        seeds = Seeds(start.device, everything=True) if is_rehearsal or guide is None else None
-        step.tape.undo_limit = math.inf if is_rehearsal else _LARGEST_UNDO * (guide is None)
+    def _record(self, start: Start, step: Step, call: Callable[[], Any], is_rehearsal: bool) -> Any:
+        is_first = step.guide is None
+        seeds = Seeds(start.device, everything=True) if is_rehearsal or is_first else None
+        step.tape.undo_limit = math.inf if is_rehearsal else _LARGEST_UNDO * is_first
         failure: RematError
         try:
-            with torch.autograd.graph.saved_tensors_hooks(step.pack, Saved.unpack):
-                step.begin()
-                try:
-                    returned = call()
-                finally:
-                    step.end()
-                    if is_rehearsal and seeds is not None:
-                        step.tape.take_back()
-                        seeds.restore()
-            self._roots = [weakref.ref(root) for root in start.members.roots]
-            if step.packed or any(getattr(x, "requires_grad", False) for x in leaves_of(returned)):
-                self._latest = self._planner.plan(start, step, returned, guide)
-                if self._latest is guide:
-                    self._planner.improve(start, guide)
+            try:
+                returned = step.run(call)
+            finally:
+                if is_rehearsal and seeds is not None:
+                    step.tape.take_back()
+                    seeds.restore()
+            self._departed = None if start.look == self._departed else self._departed
+            if step.follower.saved or any(getattr(x, "requires_grad", False) for x in leaves_of(returned)):
+                self._latest = self._planner.plan(start, step, returned, is_rehearsal=is_rehearsal)
+                if self._latest is step.guide:
+                    self._credit += self._credit < 0
+                    self._planner.improve(start, self._latest)
             return returned
         except NoPlanError as error:
             # The error itself would keep this step's tensors alive.
-            returned, failure = None, NoPlanError(f"{error} {advice_on_start(start, self._settings)}")
+            advice = advice_on_start(start.footprint.gradients, start.parameters, self._settings)
+            returned, failure = None, NoPlanError(f"{error} {advice}")
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
                 raise
@@ -251,40 +225,49 @@ class TapeExecutor:
         is_undone = seeds is not None and step.tape.take_back()
         if seeds is not None:
             seeds.restore()
+        kernels = [entry.kernels for entry in step.scribe.recording.entries]
         raise TapeFailure(
-            failure, is_undone=is_undone, forward_peak=step.forward_peak() + start.footprint.total
+            failure,
+            is_undone=is_undone,
+            forward_peak=step.scribe.peak + start.footprint.total,
+            kernels=kernels,
         )
 
     def _new_step(
-        self, start: Start, guide: KnownStep | None, look: Look | None = None, *, capacity: int | None = None
+        self, start: Start, peers: list[Follower], guide: Program | None, look: Look | None, *, follows: bool
     ) -> Step:
-        """`look` is the guide's. `capacity` is given where a shortcut has begun the step."""
-        table = None if self._settings.costs == "estimate" else cost_table(start.device)
-        calls = self._calls.get(table) or self._calls.setdefault(table, Calls(table))
-        ledger = Ledger(start.device, Pager(self._settings.page_directory, self._channels))
-        ledger.inputs, ledger.is_shared = start.footprint.inputs, start.budget is not None
-        for peer in self._peers():
-            ledger.peers.add(peer)
-            peer.peers.add(ledger)
-        self._ledgers.add(ledger)
-        is_unfamiliar = look != start.look
-        keeps_spares = self._limits.always_fits or (start.budget is not None and is_unfamiliar)
-        tape = Tape(
-            ledger,
-            start.footprint,
-            {} if guide is None else guide.directions.guide,
-            keeps_spares=keeps_spares,
+        """`look` is the guide's."""
+        costs = None if self._settings.costs == "estimate" else cost_table(start.device)
+        catalog = self._catalogs.get((costs, start.device)) or self._catalogs.setdefault(
+            (costs, start.device), Catalog(costs, start.device)
         )
-        step = Step(tape, calls, start.members, start.sequence, start.top)
-        recorder = step.recorder
-        recorder.expected_bytes = start.initial_bytes + (0 if guide is None else guide.found_bytes)
+        table = Table(start.device, Pager(self._settings.page_directory, self._channels))
+        table.inputs, table.may_page = start.footprint.inputs, follows or start.budget is not None
+        table.on_shortage = partial(self._plan_with_less, start.footprint.total)
+        table.on_change = self._record_every_step
+        step = Step(start, table, catalog, guide, follows=follows)
+        for peer in peers:
+            table.peers.add(peer.table)
+            peer.table.peers.add(table)
+            peer.peers.add(step.follower)
+            step.follower.peers.add(peer)
+        self._followers.add(step.follower)
+        scribe, is_unfamiliar = step.scribe, look != start.look
+        scribe.keeps_spares = self._limits.always_fits or (start.budget is not None and is_unfamiliar)
+        scribe.expected_bytes = start.initial_bytes + (0 if guide is None else guide.found_bytes)
         if start.budget is not None:
-            recorder.limit, recorder.may_page = start.budget, True
-        elif capacity is not None:
-            recorder.limit, recorder.may_page = recorder.expected_bytes + capacity, True
+            scribe.limit = min(start.budget, self._limits.ceiling)
+            scribe.margin = _MARGIN * max(0, scribe.limit - scribe.expected_bytes) * is_unfamiliar
         else:
             growth = 1.0 if look is None else start.look.elements / look.elements
-            recorder.limit = recorder.expected_bytes + self._limits.forward_capacity(guide, growth)
-        if recorder.may_page and is_unfamiliar:
-            recorder.margin = _MARGIN * max(0, recorder.room)
+            scribe.limit = scribe.expected_bytes + self._limits.forward_capacity(guide, growth)
         return step
+
+    def _record_every_step(self) -> None:
+        """A result that the caller changes must then be rebuilt, which takes every call before it."""
+        self._credit = -math.inf
+
+    def _plan_with_less(self, resident: int, capacity: float) -> None:
+        logger.info("The device ran out of memory inside a step, so later ones are planned with less")
+        self._limits.ceiling = min(self._limits.ceiling, resident + capacity)
+        self._memo.clear()

@@ -1,215 +1,258 @@
-"""Following a plan through the backward pass, and keeping the budget where the step has left the plan."""
+"""Serving autograd's backward pass: before a node unpacks, the interpreter does what the plan has for it."""
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from remat_opt._support.units import format_bytes
-from remat_opt.torch.costs import Cost
-from remat_opt.torch.planning import logger, warn
-from remat_opt.torch.tape.autograd_graph import AutogradGraph
-from remat_opt.torch.tape.calls import Calls
-from remat_opt.torch.tape.cells import Cell
-from remat_opt.torch.tape.directions import Directions, Stop
+from remat_opt.torch.conditions import neutral
+from remat_opt.torch.devices import can_allocate
+from remat_opt.torch.planning.directions import Directions, Stop
+from remat_opt.torch.planning.program import Program
+from remat_opt.torch.planning.solving import logger, warn
+from remat_opt.torch.private.allocator import stream_reader
+from remat_opt.torch.private.autograd import keeps_graph, running_pass
+from remat_opt.torch.private.modes import unrecorded
+from remat_opt.torch.runtime.interpreter import Interpreter
+from remat_opt.torch.runtime.slots import IN_USE, Slot
+from remat_opt.torch.runtime.table import Table
+from remat_opt.torch.seals import Seal
 from remat_opt.torch.tape.footprint import Footprint
-from remat_opt.torch.tape.gradients import NodeCall, Observer
-from remat_opt.torch.tape.ledger import IN_USE, Ledger
-from remat_opt.torch.tape.rebuilding import Rebuilder
+from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tape.tape import Tape
+from remat_opt.torch.tensors import bytes_of
 
-_CAUTION = 5  # an unseen node gets room for this many of its largest tensor
+_NONE = Directions(set(), set(), set(), [], {}, 0, 0)
 
 
 class Follower:
-    """`capacity` is the budget less `fixed_ram`."""
+    """All that saved tensors hold of their step. Autograd's nodes hold it, so it must hold none of them."""
 
-    def __init__(
-        self, ledger: Ledger, calls: Calls, footprint: Footprint, directions: Directions, capacity: float
-    ) -> None:
-        self._ledger, self._calls, self._footprint, self._directions = ledger, calls, footprint, directions
-        self._capacity = capacity
-        self._rebuilder = Rebuilder(ledger, calls)
-        self._position = -1
-        self._gradients = 0  # the bytes of those alive now
-        self._others = 0  # of gradients that other steps have stored since this one began
-        self._observer: Observer | None = None
-        self._warned = False
-
-    def begin(self) -> None:
-        """Hold what the plan keeps. If some of that is gone, the rest stays as spares, to save reruns."""
-        ledger, directions = self._ledger, self._directions
-        cells = self._cells(range(len(ledger.cells)))
-        for cell in cells:
-            cell.is_wanted = cell.index in directions.kept
-            storage = cell.storage() if cell.is_wanted or cell.index in directions.paged else None
-            if cell.index in directions.paged and cell.page is None and storage is not None:
-                ledger.send(cell, storage)
-            if cell.is_wanted:
-                ledger.hold(cell, storage)
-            if storage is None and (cell.is_wanted or (cell.index in directions.paged and cell.page is None)):
-                self._rebuilder.saved = directions.saved
-        for cell in cells:
-            self._rebuilder.release(cell)
-
-    def attach(self, graph: AutogradGraph) -> None:
-        for number, position in self._directions.positions.items():
-            if number is not None and (node := graph.nodes.get(number)) is not None:
-                node.register_prehook(partial(self._reach, position))
-                if self._directions.stops[position].unknown is not None:
-                    node.register_hook(self._leave)
-
-    def attach_late(self, start: int) -> None:
-        """In the backward pass, to the running node and those that it leads to."""
-        graph, node = AutogradGraph(start, (), ()), torch._C._current_autograd_node()
-        graph.walk([node])
-        self.attach(graph)
-        if (position := self._directions.positions.get(graph.number(node))) is not None:
-            self._reach(position, None)
-
-    def restore(self, cell: Cell) -> torch.UntypedStorage:
-        """For a node that the plan did not expect."""
-        self._rebuilder.saved = self._directions.saved
-        self._rebuilder.restore([cell], self._make_room)
-        self._ledger.spares[cell.index] = None
-        return cell.held
-
-    def _reach(self, position: int, _: Any) -> None:
-        stops, rebuilder = self._directions.stops, self._rebuilder
-        if position != self._position + 1 or position == 0:
-            self._jump_to(position)
-        else:
-            self._free(stops[position - 1].frees)
-        self._position, stop = position, stops[position]
-        self._gradients = stop.in_flight + max(stop.stored, self._others)
-        if self._ledger.leaving:
-            self._ledger.let_go_of_written()
-        for makes, frees, is_page_in in stop.reruns:
-            if is_page_in:
-                self._read_ahead(self._want(makes, True))
-                continue
-            spent, results = self._want(frees, False), self._want(makes, True)
-            rebuilder.restore(results, self._make_room, optional=True)
-            for cell in spent:
-                rebuilder.release(cell)
-        cells = self._cells(stop.reads)
-        if any(cell.held is None for cell in cells):
-            rebuilder.restore(cells, self._make_room)
-        if self._ledger.used() + self._gradients + stop.need > self._capacity or stop.unknown is not None:
-            self._prepare(stop, cells)
-
-    def _read_ahead(self, cells: list[Cell]) -> None:
-        """One that has no page, or finds no room, is brought back when it is needed."""
-        ledger = self._ledger
-        for cell in cells:
-            if (storage := cell.storage()) is not None:
-                ledger.hold(cell, storage)
-            elif cell.page is not None and cell.arrival is None:
-                limit = self._capacity - self._gradients - cell.size
-                if ledger.tidy_to(limit):
-                    ledger.read_ahead(cell)
-
-    def _prepare(self, stop: Stop, cells: list[Cell]) -> None:
-        for cell in cells:
-            cell.pins += IN_USE
-        try:
-            self._make_room(stop.need)
-            if stop.unknown is not None:
-                self._observe(stop.unknown)
-        finally:
-            for cell in cells:
-                cell.pins -= IN_USE
-
-    def _jump_to(self, position: int) -> None:
-        """Start a backward pass, or pass over the nodes that it does not run."""
-        directions, task = self._directions, torch._C._current_graph_task_id()
-        if position <= self._position:  # a second pass, after retain_graph=True
-            self._want(range(len(self._ledger.cells)), False)
-            self._want(directions.kept, True)
-            self._rebuilder.saved, self._position = directions.saved, -1
-        if self._position < 0:
-            self._ledger.stored_gradients = (task, directions.stored)
-            pending = [
-                size for peer in self._ledger.peers for call, size in [peer.stored_gradients] if call == task
-            ]
-            if self._ledger.is_shared and not self._footprint.is_sharded:
-                self._others = max([0, *pending]) + max(
-                    0, self._footprint.existing_gradients() - self._footprint.gradients
-                )
-            self._ledger.is_spent = is_last_pass()
-            warn_of_new_graph()
-            self._warned |= torch.is_grad_enabled()  # an excess is then that graph's, which no budget covers
-        for skipped in range(max(self._position, 0), position):
-            for makes, frees, _ in directions.stops[skipped].reruns if skipped > self._position else ():
-                self._want(makes, True)
-                self._free(frees)
-            self._free(directions.stops[skipped].frees)
-
-    def _make_room(self, need: float) -> None:
-        ledger = self._ledger
-        limit = self._capacity - self._gradients - need
-        if ledger.used() > limit:
-            paged = ledger.paged
-            if not ledger.reduce_to(limit, may_page=True):
-                self._warn_of_excess(ledger.used() - limit)
-            if ledger.paged and not paged:
-                logger.info("A step has left its plan, and pages saved tensors to keep the budget")
-
-    def _observe(self, call: NodeCall) -> None:
-        table, signature = self._calls.table, call.signature
-        assert table is not None
-        seen = signature.scaled(table.family(signature.family))
-        need = _CAUTION * max(call.sizes) if seen is None else seen.workspace + sum(seen.sizes)
-        self._ledger.reduce_to(self._capacity - self._gradients - need, may_page=False)
-        room = self._capacity - self._gradients - self._ledger.used()
-
-        def report(cost: Cost) -> None:
-            if seen is None:
-                table.add(signature.family, signature.dimensions, cost)
-                table.save()
-            if cost.workspace + sum(cost.sizes) > room:
-                self._warn_of_excess(cost.workspace + sum(cost.sizes) - room)
-
-        self._observer = Observer(call, report)
-        torch._C._push_on_torch_dispatch_stack(self._observer)  # the engine removes it if the node fails
-
-    def _leave(self, made: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]) -> None:
-        observer, self._observer = self._observer, None
-        if observer is not None:
-            torch._C._pop_torch_dispatch_stack(None)
-            observer.finish(made, incoming)
-
-    def _cells(self, indices: Iterable[int]) -> list[Cell]:
-        references = self._ledger.cells
-        return [cell for index in indices if (cell := references[index]()) is not None]
-
-    def _want(self, indices: Iterable[int], is_wanted: bool) -> list[Cell]:
-        cells = self._cells(indices)
-        for cell in cells:
-            cell.is_wanted = is_wanted
-        return cells
-
-    def _free(self, indices: Iterable[int]) -> None:
-        for cell in self._want(indices, False):
-            self._rebuilder.release(cell)
-
-    def _warn_of_excess(self, excess: float) -> None:
-        cause = ", with the other forward passes that it covers" if self._ledger.peers else ""
-        self._warn(f"A backward pass goes {format_bytes(excess)} over its budget{cause}. Raise the budget.")
-
-    def _warn(self, message: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(message)
-
-
-def is_last_pass() -> bool:
-    return not torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def warn_of_new_graph() -> None:
-    if torch.is_grad_enabled():
-        warn(
-            "create_graph=True builds a graph that the budget does not cover. To cover it, wrap a function "
-            "that takes this gradient and returns the whole loss."
+    def __init__(self, table: Table, footprint: Footprint, *, is_shared: bool) -> None:
+        """The budget `is_shared` where it is absolute, so that other steps come under it."""
+        self.table, self.interpreter, self.footprint = table, Interpreter(table), footprint
+        self.saved: list[weakref.ref[Saved]] = []
+        self.is_waiting = True  # for its last backward pass
+        self.stand_in: Callable[[Saved], torch.Tensor] | None = None  # it unpacks until there is a plan
+        self.peak = 0  # by its plan, beyond `fixed_ram`
+        self.peers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._program: Program | None = (
+            None  # while the step keeps to it, and the table knows only part of it
         )
+        self._is_shared, self._directions, self._last = is_shared, _NONE, -1
+        self._stream = stream_reader(table.device)
+        self._own_stream = self._stream and self._stream()
+        self._pass, self._position = -1, -1
+        self._others = 0  # bytes of gradients that other steps have stored since this one began
+        self._has_warned = False
+
+    @property
+    def is_finished(self) -> bool:
+        """A last backward pass that failed half way still holds tensors, and is not finished."""
+        if not self.is_waiting and self._position >= self._last:
+            return True
+        return not any(saved() is not None for saved in self.saved)
+
+    def trust(self, program: Program) -> None:
+        """After a forward pass that has kept to the program."""
+        self._program, self._directions, self._last = program, program.directions, program.previous_stops[-1]
+        self.table.may_page, self.interpreter.on_distrust = True, weakref.WeakMethod(self.catch_up)
+
+    def catch_up(self) -> None:
+        """From here on the table counts all that the step holds, and can evict it."""
+        if (program := self._program) is not None:
+            self._program, self._last, tape = (
+                None,
+                len(self._directions.stops) - 1,
+                Tape(self.table, self.footprint, self.saved),
+            )
+            self.interpreter.distrust()
+            with unrecorded():
+                self.table.skip_to(len(program.fates))
+                tape.catch_up()
+                for block in self.table.blocks.values():
+                    block.slot = None
+
+    def direct(self, directions: Directions) -> None:
+        """Bring about what a plan expects of a forward pass that did not follow it."""
+        self._directions, self._last = directions, len(directions.stops) - 1
+        self.table.may_page, self.table.excess = True, 0
+        table, interpreter = self.table, self.interpreter
+        slots = interpreter.alive(range(len(table.slots)))
+        for slot in slots:
+            slot.is_wanted = slot.number in directions.kept
+            if slot.number in directions.paged and slot.page is None and table.hold(slot):
+                table.leaving[slot.number] = None
+            is_lost = slot.number in directions.paged and slot.page is None and slot.held is None
+            if is_lost or (slot.is_wanted and not table.hold(slot)):
+                interpreter.spared = directions.saved  # to save reruns, while there is room
+        for slot in slots:
+            interpreter.drop_if_idle(slot)
+
+    def rebuild_kept(self) -> None:
+        """What a first step has dropped comes back now, while no gradient takes room."""
+        missing = [
+            x for x in self.interpreter.alive(self._directions.kept) if x.held is None and x.page is None
+        ]
+        with neutral():
+            self.interpreter.restore([x for x in missing if x.call is not None], optional=True, holds=False)
+        self.table.make_room(self._directions.first_need)
+        self.table.excess = 0  # the backward pass reports its own
+
+    def watch_unknown(self, nodes: Sequence[Any], observer: Callable[[Stop, float], Any]) -> None:
+        """`observer` begins to count what a node allocates, given its room, and returns the way to end that."""
+        for position, stop in enumerate(self._directions.stops):
+            if stop.unknown is not None:
+                ends: list[Any] = []
+                nodes[stop.rank].register_prehook(partial(self._before_unknown, position, observer, ends))
+                nodes[stop.rank].register_hook(partial(self._after_unknown, ends))
+
+    def _before_unknown(self, position: int, observer: Any, ends: list[Any], _: Any) -> None:
+        self._notice_pass()
+        if self._is_on_its_stream():
+            self._reach(position)
+        ends[:] = [observer(self._directions.stops[position], self.table)]
+
+    def _after_unknown(self, ends: list[Any], made: Any, incoming: Any) -> None:
+        if ends:
+            self.table.excess = max(self.table.excess, ends.pop()(made, incoming))
+            self._report()
+
+    def unpack(self, saved: Saved) -> torch.Tensor:
+        if self.stand_in is not None:
+            return self.stand_in(saved)
+        if self.is_waiting:
+            self._notice_pass()
+        if saved.slot is None:
+            return saved.tensor
+        position = self._directions.stop_of.get(saved.ordinal, self._position)
+        is_due = saved.tensor is None and position != self._position and running_pass() >= 0
+        if is_due and (self._stream is None or self._is_on_its_stream()):
+            self._reach(position)
+        return self.restored(saved) if saved.tensor is None else saved.tensor
+
+    def restored(self, saved: Saved) -> torch.Tensor:
+        """For a node that the plan does not expect now."""
+        slot, interpreter = saved.slot, self.interpreter
+        assert slot is not None
+        if slot.held is None:
+            interpreter.distrust()
+            interpreter.spared = self._directions.saved or range(len(self.table.slots))
+            with neutral():
+                interpreter.restore([slot])
+            self.table.spares[slot.number] = None
+            self._report()
+        return _view(saved, slot)
+
+    def _is_on_its_stream(self) -> bool:
+        return self._stream is None or self._stream() == self._own_stream
+
+    def _notice_pass(self) -> None:
+        if not self.is_waiting or (current := running_pass()) in (-1, self._pass):
+            return
+        table, interpreter, directions = self.table, self.interpreter, self._directions
+        if self._pass >= 0:  # a further pass, after retain_graph=True
+            for slot in interpreter.alive(range(len(table.slots))):
+                slot.is_wanted = slot.number in directions.kept
+            interpreter.spared = directions.saved
+        self._pass, self._position, self.is_waiting = current, -1, keeps_graph()
+        table.stored_gradients = (current, directions.stored)
+        if self._is_shared and not self.footprint.is_sharded and (table.peers or self._program is None):
+            pending = [
+                size for peer in table.peers for call, size in [peer.stored_gradients] if call == current
+            ]
+            self._others = max([0, *pending]) + max(
+                0, self.footprint.existing_gradients() - self.footprint.gradients
+            )
+        if torch.is_grad_enabled():
+            self._has_warned = True  # an excess is then that graph's, which no budget covers
+            warn(
+                "create_graph=True builds a graph that the budget does not cover. To cover it, wrap a function "
+                "that takes this gradient and returns the whole loss."
+            )
+        elif self._program is not None and not self.is_waiting and not self.peers:
+            interpreter.trusts_plan = interpreter.forgets = True
+        if not interpreter.trusts_plan and not (
+            self._program and self._program.fits_as_it_is and not self.is_waiting
+        ):
+            for follower in (self, *self.peers):
+                follower.catch_up()
+
+    def _reach(self, position: int) -> None:
+        table, interpreter, stop = self.table, self.interpreter, self._directions.stops[position]
+        if table.leaving:
+            table.let_go_of_written()
+        previous = position - 1 if self._program is None else self._program.previous_stops[position]
+        if previous != self._position or table.leaving or self.is_waiting:
+            self.catch_up()
+            self._pass_over(position)
+        self._position, table.gradients = position, stop.in_flight + max(stop.stored, self._others)
+        if stop.instructions:
+            with neutral():
+                interpreter.follow(stop.instructions)
+        saved = [
+            x for ordinal in stop.saved if (x := self.saved[ordinal]()) is not None and x.slot is not None
+        ]
+        if (
+            self._stream is not None
+            or stop.is_custom
+            or not interpreter.trusts_plan
+            or any(x.slot.held is None for x in saved)
+        ):
+            self._prepare(stop, [x.slot for x in saved if x.slot is not None])
+        if not self.is_waiting:  # the node's own references now free each tensor on time
+            for each in saved:
+                each.tensor = _view(each, each.slot)
+            interpreter.release(stop.frees)
+
+    def _prepare(self, stop: Stop, slots: list[Slot]) -> None:
+        table, interpreter, paged = self.table, self.interpreter, self.table.paged
+        if any(slot.held is None for slot in slots):
+            with neutral():
+                interpreter.restore(slots)
+        need = max(stop.need, stop.later_need - (0 if self.is_waiting else stop.freed))
+        for slot in slots:
+            slot.pins += IN_USE
+        try:
+            if not interpreter.trusts_plan:
+                table.make_room(need)
+            if not can_allocate(need, table.device):  # a node that runs out cannot be tried again
+                interpreter.distrust()
+                table.run_short(need)
+        finally:
+            for slot in slots:
+                slot.pins -= IN_USE
+        for slot in slots if stop.is_custom else ():  # it may write to what it has saved
+            if slot.page is not None:
+                slot.page[1].wait()
+            if slot.is_read and not (interpreter.trusts_plan and slot.number in stop.frees):
+                slot.seal = slot.seal or Seal(bytes_of(slot.held.untyped_storage()))
+        if table.paged and not paged:
+            logger.info("A step has left its plan, and pages saved tensors to keep the budget")
+        self._report()
+
+    def _pass_over(self, position: int) -> None:
+        """The nodes that this backward pass does not run."""
+        stops, interpreter = self._directions.stops, self.interpreter
+        for skipped in range(max(self._position, 0), position):
+            for _, slots, frees, _ in stops[skipped].instructions if skipped > self._position else ():
+                for slot in interpreter.alive(slots):
+                    slot.is_wanted = True
+                interpreter.release(frees)
+            interpreter.release(stops[skipped].frees)
+
+    def _report(self) -> None:
+        if self.table.excess > 0 and not self._has_warned and running_pass() >= 0 and self.stand_in is None:
+            self._has_warned = True
+            cause = ", with the other forward passes that it covers" if self.table.peers else ""
+            warn(
+                f"A backward pass goes {format_bytes(self.table.excess)} over its budget{cause}. Raise the budget."
+            )
+
+
+def _view(saved: Saved, slot: Any) -> torch.Tensor:
+    layout = saved.layout
+    return slot.held if layout is None or layout is slot.layout else layout.view_of(slot.held)

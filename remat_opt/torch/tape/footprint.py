@@ -1,15 +1,17 @@
 """The bytes that are resident all through a step: `fixed_ram`."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable
 
 import torch
 
-from remat_opt.torch.devices import library_bytes
+from remat_opt.torch.devices import block_bytes, library_bytes
+from remat_opt.torch.private.parallel import bucket_bytes, unreduced_sizes
+from remat_opt.torch.private.tensors import base_of, is_plain, local_part
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.tape.members import Members, local_part, resident_bytes
-from remat_opt.torch.tape.parallel import bucket_bytes, unreduced_bytes
-from remat_opt.torch.tensors import is_plain
+from remat_opt.torch.tape.members import Members
+from remat_opt.torch.tensors import resident_bytes
 
 # FSDP holds, of its largest unit: the weights, the next unit's, and the buffer that those arrive in; the
 # gradients, and two buffers that they leave in.
@@ -23,7 +25,6 @@ class Footprint:
     def __init__(
         self,
         members: Members,
-        arguments: Iterable[torch.Tensor],
         device: torch.device,
         settings: Settings,
         *,
@@ -35,9 +36,16 @@ class Footprint:
         self._notices_gradients = notices_gradients
         self._roots, self._scalars = 0, 4 * _SCALAR_BYTES
         self.resident = self.trained = self.gradients = 0
-        self.total = self._parallel = 0
-        self.inputs = sum(map(self._count, arguments))
+        self.total = self.inputs = self._parallel = 0
         self.count_members()
+
+    def with_arguments(self, arguments: Iterable[torch.Tensor]) -> "Footprint":
+        """A copy for one step."""
+        own = copy.copy(self)
+        own._counted, own._unit_weights = set(self._counted), Counter()
+        own.inputs = sum(map(own._count, arguments))
+        own._add_up()
+        return own
 
     def count_members(self) -> None:
         members = self._members
@@ -49,12 +57,12 @@ class Footprint:
                 self._count(buffer)
             if members.is_distributed:
                 self._parallel = bucket_bytes(members.roots, self.trained, self.gradients)
-                self._parallel += unreduced_bytes(members.roots, self._device)
+                self._parallel += sum(block_bytes(x, self._device) for x in unreduced_sizes(members.roots))
             self._add_up()
 
-    def count_read(self, tensor: torch.Tensor, storage: torch.UntypedStorage, unit: str | None) -> None:
-        if id(storage) not in self._counted:
-            base = tensor if tensor._base is None else tensor._base
+    def count_read(self, tensor: torch.Tensor, unit: str | None) -> None:
+        if id(storage := tensor.untyped_storage()) not in self._counted:
+            base = tensor if base_of(tensor) is None else base_of(tensor)
             if not isinstance(base, torch.nn.Parameter):
                 self._count(tensor)
             elif unit is None:
@@ -64,12 +72,19 @@ class Footprint:
             self._counted.add(id(storage))
             self._add_up()
 
+    def count_cast(self, tensor: torch.Tensor) -> None:
+        """Autocast keeps its cast of a trained weight until it is switched off."""
+        if tensor.is_leaf and tensor.requires_grad and -id(tensor) not in self._counted:
+            self._counted.add(-id(tensor))
+            self._scalars += block_bytes(2 * tensor.numel(), self._device)
+            self._add_up()
+
     def count_operation(self) -> None:
         self._scalars += _SCALAR_BYTES
         self.total += _SCALAR_BYTES
 
-    def counts(self, storage: torch.UntypedStorage) -> bool:
-        return id(storage) in self._counted
+    def counts(self, tensor: torch.Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self._counted
 
     def existing_gradients(self) -> int:
         """As they are now, which may be after another backward pass."""

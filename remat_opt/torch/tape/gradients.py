@@ -1,10 +1,9 @@
 """What one node of the backward pass allocates: measured by itself, seen as it runs, or estimated."""
 
-import functools
 import math
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +12,15 @@ from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.errors import NoPlanError
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import block_bytes
-from remat_opt.torch.measuring import Meter, Run
+from remat_opt.torch.measuring import Meter, Run, peak_since, start_peak
+from remat_opt.torch.private.autograd import saved_options
+from remat_opt.torch.private.modes import DispatchMode, unseen_by_dynamo
+from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.signatures import Signature, dense_strides, strides_like
 from remat_opt.torch.tape.autograd_graph import Node
-from remat_opt.torch.tape.cells import Saved
-from remat_opt.torch.tape.members import resident_bytes
-from remat_opt.torch.tape.operators import Mode, flat_results, unseen_by_dynamo
-from remat_opt.torch.tape.signatures import Signature, dense_strides, strides_like
-from remat_opt.torch.tensors import Layout, is_plain, storage_bytes
+from remat_opt.torch.tensors import Layout, flat, resident_bytes, storage_bytes
 
+_MOST_SLOWDOWN = 100  # over a roofline
 _OWN_OPTIONS = "remat_opt_options"  # of a custom node of this package, whose tensors are its first inputs
 
 
@@ -47,6 +47,7 @@ class NodeCost(NamedTuple):
     """A gradient's source is a position in `sizes` or, from -1 down, the incoming gradient that it views."""
 
     seconds: float
+    launch: float
     workspace: int
     sizes: list[int]
     gradients: list[tuple[int, Layout] | None]
@@ -54,14 +55,7 @@ class NodeCost(NamedTuple):
 
 def options_of(node: Node) -> tuple[Any, ...]:
     """The plain values that it saved, such as an axis."""
-    saved = tuple([_plain(getattr(node, name)) for name in _option_names(node.__class__)])
-    return saved or getattr(node, _OWN_OPTIONS, ())
-
-
-@functools.cache
-def _option_names(kind: Any) -> list[str]:
-    names = [name for name in dir(kind) if name.startswith("_saved_") and not hasattr(kind, f"_raw{name}")]
-    return [name for name in names if "_sym_" not in name and "size" not in name]
+    return tuple(map(_plain, saved_options(node))) or getattr(node, _OWN_OPTIONS, ())
 
 
 def _plain(value: Any) -> Any:
@@ -92,7 +86,7 @@ def resolve(call: NodeCall, cost: Cost, device: torch.device) -> NodeCost:
         if source >= 0 and wanted.device == device:
             scaled = -(-cost.sizes[source] * math.prod(wanted.shape) // max(1, math.prod(shape)))
             sizes[source] = max(sizes[source], scaled)
-    return NodeCost(cost.seconds, cost.workspace, sizes, gradients)
+    return NodeCost(cost.seconds, cost.launch, cost.workspace, sizes, gradients)
 
 
 def estimate(call: NodeCall) -> Cost:
@@ -112,16 +106,15 @@ def estimate(call: NodeCall) -> Cost:
     return Cost(LAUNCH_SECONDS + estimate_seconds(0, sum(call.sizes) * bool(sizes)), 0, sizes, gradients)
 
 
-def measure(node: Node, call: NodeCall, saved: Sequence[Saved], meter: Meter) -> Cost | None:
+def measure(node: Node, call: NodeCall, meter: Meter) -> Cost | None:
     """Run the node on made-up gradients. None where it refuses them."""
 
     def prepare() -> Run:
         incoming = [None if x is None else x.made_up() for x in call.incoming]
-        unpacked = [x.unpack() for x in saved]  # or the ones that are made up would count as workspace
 
-        def run(_: object = unpacked) -> Any:
+        def run() -> Any:
             backward = node.apply if hasattr(node, _OWN_OPTIONS) else node
-            made = list(flat_results(backward(*incoming)))[: len(call.outgoing)]
+            made = list(flat(backward(*incoming)))[: len(call.outgoing)]
             for position, wanted in enumerate(call.outgoing):  # as the engine does, to undo a broadcast
                 if wanted is not None and made[position] is not None and is_plain(made[position]):
                     made[position] = made[position].sum_to_size(wanted.shape).to(wanted.dtype)
@@ -130,19 +123,21 @@ def measure(node: Node, call: NodeCall, saved: Sequence[Saved], meter: Meter) ->
         return run
 
     try:
-        seconds, peak, (sizes, gradients) = meter.measure(call.name, prepare, lambda x: _summary(call, *x))
+        seconds, peak, (sizes, gradients), launch = meter.measure(
+            call.name, prepare, lambda x: _summary(call, *x)
+        )
     except NoPlanError:
         raise
     except Exception:
         return None
-    return Cost(seconds, max(0, peak - sum(sizes)), sizes, gradients)
+    return Cost(seconds, max(0, peak - sum(sizes)), sizes, gradients, launch)
 
 
 def _summary(
     call: NodeCall, made: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]
 ) -> tuple[list[int], list[Any]]:
     given = [(i, x.untyped_storage()) for i, x in enumerate(incoming) if x is not None and is_plain(x)]
-    sources = {storage._cdata: -1 - i for i, storage in given if call.incoming[i] is not None}
+    sources = {id(storage): -1 - i for i, storage in given if call.incoming[i] is not None}
     sizes: list[int] = []
     gradients: list[Any] = []
     for wanted, tensor in zip(call.outgoing, made, strict=True):
@@ -150,22 +145,23 @@ def _summary(
             gradients.append(None)
             continue
         plain = is_plain(tensor)
-        source = sources.setdefault(tensor.untyped_storage()._cdata if plain else id(tensor), len(sizes))
+        source = sources.setdefault(id(tensor.untyped_storage()) if plain else id(tensor), len(sizes))
         if source == len(sizes):
             sizes.append(storage_bytes(tensor) if plain else resident_bytes(tensor, tensor.device))
         gradients.append([source, wanted.shape, tensor.stride() if plain else dense_strides(wanted.shape)])
     return sizes, gradients
 
 
-class Observer(Mode):
+class Observer(DispatchMode):
     """Counts what a node allocates during the real backward pass, between its two hooks."""
 
-    def __init__(self, call: NodeCall, report: Callable[[Cost], None]) -> None:
+    def __init__(self, call: NodeCall, device: torch.device) -> None:
         super().__init__()
-        self._call, self._report = call, report
+        self._call, self._device = call, device
         self._live: dict[int, weakref.finalize] = {}
         self._bytes = self._peak = 0
-        self._started = time.perf_counter()
+        self._before = 0 if device.type == "cpu" else start_peak(device)
+        self._started = _now(device)
 
     @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -183,15 +179,30 @@ class Observer(Mode):
         del self._live[key]
         self._bytes -= size
 
-    def finish(self, made: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]) -> None:
+    def finish(self, made: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]) -> Cost:
         for finalizer in list(self._live.values()):
             finalizer.detach()
         sizes, gradients = _summary(self._call, made, incoming)
-        self._report(
-            Cost(time.perf_counter() - self._started, max(0, self._peak - sum(sizes)), sizes, gradients)
+        seconds, peak = _now(self._device) - self._started, self._peak
+        if self._device.type != "cpu":
+            peak = peak_since(self._before, self._device)
+        elif "Compiled" in self._call.name:  # it allocates past the dispatcher, about as much as it saved
+            peak = max(peak, sum(sizes) + sum(x.extent * x.dtype.itemsize for x in self._call.saved if x))
+        # A first run also compiles and tunes, so its time says little.
+        return Cost(
+            min(seconds, _MOST_SLOWDOWN * estimate(self._call).seconds),
+            max(0, peak - sum(sizes)),
+            sizes,
+            gradients,
         )
 
 
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
 def _storages(values: Any) -> dict[int, torch.Tensor]:
-    tensors = (x for x in flat_results(values) if isinstance(x, torch.Tensor) and is_plain(x))
-    return {x.untyped_storage()._cdata: x for x in tensors}
+    tensors = (x for x in flat(values) if isinstance(x, torch.Tensor) and is_plain(x))
+    return {id(x.untyped_storage()): x for x in tensors}

@@ -1,67 +1,98 @@
-"""Finding the cost of every call of a step, and measuring those that are new."""
+"""The cost of each node of the backward pass: known, measured aside now, or seen when the node first runs."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Self
+from typing import Any
 
 import torch
 
-from remat_opt.torch.measuring import Meter
-from remat_opt.torch.planning import showing
+from remat_opt.torch.costs import Cost
+from remat_opt.torch.planning.directions import Stop
+from remat_opt.torch.private.modes import pop_dispatch_mode, push_dispatch_mode
+from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.runtime.table import Table
 from remat_opt.torch.tape import gradients
 from remat_opt.torch.tape.autograd_graph import Node
-from remat_opt.torch.tape.calls import Call, Calls
-from remat_opt.torch.tape.cells import Cell, Saved
-from remat_opt.torch.tape.gradients import NodeCall, NodeCost
+from remat_opt.torch.tape.catalog import Catalog
+from remat_opt.torch.tape.follower import Follower
+from remat_opt.torch.tape.gradients import NodeCall, NodeCost, Observer
+from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tensors import Layout
+
+_MEASURING_ROOM = 3  # times the tensors of the node
+_CAUTION = 5  # an unseen node gets room for this many of its largest tensor
 
 
-class Pricer:
-    """`make_room` is told the bytes of a call's tensors before it is measured."""
-
-    def __init__(self, calls: Calls, device: torch.device, make_room: Callable[[int], None]) -> None:
-        self._calls, self._device, self._make_room = calls, device, make_room
-        self._exit = ExitStack()
-        self._meter: Meter | None = None
-        self.may_run_nodes = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exit.close()
-        self._calls.is_exact = False
-        if self._calls.table is not None:
-            self._calls.table.save()
-
-    def settle(self, examples: dict[Call, list[Cell | None]]) -> None:
-        """Price the forward pass. `examples` has the given cell, if any, of each tensor argument."""
-        for call in self._calls.unmeasured(examples):
-            # FSDP has freed some weights by now.
-            weights = [x.held if x and x.held and x.held.nbytes() >= x.size else None for x in examples[call]]
-            self._calls.measure(call, self._meter_for(call.footprint), weights)
+class NodePricer:
+    def __init__(self, catalog: Catalog, follower: Follower, capacity: float, *, may_run: bool) -> None:
+        self._catalog, self._follower, self._capacity, self._may_run = catalog, follower, capacity, may_run
 
     def price(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> tuple[NodeCost, bool]:
-        """The cost of a node of the backward pass, and whether it is a guess until it is seen running."""
-        known, table = self._calls.gradients, self._calls.table
-        if call in known:
-            return known[call], False
+        """With whether it is a guess until the node is seen running."""
+        catalog, table = self._catalog, self._catalog.table
+        if call in catalog.nodes:
+            return catalog.nodes[call], False
         cost = gradients.estimate(call) if table is None else None
         if table is not None:
             signature = call.signature
-            may_run = self.may_run_nodes and gradients.has_no_effects(node) and all(call.saved)
-            cost = signature.scaled(table.family(signature.family), exact=may_run and self._calls.is_exact)
-            if cost is None and may_run:
-                cost = gradients.measure(node, call, saved, self._meter_for(sum(call.sizes)))
-                if cost is not None:
-                    table.add(signature.family, signature.dimensions, cost)
+            may_run = self._may_run and gradients.has_no_effects(node) and all(call.saved)
+            family = table.family(signature.family)
+            cost = signature.scaled(family, exact=catalog.is_exact) if may_run else signature.nearest(family)
+            if cost is None and may_run and (cost := self._measure(node, call, saved)) is not None:
+                table.add(signature.family, signature.dimensions, cost)
         if cost is None:
-            return gradients.resolve(call, gradients.estimate(call), self._device), True
-        known[call] = gradients.resolve(call, cost, self._device)
-        return known[call], False
+            return gradients.resolve(call, gradients.estimate(call), catalog.device), True
+        catalog.nodes[call] = gradients.resolve(call, cost, catalog.device)
+        return catalog.nodes[call], False
 
-    def _meter_for(self, size: int) -> Meter:
-        self._make_room(size)
-        if self._meter is None:
-            self._exit.enter_context(showing("measuring new operations"))
-            self._meter = self._exit.enter_context(Meter(self._device))
-        return self._meter
+    def _measure(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> Cost | None:
+        follower = self._follower
+        follower.table.reduce_to(self._capacity - _MEASURING_ROOM * sum(call.sizes), may_page=False)
+        # A kernel that meets a made-up index may end a CUDA context, so those are rebuilt first.
+        values = {x: follower.restored(x) for x in saved if x.layout is not None and _is_index(x.layout)}
+        values |= {x: self._real_or_made_up(x) for x in saved if x not in values}
+        follower.stand_in = lambda x: values[x] if x in values else self._real_or_made_up(x)
+        try:
+            return gradients.measure(node, call, self._catalog.meter())
+        finally:
+            follower.stand_in = None
+
+    def _real_or_made_up(self, saved: Saved) -> torch.Tensor:
+        if saved.slot is None:  # FSDP has freed some weights by now
+            is_freed = is_plain(saved.tensor) and not saved.tensor.untyped_storage().nbytes()
+            return Layout.of(saved.tensor).made_up() if is_freed else saved.tensor
+        assert saved.layout is not None
+        is_here = saved.slot.held is not None or _is_index(saved.layout)
+        return self._follower.restored(saved) if is_here else saved.layout.made_up()
+
+
+def _is_index(layout: Layout) -> bool:
+    return layout.dtype in (torch.int32, torch.int64)
+
+
+def observer_for(catalog: Catalog) -> Callable[[Stop, Table], Callable[[Any, Any], float]]:
+    """For `Follower.watch_unknown`. What ends an observation returns by how much the node went over."""
+
+    def begin(stop: Stop, table: Table) -> Callable[[Any, Any], float]:
+        costs, signature = catalog.table, stop.unknown.signature
+        assert costs is not None
+        seen = signature.nearest(costs.family(signature.family))
+        need = (
+            _CAUTION * max(stop.unknown.sizes, default=0)
+            if seen is None
+            else seen.workspace + sum(seen.sizes)
+        )
+        table.reduce_to(table.room() - need, may_page=False)
+        room, observer = table.capacity - table.gradients - table.used(), Observer(stop.unknown, table.device)
+        push_dispatch_mode(observer)  # the engine removes it if the node fails
+
+        def end(made: Any, incoming: Any) -> float:
+            pop_dispatch_mode()
+            cost = observer.finish(made, incoming)
+            if seen is None:
+                costs.add(signature.family, signature.dimensions, cost)
+                costs.save()
+            return cost.workspace + sum(cost.sizes) - room
+
+        return end
+
+    return begin

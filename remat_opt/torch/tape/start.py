@@ -1,52 +1,104 @@
 """What is known of a call before it runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from remat_opt.torch.devices import device_of
+from remat_opt.torch.planning.memo import Look
+from remat_opt.torch.private.autograd import is_transformed, next_sequence_number
+from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.footprint import Footprint
 from remat_opt.torch.tape.members import Members
-from remat_opt.torch.tape.memo import Look
 
 
+@dataclass
 class Start:
-    """`model` is None for a function, whose modules are taken to be `modules` until it calls others."""
+    name: str
+    members: Members
+    parameters: list[torch.Tensor]  # the same list for as long as they stay the same
+    device: torch.device
+    footprint: Footprint
+    initial_bytes: int
+    look: Look
+    sequence: int  # autograd's count of nodes
+    budget: int | None = None  # in bytes, where it is absolute
+    top: int = 0  # the id of the frame that makes the call
 
-    def __init__(
-        self,
-        model: torch.nn.Module | None,
-        forward: Any,
-        leaves: Sequence[Any],
-        modules: Iterable[object],
-        settings: Settings,
-        *,
-        notices_gradients: bool,
-    ) -> None:
+
+class Starts:
+    """Walking a model's modules takes a tenth of a small step, so it is done again only when they change."""
+
+    def __init__(self, settings: Settings, *, notices_gradients: bool) -> None:
+        self._settings, self._notices_gradients = settings, notices_gradients
+        self._forget()
+
+    def _forget(self, _: object = None) -> None:
+        self._members: Members | None = None
+        self._state: object = None
+        self._parameters: list[torch.Tensor] = []
+        self._footprints: dict[torch.device, Footprint] = {}
+        self._devices: list[torch.Tensor] = []  # one parameter on each
+
+    def of(self, model: torch.nn.Module | None, forward: Any, leaves: Sequence[Any]) -> Start:
+        """`model` is None for a function, whose modules are taken to be those that it called last time."""
         method = getattr(forward, "__name__", "function")
-        self.name = method if model is None else type(model).__name__
-        members = self.members = Members(model)
-        for module in (getattr(forward, "__self__", None), *leaves, *modules) if model is None else ():
-            if isinstance(module, torch.nn.Module) and id(module) not in members.layers:
-                members.add(module)
+        members = self._current(model, [getattr(forward, "__self__", None), *leaves] if model is None else [])
         arguments = [x for x in leaves if isinstance(x, torch.Tensor)]
-        self.device = device_of([*members.parameters.values(), *arguments])
-        if not members.parameters and self.device.type == "cpu":
-            self.device = _device_in_use()
-        self.footprint = Footprint(
-            members, arguments, self.device, settings, notices_gradients=notices_gradients
+        device = device_of([*self._devices, *arguments])
+        if not members.parameters and device.type == "cpu":
+            device = _device_in_use()
+        if device not in self._footprints:
+            self._footprints[device] = Footprint(
+                members, device, self._settings, notices_gradients=self._notices_gradients
+            )
+        footprint = self._footprints[device].with_arguments(arguments)
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        state = model is not None and (model.training, footprint.trained), is_transformed()
+        look = Look.of(leaves, (device, autocast, state, method), has_gradients=footprint.gradients > 0)
+        name = method if model is None else type(model).__name__
+        return Start(
+            name, members, self._parameters, device, footprint, footprint.total, look, next_sequence_number()
         )
-        self.initial_bytes = self.footprint.total
-        autocast = torch.is_autocast_enabled(self.device.type) and torch.get_autocast_dtype(self.device.type)
-        state = model is not None and (model.training, self.footprint.trained)
-        self.look = Look.of(
-            leaves, (self.device, autocast, state, method), has_gradients=self.footprint.gradients > 0
+
+    def _current(self, model: torch.nn.Module | None, candidates: list[Any]) -> Members:
+        members = self._members
+        given = [x for x in candidates if isinstance(x, torch.nn.Module)]
+        is_known = members is not None and all(
+            id(x) in members.layers for x in (given if model is None else [model])
         )
-        self.sequence: int = torch.autograd._get_sequence_nr()
-        self.budget: int | None = None  # in bytes, where it is absolute
-        self.top = 0  # the id of the frame that makes the call
+        if (
+            members is None
+            or not is_known
+            or self._state is None
+            or not members.is_unchanged()
+            or self._state != _state_of(members)
+        ):
+            earlier = members.roots if members is not None and model is None else []
+            members = self._members = Members(model, self._forget)
+            for module in (*given, *earlier):
+                if id(module) not in members.layers:
+                    members.add(module)
+            tensors = (*members.parameters.values(), *members.buffers.values())
+            is_simple = not members.is_distributed and all(
+                not torch.nn.parameter.is_lazy(x) and is_plain(x) for x in tensors
+            )
+            self._state = _state_of(members) if is_simple else None
+            self._parameters, self._footprints = list(members.parameters.values()), {}
+            self._devices = list({x.device: x for x in self._parameters}.values())
+        return members
+
+
+def _state_of(members: Members) -> list[Any]:
+    """All that a footprint reads of the tensors."""
+    found: list[Any] = [
+        (id(x.untyped_storage()), x.nbytes, x.requires_grad, x.grad is None)
+        for x in members.parameters.values()
+    ]
+    return found + [(id(x.untyped_storage()), x.nbytes) for x in members.buffers.values()]
 
 
 def _device_in_use() -> torch.device:

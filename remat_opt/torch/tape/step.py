@@ -1,185 +1,190 @@
-"""One call of the model: its recording, and what autograd asks of it afterwards."""
+"""One call of the model: its table, its recorder, and the prediction of its backward pass."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from functools import partial
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
+from remat_opt.torch.planning.program import Program
+from remat_opt.torch.planning.records import Backward, Recording
+from remat_opt.torch.private.autograd import next_sequence_number
+from remat_opt.torch.private.modes import unrecorded, unseen_by_dynamo, without_function_modes
+from remat_opt.torch.private.tensors import strongly, version_of
+from remat_opt.torch.runtime.table import Table
 from remat_opt.torch.splitting import gradient_target
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
-from remat_opt.torch.tape.backward import Backward, Predictor
-from remat_opt.torch.tape.calls import Calls
-from remat_opt.torch.tape.cells import GIVEN, Cell, Packed, Saved, owned, saved_size, saving_node
-from remat_opt.torch.tape.directions import Directions
+from remat_opt.torch.tape.backward import Predictor
+from remat_opt.torch.tape.calls import Caller
+from remat_opt.torch.tape.catalog import Catalog
 from remat_opt.torch.tape.follower import Follower
-from remat_opt.torch.tape.members import Members, leaves_of
-from remat_opt.torch.tape.operators import unseen_by_dynamo
-from remat_opt.torch.tape.pricing import Pricer
-from remat_opt.torch.tape.rebuilding import Rebuilder
+from remat_opt.torch.tape.pricing import NodePricer
 from remat_opt.torch.tape.recorder import Recorder
+from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tape.scribe import Scribe
+from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.tape import Tape
+from remat_opt.torch.tensors import tensors_in
 
-_MEASURING_ROOM = 3  # times the tensors of the call
-
-
-class Unpacker:
-    """All that saved tensors hold of their step. `restore` changes as the step goes on."""
-
-    def __init__(self) -> None:
-        self.restore: Any = None
-        self.lend: Any = None
-        self.on_first_use: Callable[[], None] | None = None
-        self.makes_up = False  # a node is being measured
-        self._made_up: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-
-    def unpack(self, saved: Saved) -> torch.Tensor:
-        if (notify := self.on_first_use) is not None:
-            self.on_first_use = None
-            notify()
-        cell, layout = saved.cell, saved.layout
-        if layout is None or (cell is None and not self.makes_up):
-            return saved.tensor
-        storage = saved.tensor.untyped_storage() if cell is None else cell.storage()
-        if self.makes_up and (storage is None or not storage.nbytes()):  # dropped, or freed by FSDP
-            known = self._made_up.get(id(saved))
-            return self._made_up.setdefault(id(saved), layout.made_up()) if known is None else known
-        if cell is None:
-            return saved.tensor
-        if storage is None:
-            storage = self.restore(cell)
-        elif cell.page is not None:
-            cell.page.wait()  # a custom node may write to what it saved
-        if self.lend is not None:
-            self.lend(cell)
-        with torch._C._DisableTorchDispatch():
-            return layout.view(storage)
+_ref = weakref.ref
 
 
 class Step:
-    """`start` is autograd's count of nodes when the call began, and `top` the id of the calling frame."""
+    """`guide` is a similar step's program. If this one `follows` it, only the calls that it reruns are noted."""
 
-    def __init__(self, tape: Tape, calls: Calls, members: Members, start: int, top: int) -> None:
-        self.tape, self.calls, self.start = tape, calls, start
-        self.recorder = Recorder(tape, calls, members, top)
-        self._unpacker = Unpacker()
-        self._rebuilder = Rebuilder(tape.ledger, calls)
-        self.packed: list[Packed] = []
-        # Autograd's nodes hold this step, out of the collector's sight, so it must not hold them in turn.
-        self._survivors: list[weakref.ref[torch.Tensor]] = []
+    def __init__(
+        self, start: Start, table: Table, catalog: Catalog, guide: Program | None, *, follows: bool
+    ) -> None:
+        self.table, self.catalog, self.guide, self._start = table, catalog, guide, start
+        self.follower = Follower(table, start.footprint, is_shared=start.budget is not None)
+        self.tape = Tape(table, start.footprint, self.follower.saved)
+        self.scribe = Scribe(
+            self.tape, catalog, start.members, {} if guide is None else guide.guide, start.top
+        )
+        self.is_whole = not follows  # every call is on its tape
+        self.has_departed = False
+        self._recorder: Recorder | None = None
+        self._sizes: Any = iter(())
+        self._survivors: list[weakref.ref[torch.Tensor]] = []  # weakly, since they hold this step's nodes
+        self.before_custom: Callable[[], None] = lambda: None
 
-    def begin(self, *, enters_mode: bool = True) -> None:
-        self._unpacker.restore, self._unpacker.lend = self._restore_now, self.tape.lend
-        if enters_mode:
-            self.recorder.__enter__()
+    def run(self, call: Callable[[], Any], *, is_watched: bool = False) -> Any:
+        """A step that fits as it is, is only `watched`: it gets a recorder if it saves more than its guide did."""
+        self.scribe.set_capacity()
+        self.follower.stand_in = self._unpack_now
+        if is_watched and self.guide is not None:
+            self._sizes, pack = iter(self.guide.lowered.recording.saved_elements), self._watch
+        else:
+            recorder = self._new_recorder(None if self.is_whole else self.guide)
+            pack = recorder.caller.pack
+            if self._start.members.has_script:  # no function mode sees into TorchScript
+                call = lambda call=call: recorder.opened(call, (), {})  # noqa: E731
+        try:
+            # A backward pass inside this one must run on this thread, which has the recorder.
+            with (
+                torch.autograd.graph.saved_tensors_hooks(pack, Saved.unpack),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                return call()
+        finally:
+            self.follower.stand_in = None
+            if self._recorder is not None:
+                self._close(self._recorder)
+
+    def _new_recorder(self, program: Program | None) -> Recorder:
+        caller = Caller(self.tape, self.scribe, self.follower, program)
+        recorder = self._recorder = Recorder(caller, self.tape, self.scribe, self.before_custom)
+        recorder.begin()
+        return recorder
+
+    def _close(self, recorder: Recorder) -> None:
+        recorder.end()
+        tape = self.tape
+        with unrecorded():
+            survivors, slots = tape.close()
+            if tape.is_following and self.guide is not None:
+                lowered, known = self.guide.lowered, self.guide.lowered.recording
+                is_alike = len(self.table.slots) == len(known.sizes) and len(tape.saved) == len(
+                    known.saved_slots
+                )
+                if slots - lowered.outputs or not is_alike or tape.copies > known.copies:
+                    recorder.caller.depart()
+                    survivors += tape.close()[0]
+        self._survivors = [*map(_ref, survivors)]
+        self.has_departed = not self.is_whole and not tape.is_following
+        if not tape.is_following:
+            tape.footprint.count_members()
 
     @unseen_by_dynamo
-    def pack(self, tensor: torch.Tensor) -> Saved:
-        saved = Saved(tensor, self._unpacker, len(self.packed), saving_node())
-        self.tape.pack(saved)
-        cell = GIVEN if saved.cell is None else saved.cell.index
-        is_latest = cell >= self.tape.entries[-1].first if self.tape.entries else False
-        may_be_result = is_latest or isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
-        self.packed.append(Packed(saved_size(tensor), cell, saved.sequence - self.start, may_be_result))
+    def _watch(self, tensor: torch.Tensor) -> Saved:
+        if tensor.numel() > next(self._sizes, -1):
+            return self._pack_in_full(tensor)
+        saved, follower = Saved(), self.follower
+        saved.counter = saved.tensor = tensor if tensor.is_leaf else tensor.detach()
+        saved.version, saved.follower, saved.sequence = (
+            version_of(tensor),
+            follower,
+            next_sequence_number() - 1,
+        )
+        follower.saved.append(_ref(saved))
         return saved
 
-    def adopt(self, saved: Saved, cell: Cell | None = None) -> None:
-        saved.owner = self._unpacker
-        self.tape.adopt(saved, cell)
+    def _pack_in_full(self, tensor: torch.Tensor) -> Saved:
+        if self._recorder is None:
+            self._sizes = iter(())
+            with without_function_modes():
+                self.tape.catch_up()
+        return (self._recorder or self._new_recorder(None)).caller.pack(tensor)
 
-    def end(self) -> None:
-        self.recorder.__exit__(None, None, None)
-        self.close()
-
-    def close(self) -> None:
-        self._survivors = [weakref.ref(x) for x in self.tape.close()]
-        self.tape.footprint.count_members()
-        self._unpacker.restore, self._unpacker.lend = _Unplanned(self._rebuilder), None
-
-    def _restore_now(self, cell: Cell) -> torch.UntypedStorage:
-        """For a backward pass inside the forward pass. The reruns stay off the tape."""
-        recorder, ledger = self.recorder, self.tape.ledger
-        limit = recorder.room
-        self._rebuilder.saved = {x.cell.index for x in self.saved() if x.cell is not None}
-        recorder.is_paused = True
-        try:
-            self._rebuilder.restore(
-                [cell], lambda need: ledger.reduce_to(limit - need, may_page=recorder.may_page)
-            )
-        finally:
-            recorder.is_paused = False
-        ledger.spares[cell.index] = None
-        return cell.held
+    def _unpack_now(self, saved: Saved) -> torch.Tensor:
+        """For a backward pass inside the forward pass. The model then holds the value again."""
+        slot = saved.slot
+        if slot is None:
+            return saved.tensor
+        with unrecorded():
+            tensor = self.follower.restored(saved)
+            self.tape.lend(slot)
+        self.scribe.recording.reread.add(slot.number)
+        return tensor.data
 
     def saved(self) -> list[Saved]:
-        return [saved for reference in self.tape.ledger.saved if (saved := reference()) is not None]
+        return [saved for reference in self.follower.saved if (saved := reference()) is not None]
 
     def autograd_graph(self, returned: Any, *, loss_only: bool) -> AutogradGraph:
-        results = [gradient_target(x) for x in leaves_of(returned) if isinstance(x, torch.Tensor)]
+        results = [gradient_target(x) for x in tensors_in(returned)]
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
-        survivors = [*results, *(x for survivor in self._survivors if (x := owned(survivor())) is not None)]
-        return AutogradGraph(self.start, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
+        survivors = [
+            *results,
+            *(x for survivor in self._survivors if (x := strongly(survivor())) is not None),
+        ]
+        first = 0 if self.scribe.has_other_threads else self._start.sequence
+        return AutogradGraph(first, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
 
-    def key(self, graph: AutogradGraph) -> tuple[Any, ...]:
+    def finish(self) -> Recording:
+        recording = self.scribe.finish()
+        for saved in self.saved():  # a write in place may have moved it on
+            if saved.slot is not None and saved.ordinal < len(recording.saved_slots):
+                recording.saved_slots[saved.ordinal] = saved.slot.number
+        return recording
+
+    def key(self, recording: Recording, graph: AutogradGraph) -> Hashable:
         """Equal for steps that have the same `Graph`."""
-        tape, start = self.tape, self.start
-        saved = tuple([(x.sequence - start, x.cell.index) for x in self.saved() if x.cell is not None])
-        totals = tape.footprint.total, tape.footprint.gradients, tape.copies
-        return tuple(tape.entries), tuple(tape.sizes), tuple(tape.ledger.releases), saved, graph.key(), totals
+        saved = tuple([(x.ordinal, x.slot.number) for x in self.saved() if x.slot is not None])
+        lines = tuple([(x.func, x.traits, x.stop, x.saved) for x in recording.lines])
+        totals = recording.resident, self.tape.footprint.gradients, recording.copies
+        return (
+            lines,
+            tuple(recording.entries),
+            tuple(recording.sizes),
+            tuple(recording.releases),
+            saved,
+            graph.key(),
+            totals,
+        )
 
     def predict(
         self, graph: AutogradGraph, capacity: float, *, adds_to_existing: bool, hooks_free: bool
     ) -> Backward:
-        """Price the step, and measure what is new in it within `capacity`."""
-        ledger = self.tape.ledger
+        """Price the backward pass, and measure what is new in it within `capacity`."""
+        entries, sequences = self.scribe.recording.entries, self.scribe.sequences
 
-        def make_room(size: int) -> None:
-            ledger.reduce_to(capacity - _MEASURING_ROOM * size, may_page=False)
+        def layer_of(sequence: int) -> str:
+            return (
+                entries[min(bisect_right(sequences, sequence), len(entries) - 1)].name[0] if entries else ""
+            )
 
-        self._unpacker.makes_up = True
-        try:
-            with Pricer(self.calls, ledger.device, make_room) as pricer:
-                pricer.may_run_nodes = not self.recorder.saw_other_hooks  # unpacking would run their code
-                pricer.settle(self.recorder.examples)
-                return Predictor(
-                    self.tape, graph, pricer.price, adds_to_existing=adds_to_existing, hooks_free=hooks_free
-                ).predict(self.saved())
-        finally:
-            self._unpacker.makes_up = False
-
-    def has_seen(self, backward: Backward) -> bool:
-        """Whether a node that `backward` could only guess at has since been seen running."""
-        table = self.calls.table
-        signatures = (point.unknown.signature for point in backward.points if point.unknown is not None)
-        return table is not None and any(x.scaled(table.family(x.family)) for x in signatures)
-
-    def forward_peak(self) -> int:
-        """The most that the forward pass held, beyond `fixed_ram`."""
-        pairs = zip(self.tape.usage, self.tape.entries, strict=True)
-        return max((used + (entry.call.workspace if entry.call else 0) for used, entry in pairs), default=0)
-
-    def follow(self, directions: Directions, capacity: int, graph: AutogradGraph) -> None:
-        self._follower(directions, capacity).attach(graph)
-
-    def follow_late(self, directions: Directions, capacity: int) -> None:
-        """Autograd's graph is out of reach until the backward pass unpacks something."""
-        self._unpacker.on_first_use = partial(self._follower(directions, capacity).attach_late, self.start)
-
-    def _follower(self, directions: Directions, capacity: int) -> Follower:
-        self.tape.undo.clear()
-        follower = Follower(self.tape.ledger, self.calls, self.tape.footprint, directions, capacity)
-        self._unpacker.restore = follower.restore
-        follower.begin()
-        return follower
-
-
-class _Unplanned:
-    """Serves a step that got no plan, as after an error."""
-
-    def __init__(self, rebuilder: Rebuilder) -> None:
-        self._rebuilder = rebuilder
-
-    def __call__(self, cell: Cell) -> torch.UntypedStorage:
-        self._rebuilder.restore([cell], lambda _: None)
-        return cell.held
+        # Unpacking what other hooks hold would run their code.
+        pricer = NodePricer(
+            self.catalog, self.follower, capacity, may_run=not self.scribe.recording.has_other_hooks
+        )
+        predictor = Predictor(
+            graph,
+            pricer.price,
+            layer_of,
+            self.table.device,
+            is_sharded=self.tape.footprint.is_sharded,
+            adds_to_existing=adds_to_existing,
+            hooks_free=hooks_free,
+        )
+        return predictor.predict(self.saved())

@@ -1,4 +1,4 @@
-"""From a recorded forward pass to the plan that its backward pass follows."""
+"""From a recorded forward pass to the program that its backward pass follows."""
 
 import math
 from contextlib import suppress
@@ -7,18 +7,20 @@ from typing import Any
 
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
-from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError
 from remat_opt.frontends.planner import Planner
-from remat_opt.torch.planning import warn
+from remat_opt.torch.planning.directions import Directions, directions_for
+from remat_opt.torch.planning.library import PlanLibrary
+from remat_opt.torch.planning.limits import Limits
+from remat_opt.torch.planning.lowering import GRADIENTS_STAY, Lowered, lower
+from remat_opt.torch.planning.memo import Memo
+from remat_opt.torch.planning.program import Program
+from remat_opt.torch.planning.records import Backward
+from remat_opt.torch.planning.solving import warn
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
-from remat_opt.torch.tape.directions import Directions, directions_for
-from remat_opt.torch.tape.limits import Limits
-from remat_opt.torch.tape.lowering import GRADIENTS_STAY, Lowered, lower
-from remat_opt.torch.tape.memo import KnownStep, Memo
-from remat_opt.torch.tape.plan_library import PlanLibrary
+from remat_opt.torch.tape.pricing import observer_for
 from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.step import Step
 
@@ -31,112 +33,99 @@ class StepPlanner:
         self.limits, self.plans, self.memo = Limits(planner, splitter), PlanLibrary(planner), Memo()
         self.latest_graph: Graph | None = None  # that a plan was sought for
 
-    def plan(self, start: Start, step: Step, returned: Any, guide: KnownStep | None) -> KnownStep:
-        """`guide` is the step whose plan the forward pass followed."""
-        graph = step.autograd_graph(returned, loss_only=self._settings.loss_only)
-        key = step.key(graph), start.budget
-        known = self.memo.by_tape(key)
-        if known is None or step.has_seen(known.lowered.backward):
-            known = self._price_and_plan(start, step, graph, guide)
-        if start.budget is None and step.forward_peak() > known.capacity:
-            budget = self.limits.relative(known.lowered, step.forward_peak())
-            if isinstance(budget, int) and budget != known.plan.budget:
-                known = self._plan_anew(start, step, known.lowered, known)
-        self.memo.add(start.look, key, known)
-        step.tape.ledger.peak = (known.plan.peak_ram or 0) - known.lowered.resident
-        _hand_over(start, step, graph, known.directions, known.capacity)
-        return known
-
-    def plan_once(
-        self, start: Start, step: Step, returned: Any, guide: KnownStep, capacity: int
-    ) -> KnownStep:
-        """Part of this step ran with no tape and cannot be rerun. If no plan fits, it evicts as it goes."""
-        graph = step.autograd_graph(returned, loss_only=self._settings.loss_only)
-        lowered = self._lower(start, step, graph)
-        budget = lowered.resident + capacity if start.budget is None else start.budget
-        try:
-            guide = self._known(
-                start, step, lowered, self.plans.choose_quickly(lowered.graph, budget, start.device)
+    def plan(self, start: Start, step: Step, returned: Any, *, is_rehearsal: bool) -> Program:
+        """For a step that was recorded whole."""
+        graph, recording = step.autograd_graph(returned, loss_only=self._settings.loss_only), step.finish()
+        key = step.key(recording, graph), start.budget
+        program = self.memo.by_tape(key)
+        if program is None or _has_been_seen(program.lowered.backward, step):
+            pages, backward = self._planner.pages, self._predict(start, step, graph)
+            lowered = lower(
+                recording,
+                backward,
+                start.name,
+                pages=pages,
+                pages_gradients=pages and not self._planner.channels,
             )
-            directions = guide.directions
-        except NoPlanError:
-            directions = directions_for(lowered, {})
-        _hand_over(start, step, graph, directions, budget - lowered.resident)
-        return guide
+            program = self._plan_anew(start, step, lowered, step.guide)
+        if start.budget is None and step.scribe.peak > program.capacity:
+            budget = self.limits.relative(program.lowered, step.scribe.peak)
+            if isinstance(budget, int) and budget != program.plan.budget:
+                program = self._plan_anew(start, step, program.lowered, program)
+        self.memo.add(start.look, key, program)
+        step.follower.peak = program.peak
+        _hand_over(start, step, graph, program.directions, program.capacity, rebuilds=not is_rehearsal)
+        return program
 
-    def improve(self, start: Start, known: KnownStep) -> None:
+    def improvise(self, start: Start, step: Step, returned: Any) -> None:
+        """A step that has left its program evicts and rebuilds as it goes, with no plan."""
+        graph = step.autograd_graph(returned, loss_only=self._settings.loss_only)
+        step.scribe.set_capacity()
+        directions = directions_for(self._predict(start, step, graph), step.table.sizes, {})
+        step.follower.peak = int(step.table.capacity)
+        _hand_over(start, step, graph, directions, step.table.capacity, rebuilds=False)
+
+    def improve(self, start: Start, program: Program) -> None:
         """For the steps to come; the present one has its plan."""
-        better = self.plans.improve(known.lowered.graph, known.plan, start.device)
+        better = self.plans.improve(program.lowered.graph, program.plan, start.device)
         if better is not None:
-            self.memo.replace(known, replace(known, plan=better))
+            self.memo.replace(program, replace(program, plan=better))
 
-    def _lower(self, start: Start, step: Step, graph: AutogradGraph) -> Lowered:
+    def _predict(self, start: Start, step: Step, graph: AutogradGraph) -> Backward:
         capacity = -math.inf if start.budget is None else start.budget - start.footprint.total
         # A relative budget grows by the gradients that are kept, so they do not change its plan.
         adds = start.budget is not None and self._planner.saved is None
         backward = step.predict(
             graph, capacity, adds_to_existing=adds, hooks_free=self._settings.optimizer_in_backward
         )
-        pages = self._planner.pages
-        return lower(
-            step.tape,
-            backward,
-            start.name,
-            step.start,
-            pages=pages,
-            pages_gradients=pages and not self._planner.channels,
-        )
+        step.catalog.is_exact = False
+        step.catalog.settle()
+        return backward
 
-    def _price_and_plan(
-        self, start: Start, step: Step, graph: AutogradGraph, guide: KnownStep | None
-    ) -> KnownStep:
-        """A workspace scaled from other sizes errs high, so only measured ones may refuse a budget."""
-        lowered = self._lower(start, step, graph)
-        try:
-            return self._plan_anew(start, step, lowered, guide)
-        except NoPlanError:
-            step.calls.forget_scaled(step.recorder.examples)
-            measured = self._lower(start, step, graph)
-            if measured.graph.fingerprint == lowered.graph.fingerprint:
-                raise
-        return self._plan_anew(start, step, measured, guide)
-
-    def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: KnownStep | None) -> KnownStep:
-        graph = self.latest_graph = lowered.graph
-        budget = self.limits.relative(lowered, step.forward_peak()) if start.budget is None else start.budget
-        followed = None if guide is None else guide.plan
+    def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: Program | None) -> Program:
+        graph, found = lowered.graph, lowered.recording.resident - start.initial_bytes
+        self.latest_graph, followed = graph, None if guide is None else guide.plan
+        budget = self.limits.relative(lowered, step.scribe.peak) if start.budget is None else start.budget
+        if isinstance(budget, int) and budget > self.limits.ceiling:
+            with suppress(NoPlanError):
+                return Program(
+                    lowered, self.plans.choose(graph, int(self.limits.ceiling), start.device, followed), found
+                )
+            self.limits.ceiling = math.inf  # the shortage may have had another cause, which has passed
         if start.budget is None and isinstance(budget, int) and budget < self.limits.most(graph):
             # A small step is mostly gradients, which no plan shrinks, and must not end the training.
             with suppress(NoPlanError):
-                plan = self.plans.choose(graph, budget, start.device, followed, persists=False)
-                return self._known(start, step, lowered, plan)
+                return Program(
+                    lowered, self.plans.choose(graph, budget, start.device, followed, persists=False), found
+                )
             budget = self.limits.most(graph)
-        plan = self.plans.choose(graph, budget, start.device, followed)
-        return self._known(start, step, lowered, plan)
-
-    def _known(self, start: Start, step: Step, lowered: Lowered, plan: Result) -> KnownStep:
-        is_predicted = not step.recorder.saw_other_hooks and not any(
-            x.unknown for x in lowered.backward.points
-        )
-        is_whole = not step.recorder.has_gaps and not step.tape.copies
-        found = lowered.resident - start.initial_bytes
-        return KnownStep(lowered, plan, step.packed, found, is_predicted, is_whole)
+        return Program(lowered, self.plans.choose(graph, budget, start.device, followed), found)
 
 
-def _hand_over(start: Start, step: Step, graph: AutogradGraph, directions: Directions, capacity: int) -> None:
-    capacity += step.tape.copies  # the ledger counts them itself
-    if (excess := step.forward_peak() - capacity) > 0:
+def _has_been_seen(backward: Backward, step: Step) -> bool:
+    """Whether a node that `backward` could only guess at has since been seen running."""
+    table = step.catalog.table
+    signatures = (point.unknown.signature for point in backward.points if point.unknown is not None)
+    return table is not None and any(x.nearest(table.family(x.family)) for x in signatures)
+
+
+def _hand_over(
+    start: Start, step: Step, graph: AutogradGraph, directions: Directions, capacity: float, *, rebuilds: bool
+) -> None:
+    if (excess := step.scribe.peak - capacity) > 0 and not step.table.ceiling < math.inf:
         warn(
             f"The forward pass of {start.name} went {format_bytes(excess)} over its budget. Raise the budget."
         )
-    if step.recorder.saw_other_hooks:
+    if step.scribe.recording.has_other_hooks:
         warn(
             f"{start.name} uses checkpointing or saved-tensor hooks of its own, and the budget does not "
             "cover what they hold. Switch them off."
         )
-    if graph.has_compiled_part:
-        warn(
-            f"Part of {start.name} is compiled. What it saves counts as fixed_ram, and its temporaries are "
-            "not seen. Leave it uncompiled, or compile with remat_opt.torch.backend."
-        )
-    step.follow(directions, capacity, graph)
+    step.tape.undo.clear()
+    step.table.capacity = capacity
+    step.follower.direct(directions)
+    step.follower.watch_unknown(graph.ranked(), observer_for(step.catalog))
+    if rebuilds:
+        step.follower.rebuild_kept()
+    else:
+        step.table.make_room(directions.first_need)

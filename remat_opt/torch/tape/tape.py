@@ -1,352 +1,363 @@
-"""The record of one forward pass: which cell each storage holds, and what has run."""
+"""The values of one forward pass: which slot each storage holds, as calls read, write and save them."""
 
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
 
 import torch
 
-from remat_opt.torch.tape.calls import Call
-from remat_opt.torch.tape.cells import GIVEN, Block, Cell, Name, Operation, Saved
-from remat_opt.torch.tape.changes import Seal, can_mark, checksum, is_marked, mark, unmark, version_counter
+from remat_opt.torch.devices import block_bytes
+from remat_opt.torch.planning.records import KEEP, KEEP_AND_PAGE, PAGE, SPARE
+from remat_opt.torch.private.tensors import (
+    base_of,
+    is_marked,
+    is_plain,
+    is_sole_holder,
+    mark,
+    strongly,
+    version_counter,
+    version_of,
+)
+from remat_opt.torch.runtime.slots import GONE, IN_USE, MARKED, SHARED, UNMARKED, Block, Several, Slot, View
+from remat_opt.torch.runtime.table import Table
+from remat_opt.torch.seals import LARGEST_COPY, Seal, is_better_copied, unmarked
 from remat_opt.torch.tape.footprint import Footprint
-from remat_opt.torch.tape.ledger import Ledger, use_count
-from remat_opt.torch.tensors import Layout, bytes_of, is_plain
+from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tensors import Layout, bytes_of, span_of
 
-HELD = 1 << 60  # the release of a cell that outlives the forward pass
-_LARGEST_STATE = 2**20
-DROP, KEEP, PAGE, KEEP_AND_PAGE = range(4)
-Guide = Mapping[Name, Sequence[int]]  # what a plan does with each result of an operation
+_Tensor, _Parameter, _ref = torch.Tensor, torch.nn.Parameter, weakref.ref
 
 
-class Entry(NamedTuple):
-    """One operation, with cells as numbers. `call` is None for a write that PyTorch did not make."""
-
-    name: Name
-    call: Call | None
-    inputs: tuple[int, ...]
-    first: int
-    stop: int
-    may_rerun: bool
-    written: tuple[int, ...] = ()
+class Unusual(Exception):
+    """An argument that the step's program had no cause to expect."""
 
 
 class Tape:
-    """It holds the results that `guide` keeps, and as spares the saved ones that it does not know."""
+    """A tensor that the step did not make is *given*. Each read of one gets a slot of its own, with a seal."""
 
-    def __init__(self, ledger: Ledger, footprint: Footprint, guide: Guide, *, keeps_spares: bool) -> None:
-        self.ledger, self.footprint, self.guide = ledger, footprint, guide
-        self.entries: list[Entry] = []
-        self.sizes: list[int] = []  # by cell
-        self.sequences: list[int] = []  # by entry: autograd's count of nodes
-        self.usage: list[int] = []  # by entry: the bytes held once it had run
-        self.pinned: set[int] = set()  # cells that must stay, though their operation could be rerun
-        self.reread: set[int] = set()  # cells that a backward pass inside the forward pass read
-        self.copies = 0  # bytes of values that were saved from being overwritten
-        self.unit: str | None = None
+    def __init__(self, table: Table, footprint: Footprint, saved: list["weakref.ref[Saved]"]) -> None:
+        self.table, self.footprint, self.saved = table, footprint, saved
+        self.is_following = False  # a program vouches for what the step reads, so that is not counted again
+        self.fates: Sequence[int] = []  # by slot
+        self.trusted: Container[int] = ()  # slots that autograd holds as they are, and the caller does not
+        self.pinned: set[int] = set()  # slots that must stay, though their call could be rerun
+        self.copies = 0  # bytes of given values that were saved from being overwritten
+        self.unit: str | None = None  # of FSDP
         self.undo: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage | None]] = {}
         self.undo_limit: float = 0  # the largest storage to copy, so that the forward pass can be taken back
-        self._keeps_spares = keeps_spares
-        self._unguided: set[int] = set()
-        self._given: dict[int, Cell] = {}
+        self._given: defaultdict[int, list[weakref.ref[Slot]]] = defaultdict(list)  # by the id of a storage
         self._changing: set[int] = set()  # given storages that the step has written
-        self._overwritten: set[int] = set()  # storages that the running operation writes
-        self._checksums: dict[int, torch.Tensor] = {}  # of cells that cannot be rebuilt
+        self._weights: dict[tuple[int, int], weakref.ref[Slot]] = {}  # one slot serves all reads of each
+        self._snapshots: dict[tuple[int, Layout], weakref.ref[Slot]] = {}
         self._polled: dict[int, Block] = {}  # held by both the tape and the model
-        self._marks = can_mark(ledger.device)
 
-    def append(self, entry: Entry, sequence: int) -> None:
-        self.entries.append(entry)
-        self.sequences.append(sequence or (self.sequences[-1] if self.sequences else 0))
-        self.usage.append(self.ledger.used())
-        self.ledger.clock += 1
-        self.footprint.count_operation()
-        self._overwritten.clear()
+    def described(
+        self, arguments: Iterable[Any], inputs: list[Slot], as_views: bool, grads: bool
+    ) -> list[Any]:
+        """Arguments for a rerun. With `grads`, a view needs a gradient if its tensor does now."""
+        found, blocks = [], self.table.blocks
+        for x in arguments:
+            if isinstance(x, _Tensor):
+                block = blocks.get(id(x.untyped_storage()))
+                if block is not None and block.watch == MARKED and block.tensor() is x and is_marked(x):
+                    slot, is_whole = block.slot, True
+                else:
+                    slot, is_whole = self._slot_to_read(x)
+                assert slot is not None
+                if slot.call is None and slot.held is None:
+                    self.hold(slot, x)
+                slot.is_read = True
+                inputs.append(slot)
+                if as_views or not is_whole:
+                    layout = slot.layout if is_whole and slot.layout else Layout.of(x)
+                    found.append(View(slot, layout, grads and x.requires_grad))
+                else:
+                    found.append(slot)
+            elif type(x) is list or (type(x) is tuple and any(isinstance(y, _Tensor | list) for y in x)):
+                found.append(Several(type(x), self.described(x, inputs, as_views, grads)))
+            else:
+                found.append(x)
+        return found
 
-    def poll(self) -> None:
-        """Notice which of the held cells the model has let go. For the others, their freeing says so."""
-        released = [
-            block
-            for block in self._polled.values()
-            if (cell := block.cell) is None or cell.held is None or use_count(cell.held._cdata) == 1
-        ]
-        for block in released:
-            if block.cell is not None and block.cell.held is not None:
-                self._unmark(block, None)
-                self.ledger.releases[block.cell.index] = self.ledger.clock
-                block.cell = None
-            del self._polled[block.key]
-        if self.ledger.leaving:
-            self.ledger.let_go_of_written()
+    def _slot_to_read(self, tensor: torch.Tensor) -> tuple[Slot, bool]:
+        """With whether the tensor is laid out as the slot holds it."""
+        if type(tensor) is not _Parameter and not is_plain(tensor):
+            raise Unusual
+        slot = self.slot_of(tensor)
+        block = None if slot is None else slot.block
+        if slot is None or block is None or block.watch == SHARED:
+            return self._given_slot(tensor, is_shared=slot is not None), True
+        if block.watch == UNMARKED:
+            slot.seal = None if self.is_following or slot.call else Seal(bytes_of(tensor.untyped_storage()))
+            block.watch = MARKED if is_marked(tensor) or mark(tensor) else UNMARKED
+        return slot, block.tensor() is tensor
 
-    def read(
-        self, tensor: torch.Tensor, touched: list[tuple[Block, torch.Tensor]], *, is_changed: bool
-    ) -> Cell | None:
-        """The cell of an argument. None for one that was there before the step and is about to change."""
-        storage = tensor.untyped_storage()
-        block = self.ledger.blocks.get(id(storage))
-        if block is not None and block.cell is not None:
-            self._unmark(block, tensor)
-            touched.append((block, tensor))
-            return block.cell
-        cell = self._given.get(id(storage))
-        if cell is None:
-            self.footprint.count_read(tensor, storage, self.unit)
-        if is_changed:
+    def slot_of(self, tensor: torch.Tensor) -> Slot | None:
+        """Of its present value, which is a new one after work that was not seen. None if it is given."""
+        block = self.table.blocks.get(id(tensor.untyped_storage()))
+        if block is None:
+            if self.is_following or self.footprint.counts(tensor):
+                return None
+            if _base(tensor).grad_fn is not None and tensor.device == self.table.device:
+                return self.add(tensor)
+            self.footprint.count_read(tensor, self.unit)
             return None
-        if cell is None:
-            cell = self._given[id(storage)] = Cell(GIVEN, storage.nbytes(), None)
-            cell.held, cell.seal = storage, Seal(storage, tensor)
-        return cell
+        if block.watch == MARKED and block.slot is not None and not is_marked(tensor):
+            if block.slot.seal is None or block.slot.seal.is_broken(tensor):
+                self._retire(block, tensor, is_intact=False)
+                self.new_version(block, tensor)
+            block.watch = UNMARKED if tensor.untyped_storage().resizable() else SHARED
+        return block.slot
 
-    def note_reads(self, inputs: Sequence[Cell | None]) -> None:
-        """By an operation that may be rerun."""
-        for cell in inputs:
-            if cell is not None:
-                cell.is_read = True
-                if cell.operation is None and cell.index != GIVEN:
-                    self._take_checksum(cell)
+    def _given_slot(self, tensor: torch.Tensor, *, is_shared: bool) -> Slot:
+        is_weight = type(tensor) is _Parameter or isinstance(_base(tensor), _Parameter)
+        key = id(tensor.untyped_storage())
+        if (slot := self._weights.get((key, id(tensor)), GONE)()) is not None:
+            return slot
+        if is_shared or is_better_copied(tensor, is_weight=is_weight):
+            return self._snapshot(tensor)
+        slot = Slot()
+        slot.held = tensor.data
+        slot.seal = None if is_weight and self.unit is not None else Seal(tensor)  # FSDP writes its own anew
+        self._given[key].append(reference := _ref(slot))
+        if type(tensor) is _Parameter:
+            self._weights[key, id(tensor)] = reference
+        return slot
 
-    def before_writing(self, tensors: Sequence[torch.Tensor]) -> list[Block]:
-        """Copy the values that must outlive the write. Returns the step's own blocks among those written."""
-        blocks: dict[int, Block] = {}
-        self._overwritten = {id(tensor.untyped_storage()) for tensor in tensors}
-        for tensor in tensors:
-            storage = tensor.untyped_storage()
-            block = self.ledger.blocks.get(id(storage))
-            if block is None or block.cell is None:
-                self._before_writing_given(storage)
-            elif block.key not in blocks:
-                blocks[block.key], old = block, block.cell
-                if old.index in self.ledger.leaving and old.held is not None:
-                    self.ledger.write(old)
-                self.ledger.drop(old)
-                old.block = None
-                if old.is_wanted or (old.operation is None and old.is_read and old.page is None):
-                    old.block, copy = self._copy(storage)
-                    self.ledger.hold(old, copy)
-        return list(blocks.values())
+    def _snapshot(self, tensor: torch.Tensor) -> Slot:
+        """A copy of a tensor that may change unseen. It serves again for as long as the two are equal."""
+        key, span = (id(tensor.untyped_storage()), Layout.of(tensor)), span_of(tensor)
+        slot = self._snapshots.get(key, GONE)() if tensor.is_cpu else None
+        if slot is None or not torch.equal(span_of(slot.held).view(torch.uint8), span.view(torch.uint8)):
+            self._snapshots[key] = _ref(slot := Slot())
+            slot.held = self._counted(span.clone()).as_strided(tensor.shape, tensor.stride())
+            slot.layout = Layout.of(slot.held)
+        return slot
 
-    def _before_writing_given(self, storage: torch.UntypedStorage) -> None:
-        self._changing.add(id(storage))
-        self._copy_given(self._given.pop(id(storage), None))
-        if self.undo_limit and id(storage) not in self.undo:
-            self.undo[id(storage)] = (
-                storage,
-                self._copy(storage)[1] if storage.nbytes() <= self.undo_limit else None,
-            )
+    def _counted(self, copy: torch.Tensor, *, is_given: bool = True) -> torch.Tensor:
+        if copy.device == self.table.device:
+            self.copies += self.table.track(copy.untyped_storage()).size * is_given
+        return copy
 
-    def _copy_given(self, cell: Cell | None) -> None:
-        if cell is not None and cell.is_read and cell.held is not None:
-            block, cell.held = self._copy(cell.held)
-            cell.seal = None
-            self.copies += block.size
+    def add(self, tensor: torch.Tensor, block: Block | None = None) -> Slot:
+        block = block or self.table.track(tensor.untyped_storage())
+        slot = self.table.add(block)
+        slot.layout, block.tensor = Layout.of(tensor), _ref(tensor)
+        return slot
 
-    def _copy(self, storage: torch.UntypedStorage) -> tuple[Block, torch.UntypedStorage]:
-        copy = storage.clone()
-        return self.ledger.track(copy, copy.device), copy
+    def apply(self, slot: Slot, tensor: torch.Tensor, fate: int) -> None:
+        if fate != SPARE:
+            slot.is_wanted = fate in (KEEP, KEEP_AND_PAGE)
+            self.hold(slot, tensor)
+            if fate in (PAGE, KEEP_AND_PAGE):
+                self.table.leaving[slot.number] = None
 
-    def add_version(self, block: Block, operation: Operation | None, fate: int | None) -> None:
-        """A storage has a new value, and what autograd saved of it now means that value."""
-        assert block.cell is not None
-        storage = block.storage()
-        self.ledger.releases[block.cell.index] = self.ledger.clock
-        self.ledger.recount(block, storage)
-        cell = self._add_cell(block, storage, operation, fate)
-        for reference in block.saved:
-            if (saved := reference()) is not None:
-                saved.cell = cell
-                self._hold_saved(block, storage)
-
-    def add_result(self, tensor: torch.Tensor, operation: Operation | None, fate: int | None) -> Cell | None:
-        """None where it is a view of an argument."""
-        storage = tensor.untyped_storage()
-        key = id(storage)
-        if key in self.ledger.blocks or key in self._given or key in self._overwritten:
-            return None
-        block = self.ledger.track(storage, tensor.device)
-        block.tensor = weakref.ref(tensor)
-        return self._add_cell(block, storage, operation, fate)
-
-    def recall(
-        self, storage: torch.UntypedStorage | None, size: int, operation: Operation | None, *, is_kept: bool
-    ) -> Cell:
-        """A cell that was made before recording began, and may have gone since."""
-        if storage is not None and id(storage) not in self.ledger.blocks:
-            return self._add_cell(
-                self.ledger.track(storage, storage.device), storage, operation, KEEP if is_kept else DROP
-            )
-        cell = Cell(len(self.sizes), size, operation)
-        self.ledger.cells.append(weakref.ref(cell))
-        self.ledger.releases.append(self.ledger.clock + 1)
-        self.sizes.append(size)
-        return cell
-
-    def add_nothing(self) -> None:
-        """An operation with no result still needs a number."""
-        self.ledger.cells.append(weakref.ref(Cell(len(self.sizes), 0, None)))
-        self.ledger.releases.append(self.ledger.clock)
-        self.sizes.append(0)
-
-    def _add_cell(
-        self, block: Block, storage: torch.UntypedStorage, operation: Operation | None, fate: int | None
-    ) -> Cell:
-        ledger = self.ledger
-        cell = block.cell = Cell(len(self.sizes), block.size, operation)
-        cell.block = block
-        ledger.cells.append(weakref.ref(cell))
-        ledger.releases.append(HELD)
-        self.sizes.append(block.size)
-        if fate is None:
-            self._unguided.add(cell.index)
-        if fate in (PAGE, KEEP_AND_PAGE):
-            cell.is_wanted, self._polled[block.key] = fate == KEEP_AND_PAGE, block
-            # A kernel or a collective may yet fill what cannot be rerun.
-            ledger.send(cell, storage, is_watched=self._marks and operation is not None)
-        elif fate == KEEP or operation is None:
-            cell.is_wanted = fate == KEEP
-            self._hold(block, storage)
-        return cell
-
-    def _hold(self, block: Block, storage: torch.UntypedStorage) -> None:
-        assert block.cell is not None
-        self.ledger.hold(block.cell, storage)
+    def hold(self, slot: Slot, tensor: torch.Tensor) -> None:
+        """`tensor` is any on its storage."""
+        block, layout = slot.block, slot.layout
+        assert block is not None
+        is_whole = layout is None or block.tensor() is tensor
+        self.table.hold(slot, tensor.data if is_whole or layout is None else layout.view_of(tensor.data).data)
         self._polled[block.key] = block
 
-    def _hold_saved(self, block: Block, storage: torch.UntypedStorage) -> None:
-        cell = block.cell
-        if cell is not None and cell.held is None and (self._keeps_spares or cell.index in self._unguided):
-            self._hold(block, storage)
-            self.ledger.spares[cell.index] = None
+    def poll(self) -> None:
+        """Notice which of the held slots the model has let go. For the others, their freeing says so."""
+        for block in list(self._polled.values()):
+            slot = block.slot
+            if slot is not None and slot.held is not None:
+                if not is_sole_holder(slot.held):
+                    continue
+                self._unmark(block, slot.held)
+                assert block.slot is not None
+                self.table.releases[block.slot.number], block.slot = self.table.clock, None
+            del self._polled[block.key]
 
-    def follow(self, view: torch.Tensor) -> None:
-        """The model goes on with a view that does not keep its base alive."""
-        block = self.ledger.blocks.get(id(view.untyped_storage())) if is_plain(view) else None
-        if block is not None:
-            block.tensor = weakref.ref(view)
+    def before_writing(self, tensor: torch.Tensor) -> Block | None:
+        """Copy the value if it must outlive the write. Returns its block, where the step made it."""
+        storage = tensor.untyped_storage()
+        slot = self.slot_of(tensor)
+        if slot is not None and (block := slot.block) is not None:
+            self._retire(block, tensor, is_intact=True)
+            return block
+        self._changing.add(id(storage))
+        if id(storage) in self._given:
+            self._weights.clear()
+        self._copy_given(storage)
+        unmarked([tensor])
+        if self.undo_limit and id(storage) not in self.undo:
+            copy = (
+                self._counted(bytes_of(storage).clone(), is_given=False)
+                if storage.nbytes() <= self.undo_limit
+                else None
+            )
+            self.undo[id(storage)] = storage, None if copy is None else copy.untyped_storage()
+        return None
 
-    def mark(self, touched: Sequence[tuple[Block, torch.Tensor]], *, is_shared: bool) -> None:
-        """Until the next operation on it, watch each storage for a write from outside."""
-        for block, tensor in touched:
-            block.is_shared |= is_shared
-            if self._marks and not block.is_marked and not block.is_shared and block.size:
-                block.is_marked = mark(tensor)
+    def _copy_given(self, storage: torch.UntypedStorage) -> None:
+        readers = [x for each in self._given.pop(id(storage), ()) if (x := each()) is not None]
+        readers = [x for x in readers if x.seal is None or not x.seal.is_broken(x.held)]
+        copy = self._counted(bytes_of(storage).clone()) if readers else None
+        for slot in readers:
+            slot.held, slot.seal = Layout.of(slot.held).view_of(copy), None
 
-    def _unmark(self, block: Block, tensor: torch.Tensor | None) -> None:
-        if block.is_marked:
-            block.is_marked = False
-            storage = block.storage() if tensor is None else tensor.untyped_storage()
-            if tensor is None:
-                with torch._C._DisableTorchDispatch():
-                    tensor = bytes_of(storage)
-            if is_marked(tensor):
-                unmark(storage)
-            else:
-                self._written_from_outside(block, storage)
-
-    def _written_from_outside(self, block: Block, storage: torch.UntypedStorage) -> None:
-        """Someone took a pointer, so a rerun may not give what the storage now holds."""
-        old = block.cell
+    def _retire(self, block: Block, tensor: torch.Tensor, *, is_intact: bool) -> None:
+        """The block is about to get another value or, unless `is_intact`, has got one."""
+        old, storage = block.slot, tensor.untyped_storage()
         assert old is not None
-        block.is_shared = not storage.resizable()  # as `numpy()` leaves it
-        self._distrust_page(old)
-        if old.operation is None:
-            known = self._checksums.get(old.index)
-            with torch._C._DisableTorchDispatch():
-                if known is None or torch.equal(known, checksum(storage)):
-                    return
-        old.held = old.block = None
-        first = len(self.sizes)
-        self.add_version(block, None, None)
-        self.append(Entry(("", "outside_write", first), None, (), first, first + 1, False), 0)
+        must_stay = old.is_wanted or old.number in self.table.leaving or (old.call is None and old.is_read)
+        self.table.releases[old.number], old.held, old.block, old.seal = self.table.clock, None, None, None
+        unmarked([tensor])
+        if must_stay and is_intact:
+            self.table.make_room(old.size)
+            copy = bytes_of(storage).clone()
+            old.held = copy if old.layout is None else old.layout.view_of(copy).data
+            self.table.count(old)
 
-    def _distrust_page(self, cell: Cell) -> None:
-        """The storage may change, or has changed, in the middle of the write."""
-        if cell.index in self.ledger.leaving and cell.page is not None:
-            cell.page.wait()
-            cell.page = None
+    def new_version(self, block: Block, tensor: torch.Tensor, *, is_shared: bool = False) -> Slot:
+        """After a write. What autograd saved of the storage now means its new value, as in eager."""
+        old, table = block.slot, self.table
+        size = block_bytes(tensor.untyped_storage().nbytes(), table.device)  # an `out=` may have grown
+        table.live, block.size = table.live + size - block.size, size
+        slot = self.add(tensor, block)
+        block.watch = SHARED if is_shared or block.watch == SHARED else UNMARKED
+        for saved in self._saved_of(old):
+            saved.slot, slot.saved = slot, (*slot.saved, _ref(saved))
+            self._count_versions(saved, tensor)
+            if slot.held is None:
+                self.hold(slot, tensor)
+                table.spares[slot.number] = None
+        return slot
 
-    def _take_checksum(self, cell: Cell) -> None:
-        if cell.index not in self._checksums and (storage := cell.storage()) is not None:
-            self._checksums[cell.index] = checksum(storage)
+    def _saved_of(self, slot: Slot | None) -> list[Saved]:
+        return [x for each in (slot.saved if slot else ()) if (x := each()) is not None and x.slot is slot]
 
-    def pin_live_cells(self) -> None:
+    def _count_versions(self, saved: Saved, otherwise: torch.Tensor | None) -> None:
+        base = strongly(saved.base())
+        if base is None and otherwise is not None and version_of(otherwise) - saved.version in (0, 1):
+            base = otherwise  # the model has gone on with a detached alias, which has the same counter
+        if saved.counter is None and base is not None:
+            saved.counter = version_counter(base)
+
+    def expose(self, tensor: torch.Tensor, *, is_shared: bool) -> None:
+        """The model is about to get a pointer. For a weight, which is large, its seal has to do."""
+        if isinstance(_base(tensor), _Parameter) and tensor.nbytes > LARGEST_COPY:
+            return self._weights.clear()
+        block = self.table.blocks.get(id(tensor.untyped_storage()))
+        if (block is None or block.watch != SHARED) and (block := self.before_writing(tensor)) is not None:
+            self.new_version(block, tensor, is_shared=is_shared)
+            block.tensor = GONE
+
+    def forget_layout(self, tensor: torch.Tensor) -> None:
+        """Its shape or its storage is about to change."""
+        self._weights.clear()
+        if (block := self.table.blocks.get(id(tensor.untyped_storage()))) is not None:
+            self._unmark(block, tensor)
+            block.tensor = GONE
+
+    def _unmark(self, block: Block, tensor: torch.Tensor) -> None:
+        """A last look for a write that was not seen."""
+        if block.watch == MARKED and self.slot_of(tensor) and unmarked([tensor]):
+            block.watch = UNMARKED
+
+    def pin(self, slot: Slot, *, may_page: bool) -> None:
+        """From now on it is never rebuilt."""
+        if slot.block is not None and self.table.hold(slot):
+            self._polled[slot.block.key] = slot.block
+            self.pinned.update([slot.number] * (slot.call is not None))
+            slot.call, slot.pins = None, slot.pins if may_page else IN_USE
+
+    def pin_live_slots(self) -> None:
         """What leaves an FSDP unit is kept, so that no rerun needs the weights of another."""
-        for block in list(self.ledger.blocks.values()):
-            self._unmark(block, None)
-            if block.cell is not None and block.cell.operation is not None:
-                block.cell.operation = None
-                self.pinned.add(block.cell.index)
-                self._hold(block, block.storage())
+        for block in list(self.table.blocks.values()):
+            if block.slot is not None:
+                self.pin(block.slot, may_page=True)
 
-    def pack(self, saved: Saved) -> None:
-        """Put a cell in place of the saved tensor, if the step made it."""
-        self.ledger.saved.append(weakref.ref(saved))
+    def save(self, saved: Saved, slot: Slot | None) -> None:
+        """Put the slot in place of a tensor that autograd saves."""
         tensor = saved.tensor
-        if not is_plain(tensor):
-            saved.tensor = tensor.detach()
+        saved.version = version_of(tensor)
+        if slot is None:
+            base = base_of(tensor)  # holding a result as it is would make a cycle with its node
+            saved.counter = saved.tensor = (
+                tensor if (tensor if base is None else base).is_leaf else tensor.detach()
+            )
             return
-        storage, saved.layout = tensor.untyped_storage(), Layout.of(tensor)
-        block = self.ledger.blocks.get(id(storage))
-        with torch._C._DisableTorchDispatch():
-            if block is None or block.cell is None:
-                self.footprint.count_read(tensor, storage, self.unit)
-                saved.tensor = tensor if tensor.is_leaf else tensor.detach()
-                return
-            if block.is_marked and not is_marked(tensor):
-                self._unmark(block, tensor)
-            saved.tensor = version_counter(tensor)
-        saved.cell = block.cell
-        block.saved.append(self.ledger.saved[-1])
-        self._hold_saved(block, storage)
+        assert slot.block is not None
+        base = base_of(tensor)
+        saved.slot, saved.tensor, saved.base = slot, None, _ref(tensor if base is None else base)
+        saved.layout = slot.layout if slot.block.tensor() is tensor else Layout.of(tensor)
+        slot.saved = (*slot.saved, self.saved[saved.ordinal])
+        if slot.held is None and (slot.call is None or self.fates[slot.number] == SPARE):
+            self.hold(slot, tensor)
+            self.table.spares[slot.number] = None
 
-    def adopt(self, saved: Saved, cell: Cell | None) -> None:
-        """A tensor that was saved before recording began. With no cell it cannot be rebuilt, only paged."""
-        if cell is not None:
-            saved.cell = cell
-            self.ledger.saved.append(weakref.ref(saved))
-            if cell.block is not None:
-                cell.block.saved.append(self.ledger.saved[-1])
-            return
-        if is_plain(saved.tensor) and not self.footprint.counts(saved.tensor.untyped_storage()):
-            first = len(self.sizes)
-            if self.add_result(saved.tensor, None, None) is not None:
-                self.append(Entry(("", "saved_earlier", first), None, (), first, first + 1, False), 0)
-        self.pack(saved)
+    def catch_up(self) -> None:
+        """Count what bare calls have made, and what autograd holds as it is. It cannot be rebuilt, only paged."""
+        table = self.table
+        for reference in list(table.storages.values()):
+            if (storage := strongly(reference())) is not None and id(storage) not in table.blocks:
+                self.add(bytes_of(storage))
+        for ordinal, reference in enumerate(self.saved):
+            saved = reference()
+            if saved is None or saved.slot is not None or saved.counter is None:
+                continue
+            saved.ordinal, tensor, version = ordinal, saved.tensor, saved.version
+            is_given = (
+                not is_plain(tensor) or isinstance(_base(tensor), _Parameter) or self.footprint.counts(tensor)
+            )
+            if not is_given and tensor.device == table.device:
+                block = table.blocks.get(id(tensor.untyped_storage()))
+                self.save(saved, (block and block.slot) or self.add(tensor, block))
+                saved.counter, saved.version = version_counter(tensor), version
 
-    def lend(self, cell: Cell) -> None:
+    def lend(self, slot: Slot) -> None:
         """A backward pass inside the forward pass has unpacked it, so the model holds it again."""
-        block = cell.block
-        if block is not None and block.cell is None:
-            block.cell, self.ledger.releases[cell.index] = cell, HELD
-            self._polled[block.key] = block
-        self.reread.add(cell.index)
+        block = slot.block
+        if block is not None and block.slot is slot:
+            self._unmark(block, slot.held)
+        elif block is not None and block.slot is None:
+            block.slot, block.tensor, block.watch, self._polled[block.key] = slot, GONE, UNMARKED, block
+            self.table.releases.pop(slot.number, None)
 
-    def close(self) -> list[torch.Tensor]:
-        """End the recording. Returns the tensors that outlive it, where it knows them."""
-        self.poll()
+    def close(self) -> tuple[list[torch.Tensor], set[int]]:
+        """End the forward pass. Returns the tensors that outlive it, where it knows them, and their slots."""
         if self.unit is not None:
-            self.pin_live_cells()
-        survivors = []
-        for block in list(self.ledger.blocks.values()):
-            self._unmark(block, None)
-            cell, tensor = block.cell, block.model_tensor()
-            if cell is not None:
+            self.pin_live_slots()
+        survivors, slots = [], set()
+        for block in list(self.table.blocks.values()):
+            slot = block.slot
+            if slot is None:
+                continue
+            if slot.held is not None and is_sole_holder(slot.held):
+                self._unmark(block, slot.held)
+                self.table.releases.setdefault(slot.number, self.table.clock)
+            elif slot.number in self.trusted and slot.held is not None:
+                self._unmark(block, slot.held)
+            elif (storage := strongly(block())) is not None:
+                tensor = strongly(block.tensor())
                 survivors += [] if tensor is None else [tensor]
-                self._distrust_page(cell)
-                if cell.is_read:
-                    cell.seal = Seal(block.storage(), tensor)
-                    cell.seal.let_go()
-            block.cell, block.saved = None, []
-        for key, cell in self._given.items():
+                slots.add(slot.number)
+                self._seal(block, bytes_of(storage))
+            block.slot = None
+        for key in self._changing & self._given.keys():
             # The next forward pass will change it again, as spectral norm does its vectors.
-            if key in self._changing and cell.size <= _LARGEST_STATE:
-                self._copy_given(cell)
-            if cell.seal is not None:
-                cell.seal.let_go()
-        for table in (self._given, self._polled, self._checksums):
+            slot = next(filter(None, (each() for each in self._given[key])), None)
+            if slot is not None and (storage := slot.held.untyped_storage()).nbytes() <= LARGEST_COPY:
+                self._copy_given(storage)
+        for table in (self._given, self._polled):
             table.clear()
-        return survivors
+        return survivors, slots
+
+    def _seal(self, block: Block, tensor: torch.Tensor) -> None:
+        """The caller can reach a value that outlives the forward pass."""
+        self._unmark(block, tensor)
+        slot = block.slot
+        assert slot is not None
+        for saved in self._saved_of(slot):
+            self._count_versions(saved, None)
+        if slot.is_read and slot.layout is not None:  # a cast stays in autocast's cache, out of reach
+            slot.seal = Seal(tensor)
 
     def take_back(self) -> bool:
         """Undo the writes to buffers and arguments. False, with nothing done, if one was not copied."""
@@ -356,3 +367,8 @@ class Tape:
             if copy is not None and storage.nbytes() == copy.nbytes():
                 storage.copy_(copy)
         return True
+
+
+def _base(tensor: torch.Tensor) -> torch.Tensor:
+    base = base_of(tensor)
+    return tensor if base is None else base

@@ -1,104 +1,89 @@
-"""One call of a model as a flat list of tensors, and what its graph depends on apart from Python state."""
+"""A graph that Dynamo has made, and one call of it."""
 
-import enum
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
-from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+from torch import fx
 
 from remat_opt.torch.devices import device_of
-from remat_opt.torch.traced.sites import Sites
-from remat_opt.torch.traced.sizes import Sizes
-from remat_opt.torch.traced.switches import switches
+from remat_opt.torch.private import switches
+from remat_opt.torch.private.tracing import RECURRENT
+from remat_opt.torch.traced.sizes import Axis
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+_SWITCHES = switches.ATTENTION + switches.LIBRARIES  # which choose operators, and which Dynamo does not guard
 
 
-class Slot(NamedTuple):
-    """A name under which a module holds a tensor. A tied tensor has several."""
+def the_loss(tensor: torch.Tensor) -> torch.Tensor:
+    """Its call in a graph tells which result is the loss."""
+    return tensor
 
-    layer: str
-    store: dict[str, Any]
-    name: str
-    position: int
 
-    @property
-    def path(self) -> str:
-        return f"{self.layer}.{self.name}" if self.layer else self.name
+class Source:
+    """Dynamo's guards vouch for it whenever it is called. Its arguments are tensors, their lengths and numbers."""
+
+    def __init__(self, module: fx.GraphModule, name: str = "GraphModule") -> None:
+        self.module, self.name, graph = module, name, module.graph
+        self.places = list(graph.find_nodes(op="placeholder"))
+        self.numbers = _unwrap_numbers(module)
+        examples = [node.meta.get("example_value") for node in self.places]
+        self.axes = {
+            length.node.expr: (position, dim)
+            for position, x in enumerate(examples)
+            for dim, length in enumerate(x.shape if isinstance(x, torch.Tensor) else ())
+            if isinstance(length, torch.SymInt)
+        }
+        self.varying = [
+            (i, dim)
+            for i, x in enumerate(examples)
+            if isinstance(x, torch.Tensor)
+            for dim, length in enumerate(x.shape)
+            if isinstance(length, torch.SymInt)
+        ]
+        # The arguments that are the length of another, which a trace must read there to let it vary.
+        self.lengths = {
+            i: self.axes[x.node.expr]
+            for i, x in enumerate(examples)
+            if isinstance(x, torch.SymInt) and x.node.expr in self.axes
+        }
+        results = list(graph.output_node().args[0])
+        losses = [node.args[0] for node in graph.find_nodes(op="call_function", target=the_loss)]
+        self.loss = results.index(losses[0]) if losses and losses[0] in results else None
+        # A graph between two breaks may only look at a trained tensor, as to log its norm.
+        values = (node.meta.get("example_value") for node in graph.output_node().all_input_nodes)
+        self.has_gradients = any(x is None or getattr(x, "requires_grad", False) for x in values)
+        recurrent = [x for x in graph.nodes if getattr(x.target, "__name__", "") in RECURRENT]
+        self.is_recurrent = bool(recurrent)
+        self.has_recurrent_dropout = any(type(x) is float and x > 0 for node in recurrent for x in node.args)
 
 
 class Call:
-    """`tensors` holds the parameters, then the buffers, then the tensors among the arguments."""
+    """`stands_for` is the device of tensors on the meta device, and `others` are bytes that it does not read."""
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        forward: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        stands_for: torch.device | str | None = None,
+        self, source: Source, args: Sequence[Any], stands_for: torch.device | str | None, others: int = 0
     ) -> None:
-        self.model, self.forward, self._stands_for = model, forward, stands_for
-        self.modules = list(model.named_modules())  # walked once, since this runs at every step
-        self.tensors: list[torch.Tensor] = []
-        self.slots: list[Slot] = []
-        self._positions: dict[int, int] = {}
-        for layer, module in self.modules:
-            for name, tensor in module._parameters.items():
-                self._hold(layer, module._parameters, name, tensor)
-        self.parameters = len(self.tensors)
-        for layer, module in self.modules:
-            for name, tensor in module._buffers.items():
-                self._hold(layer, module._buffers, name, tensor)
-            # A tensor held as a plain attribute is as much state as a registered one.
-            if torch.Tensor in map(type, vars(module).values()):
-                for name, x in vars(module).items():
-                    if type(x) is torch.Tensor and not x.requires_grad:
-                        self._hold(layer, vars(module), name, x)
-        self.state = len(self.tensors)
-        self._keywords = tuple(kwargs)
-        self._leaves, self._structure = pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
-        for leaf in self._leaves:
-            if isinstance(leaf, torch.Tensor):
-                self._positions.setdefault(id(leaf), len(self.tensors))
-                self.tensors.append(leaf)
-            elif not isinstance(leaf, PLAIN):
-                raise self.sites.entry.refusal(
-                    f"an argument is a {type(leaf).__name__}, which a plan cannot follow",
-                    "Pass tensors, numbers and strings, in lists, tuples or dicts",
-                )
-        # The first position of each argument, which differs from its own if it was passed twice.
-        self._aliases = tuple(self._positions[id(x)] for x in self.tensors[self.state :])
+        self.source, self._stands_for, self.others = source, stands_for, others
+        self.args = [x.item() if i in source.numbers else x for i, x in enumerate(args)]
+        self._positions = [i for i, x in enumerate(self.args) if isinstance(x, torch.Tensor)]
+        self.tensors: list[torch.Tensor] = [self.args[i] for i in self._positions]
 
-    def _hold(self, layer: str, store: dict[str, Any], name: str, tensor: torch.Tensor | None) -> None:
-        if tensor is None:
-            return
-        position = self._positions.setdefault(id(tensor), len(self.tensors))
-        if position == len(self.tensors):
-            self.tensors.append(tensor)
-        self.slots.append(Slot(layer, store, name, position))
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
-            site = self.sites.of_layer(layer)
-            raise site.refusal(f"{name} has no shape yet", "Run a lazy model once under no_grad")
-
-    @cached_property
-    def sites(self) -> Sites:
-        return Sites(self.modules, self.forward)
-
-    @cached_property
-    def sizes(self) -> Sizes:
-        """The shapes to trace for: its own, unless others are set."""
-        return Sizes(self.tensors)
+    @property
+    def is_trained(self) -> bool:
+        return (
+            torch.is_grad_enabled()
+            and self.source.has_gradients
+            and any(x.requires_grad for x in self.tensors)
+        )
 
     @property
     def trained(self) -> list[torch.Tensor]:
-        """Dynamo passes a model's parameters as arguments."""
-        arguments = (x for x in self.tensors[self.state :] if isinstance(x, torch.nn.Parameter))
-        return [x for x in (*self.tensors[: self.parameters], *arguments) if x.requires_grad]
+        return [x for x in self.tensors if isinstance(x, torch.nn.Parameter) and x.requires_grad]
+
+    @property
+    def varying(self) -> list[Axis]:
+        return [(self._positions.index(i), dim) for i, dim in self.source.varying if i in self._positions]
 
     @cached_property
     def device(self) -> torch.device:
@@ -107,45 +92,38 @@ class Call:
         return device_of(self.tensors)
 
     def name_of(self, position: int) -> str:
-        return next((slot.path for slot in self.slots if slot.position == position), "an argument")
+        """Dynamo's, such as `l_model_buffers_total_`."""
+        return str(self.source.places[self._positions[position]].name)
 
-    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The call's own, with a stand-in for each tensor."""
-        rest = (tensors[position] for position in self._aliases)
-        leaves = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return args, {name: kwargs[name] for name in self._keywords}
-
-    @contextmanager
-    def holding(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-        """The model holds stand-ins for the length of the block."""
-        try:
-            for slot in self.slots:
-                slot.store[slot.name] = tensors[slot.position]
-            yield
-        finally:
-            for slot in self.slots:
-                slot.store[slot.name] = self.tensors[slot.position]
-
-    def replaced(
-        self, tensors: Sequence[torch.Tensor], derived: Container[tuple[int, str]]
-    ) -> list[tuple[Slot, Any]]:
-        """The slots where the model has put something else in place of a stand-in."""
-        held = ((slot, slot.store.get(slot.name)) for slot in self.slots)
-        return [
-            (slot, value)
-            for slot, value in held
-            if value is not tensors[slot.position] and (id(slot.store), slot.name) not in derived
-        ]
+        args = list(self.args)
+        for position, tensor in zip(self._positions, tensors, strict=True):
+            args[position] = tensor
+        for position, (owner, dim) in self.source.lengths.items():
+            args[position] = args[owner].size(dim)
+        return args
 
     def key(self) -> tuple[Any, ...]:
-        """Equal for calls that one trace serves, if it has their sizes and its guards hold."""
-        return (
-            id(self.model),
-            self.forward if isinstance(self.forward, MethodType) else id(self.forward),
-            tuple((x.dim(), x.dtype, x.device, x.requires_grad) for x in self.tensors),
-            tuple((slot.layer, slot.name, slot.position) for slot in self.slots),
-            tuple(None if isinstance(leaf, torch.Tensor) else (type(leaf), leaf) for leaf in self._leaves),
-            (self._structure, self._keywords, self._aliases),
-            switches(self.device),
-        )
+        """Equal for calls that one trace serves, if it has their sizes."""
+        numbers = [
+            x
+            for i, x in enumerate(self.args)
+            if not isinstance(x, torch.Tensor) and i not in self.source.lengths
+        ]
+        return self.source, numbers, [read() for read, _ in _SWITCHES]
+
+
+def _unwrap_numbers(module: fx.GraphModule) -> set[int]:
+    """Dynamo passes a float that may change as a tensor. The graph takes those arguments as numbers again."""
+    positions = set()
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        readers = list(node.users)
+        is_number = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        if is_number and readers and all((x.op, x.target) == ("call_method", "item") for x in readers):
+            positions.add(position)
+            for reader in readers:
+                reader.replace_all_uses_with(node)
+                module.graph.erase_node(reader)
+    module.recompile()
+    return positions

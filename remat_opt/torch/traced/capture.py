@@ -1,7 +1,6 @@
-"""Recording the forward and the backward pass, from fake tensors, as one graph of pure operations."""
+"""The forward and the backward pass as one graph, and what its nodes stand for."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from remat_opt.torch.private.operators import operator_of, schema_of
 from remat_opt.torch.traced.call import Call
-from remat_opt.torch.traced.origins import Origins, site_of
-from remat_opt.torch.traced.recording import record
+from remat_opt.torch.traced.origins import site_of
 from remat_opt.torch.traced.sizes import Sizes, detach_sizes
-from remat_opt.torch.traced.step import Observer, Outline, run_step
+from remat_opt.torch.traced.step import Outline, record
 
 ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -48,19 +47,9 @@ class Joint:
         return feeds
 
 
-def capture(call: Call, observer: Observer, *, loss_only: bool) -> Joint:
+def capture(call: Call, sizes: Sizes, *, loss_only: bool, keeps_kernels: bool = False) -> Joint:
     """With `loss_only`, a model that returns a "loss" entry is differentiated from that alone."""
-    outlines = []
-
-    def step(inputs: Sequence[torch.Tensor], origins: Origins) -> list[Any]:
-        outputs, outline = run_step(call, inputs, origins, observer, loss_only=loss_only)
-        outlines.append(outline)
-        return outputs
-
-    return _read(record(call, step), call, outlines[0])
-
-
-def _read(module: fx.GraphModule, call: Call, outline: Outline) -> Joint:
+    module, outline = record(call, sizes, loss_only=loss_only, keeps_kernels=keeps_kernels)
     graph = module.graph
     detach_sizes(graph)
     for alias in [node for node in graph.nodes if node.target in ALIASES]:
@@ -71,7 +60,7 @@ def _read(module: fx.GraphModule, call: Call, outline: Outline) -> Joint:
     finals = graph.output_node().args[0][len(outline.differentiable) :][: len(inputs)]
     changed, snapshots = [], set()
     for position, (source, final) in enumerate(zip(inputs, finals, strict=True)):
-        copy = None if position < call.parameters else _copy_of(source)
+        copy = None if isinstance(call.tensors[position], torch.nn.Parameter) else _copy_of(source)
         if final in (source, copy):
             if copy is not None:
                 copy.replace_all_uses_with(source)
@@ -92,7 +81,7 @@ def _read(module: fx.GraphModule, call: Call, outline: Outline) -> Joint:
     updates = {position: finals[position] for position in changed}
     graph.output_node().args = ([*results, *updates.values(), *tangents.values(), *gradients.values()],)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
-    return Joint(module, inputs, results, updates, snapshots, tangents, gradients, outline, call.sizes)
+    return Joint(module, inputs, results, updates, snapshots, tangents, gradients, outline, sizes)
 
 
 def is_random(node: fx.Node) -> bool:
@@ -100,10 +89,7 @@ def is_random(node: fx.Node) -> bool:
 
 
 def draws(node: fx.Node) -> bool:
-    """Attention kernels are tagged as random even without dropout."""
-    names = (argument.name for argument in node.target._schema.arguments)
-    rate = (dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p", 0)
-    return is_random(node) and ("attention" not in str(node.target) or rate != 0)
+    return operator_of(node.target).draws(node.args, node.kwargs)
 
 
 def may_draw(node: fx.Node) -> bool:
@@ -113,7 +99,7 @@ def may_draw(node: fx.Node) -> bool:
 
 def has_effect(node: fx.Node) -> bool:
     """A random operation moves the generator on, and others check or change something."""
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     return may_draw(node) or (schema is not None and (schema.is_mutable or not schema.returns))
 
 

@@ -12,18 +12,19 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, PlanError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner, carried_over
-from remat_opt.torch.planning import plan_graph, showing
+from remat_opt.torch.planning.solving import plan_graph, showing
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.call import Call
-from remat_opt.torch.traced.effects import capture_guarded
+from remat_opt.torch.traced.capture import capture
 from remat_opt.torch.traced.function import apply
 from remat_opt.torch.traced.overruns import kept_gradients, warn_of_overrun
 from remat_opt.torch.traced.program import Program
-from remat_opt.torch.traced.recording import is_recording
+from remat_opt.torch.traced.renaming import for_graph
 from remat_opt.torch.traced.run import Run
 from remat_opt.torch.traced.segments import SPARE, fuse
-from remat_opt.torch.traced.sizes import Values
+from remat_opt.torch.traced.sizes import Sizes, Values
 from remat_opt.torch.traced.traces import Fit, Trace, Traces, lower_call
+from remat_opt.torch.traced.whole import Whole
 
 _HEADROOM = 1.25  # a length that has grown is planned for as this much longer, if that fits
 
@@ -31,17 +32,32 @@ _HEADROOM = 1.25  # a length that has grown is planned for as this much longer, 
 def trace_step(
     model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings
 ) -> Graph:
-    call = Call(model, model, args, kwargs, settings.device)
+    def graph_of(call: Call) -> Graph:
+        return lower_call(
+            capture(call, Sizes(call.tensors), loss_only=settings.loss_only), call, settings
+        ).graph
+
     with showing(f"tracing and measuring {type(model).__name__}"):
-        return lower_call(capture_guarded(call, loss_only=settings.loss_only).joint, call, settings).graph
+        graph: Graph = Whole(settings.device, lengths_vary=False).inspect(
+            model, model, args, kwargs, graph_of
+        )
+    return graph
 
 
 class TracedExecutor:
-    """Runs `forward(*args, **kwargs)`, which uses the parameters and buffers of `model`, by a trace."""
+    """Runs `forward(*args, **kwargs)`, which uses the parameters and buffers of `model`, by a trace.
 
-    def __init__(self, planner: Planner, settings: Settings, *, guarded: bool = True) -> None:
+    One that `stands_in` for the tape, which nobody asked for, must keep eager's kernels.
+    """
+
+    def __init__(self, planner: Planner, settings: Settings, *, stands_in: bool = False) -> None:
         self._planner, self._settings = planner, settings
-        self._traces = Traces(planner, settings, guarded=guarded)
+        self._traces = Traces(planner, settings, keeps_kernels=stands_in)
+        self._whole = Whole(
+            settings.device,
+            lengths_vary=settings.compile and planner.saved is None,
+            allows_recurrent=not stands_in,
+        )
         self.latest: Program | None = None
 
     @property
@@ -60,7 +76,7 @@ class TracedExecutor:
         kwargs: Mapping[str, Any],
     ) -> None:
         """Trace and plan, and change nothing."""
-        self.ready(Call(model, forward, args, kwargs, self._settings.device))
+        self._whole.inspect(model, forward, args, kwargs, self.ready)
 
     def run(
         self,
@@ -69,23 +85,16 @@ class TracedExecutor:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        if is_recording():  # it is part of a step that is being traced
-            return forward(*args, **kwargs)
-        call = Call(model, forward, args, kwargs, self._settings.device)
-        if not any(tensor.requires_grad for tensor in call.tensors):
-            return forward(*args, **kwargs)
+        return self._whole.run(model, forward, args, kwargs, self.run_graph)
+
+    def run_graph(self, call: Call) -> Any:
         trace, program, values = self.ready(call)
         if self._planner.is_in_bytes:  # a share, or "min", is of one step alone
             program.is_strict = True
             programs = (each for trace in self._traces for fit in trace.fits for each in fit.programs)
             waiting = sum(run.bytes for each in programs for run in each.runs)
             warn_of_overrun(program.plan, waiting, "An earlier forward pass", "Wrap a module that runs both")
-        result = apply(Run(program, values), call.tensors)
-        for change in trace.changes:
-            change.make()
-        if trace.changes:  # they hold objects that now belong to the model, so they serve once
-            trace.key = None
-        return result
+        return apply(Run(program, values), call.tensors)
 
     def locate(self, call: Call) -> tuple[Trace, Fit, Values]:
         """The call's trace and graph, with no plan yet."""
@@ -150,5 +159,7 @@ class TracedExecutor:
         return carried_over(plan, graph, None if budget == LEAST else budget)
 
     def _solved(self, call: Call, graph: Graph) -> Result:
-        resident, spare = sum(x.nbytes for x in call.tensors), SPARE * self._settings.compile
-        return plan_graph(self._planner, graph, call.device, resident=resident, spare=spare)
+        resident, spare = call.others + sum(x.nbytes for x in call.tensors), SPARE * self._settings.compile
+        saved = self._planner.saved
+        planner = self._planner if saved is None else replace(self._planner, saved=for_graph(saved, graph))
+        return plan_graph(planner, graph, call.device, resident=resident, spare=spare)

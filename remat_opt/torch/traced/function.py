@@ -6,29 +6,33 @@ from typing import Any
 import torch
 
 from remat_opt.errors import TraceError
-from remat_opt.torch.optimizers import steps_so_far, was_stepped
+from remat_opt.torch.private.autograd import keeps_graph
+from remat_opt.torch.private.tensors import is_plain, version_of
+from remat_opt.torch.seals import Seal
+from remat_opt.torch.traced.origins import USE_THE_TAPE
 from remat_opt.torch.traced.overruns import warn_of_overrun
 from remat_opt.torch.traced.run import Run
-from remat_opt.torch.traced.sites import USE_THE_TAPE
 
 
-def apply(run: Run, tensors: Sequence[torch.Tensor]) -> Any:
-    """What the model would return."""
+def apply(run: Run, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """What Dynamo's graph would return."""
     joint = run.program.joint
-    return joint.outline.returned.filled(_Planned.apply(run, *joint.sizes.as_traced(tensors)))
+    returned = list(_Planned.apply(run, *joint.sizes.as_traced(tensors)))
+    for position, number in joint.outline.numbers.items():
+        returned.insert(position, run.size(number))
+    return returned
 
 
-class Versions:
-    """Tensors that a backward pass will read, as they were after the forward pass."""
+class Unchanged:
+    """Tensors that a backward pass will read, as they are now."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._versions, self._steps = [(x, x._version) for x in tensors], steps_so_far()
+        self._seen = [(x, version_of(x), Seal(x) if is_plain(x) else None) for x in tensors]
 
     @property
     def have_moved(self) -> bool:
         return any(
-            x._version != version or was_stepped(x.untyped_storage(), self._steps)
-            for x, version in self._versions
+            version_of(x) != version or (seal and seal.is_broken(x)) for x, version, seal in self._seen
         )
 
     def require_unmoved(self) -> None:
@@ -43,8 +47,8 @@ class _Planned(torch.autograd.Function):
     def forward(ctx: Any, run: Run, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         program, results = run.program, run.forward(inputs)
         shared = [run.given[node] for node in program.inputs_read_later]
-        shared += [run.resident[name] for name in program.lowered.held if name in run.resident]
-        ctx.run, ctx.versions = run, Versions(shared)
+        shared += [x for name in program.lowered.held if (x := run.slots[name].held) is not None]
+        ctx.run, ctx.versions = run, Unchanged(shared)
         ctx.set_materialize_grads(False)
         differentiable = program.joint.outline.differentiable
         ctx.mark_non_differentiable(
@@ -74,13 +78,18 @@ class _Planned(torch.autograd.Function):
                 "the model with loss_only=False."
             )
         run.begin_backward()
-        run.absent = frozenset(position for position in joint.tangents if arrived[position] is None)
-        reached = set().union(*(inputs for i, inputs in joint.outline.reached.items() if i not in run.absent))
+        absent = frozenset(position for position in joint.tangents if arrived[position] is None)
+        reached = set().union(*(inputs for i, inputs in joint.outline.reached.items() if i not in absent))
         if run.set_aside and run.program.is_strict:
             cause = "The gradients of an earlier backward pass"
             warn_of_overrun(run.program.plan, run.program.leftover, cause, "Pass accumulate_gradients=True")
-        run.resume()
-        retained = run.retain() if torch._C._autograd._get_current_graph_task_keep_graph() else None
+        run.expect(absent)
+        retained = run.retain() if keeps_graph() else None
+        pages = (
+            {name for name, slot in run.slots.items() if slot.page is not None}
+            if retained is not None
+            else set()
+        )
         if retained is not None and run.program.is_strict and not run.program.pages:
             warn_of_overrun(run.program.plan, run.bytes, "retain_graph=True", "Raise the budget")
         try:
@@ -88,7 +97,7 @@ class _Planned(torch.autograd.Function):
                 like, tangent = node.meta["val"], arrived[position]
                 if tangent is None:
                     tangent = torch.zeros([*map(run.size, like.shape)], dtype=like.dtype, device=like.device)
-                run.resident[node.name] = tangent.contiguous()
+                run.slots[node.name].held = tangent.contiguous()
             run.follow(run.program.backward)
             gradients = {
                 position: run.value(node) for position, node in joint.gradients.items() if position in reached
@@ -98,6 +107,5 @@ class _Planned(torch.autograd.Function):
                 run.finish()
                 ctx.run = ctx.versions = None
             else:
-                run.arriving.clear()
-                run.resident = retained
+                run.rewind(retained, pages)
         return None, *(gradients.get(position) for position in range(len(joint.inputs)))

@@ -5,39 +5,25 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext, tracing
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
 from remat_opt.core.schedule import Step
 from remat_opt.errors import OptionError
+from remat_opt.torch.conditions import neutral
+from remat_opt.torch.private.compilers import inductor_kernel
+from remat_opt.torch.private.tracing import FakeTensorMode, original_formula
 from remat_opt.torch.traced.program import Program, Segment
-from remat_opt.torch.traced.recording import TRACING_LOCK
 from remat_opt.torch.traced.sizes import Binding, is_size
+from remat_opt.torch.traced.step import TRACING_LOCK
 
 
 def compile_steps(program: Program, steps: Sequence[Step]) -> Segment:
     """`steps` compute and free, and draw no random numbers."""
-    # These take a second to import.
-    from torch._inductor.compile_fx import compile_fx_inner
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.virtualized import V
-
     replay, sizes = _Replay(program, steps), program.joint.sizes
     mode = sizes.mode if sizes.symbols else FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    with TRACING_LOCK, _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
-        with mode, enable_python_dispatcher():
-            examples = replay.examples()
-            module = make_fx(replay, select_decomp_table())(*examples)
-        module.graph.eliminate_dead_code()
-        module.graph.output_node().meta["user_visible_output_idxs"] = list(range(len(replay.outputs)))
-        module.recompile()
+    with TRACING_LOCK, neutral():
         try:
-            with tracing(TracingContext(mode)), V.set_fake_mode(mode):
-                kernel = compile_fx_inner(module, examples)
+            kernel = inductor_kernel(replay, replay.examples, mode)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise OptionError(f"Inductor cannot compile this step ({cause}). Leave compile out.") from error
@@ -50,7 +36,7 @@ class _Replay:
     def __init__(self, program: Program, steps: Sequence[Step]) -> None:
         self._joint, self._lowered, self._steps = program.joint, program.lowered, steps
         sizes = self._joint.sizes
-        self.symbols = [i for i, x in enumerate(sizes.symbols) if x.node.expr is x.node._expr]
+        self.symbols = [i for i, x in enumerate(sizes.symbols) if x.node.expr is original_formula(x)]
         inputs: dict[fx.Node, None] = {}
         made: dict[str, None] = {}
         self.freed: list[str] = []

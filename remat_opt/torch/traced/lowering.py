@@ -11,6 +11,7 @@ from remat_opt.core.graph import Graph, Node
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import library_bytes
 from remat_opt.torch.generators import STATE_BYTES
+from remat_opt.torch.private.operators import operator_of, schema_of
 from remat_opt.torch.tensors import storage_bytes, tensors_in
 from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.capture import Joint, has_effect, is_random, may_draw
@@ -75,6 +76,12 @@ def lower(
             once = node in joint.snapshots or not held.isdisjoint(results[node.name])
             # A rerun replays the generator's state, but first runs must draw in their order.
             once |= has_effect(node) and (reorders or not may_draw(node) or not results[node.name])
+            once |= (
+                operator_of(node.target).races(
+                    node.args, node.kwargs, on_accelerator=call.device.type != "cpu"
+                )
+                and not backward
+            )
             tensors += _operation(node, results[node.name], costs[node], backward=backward, once=once)
             edges += [(tensor, node.name) for tensor in reads(node.all_input_nodes)]
     copied = _copied_bytes(joint)
@@ -86,11 +93,13 @@ def lower(
     tensors = [replace(node, output=True) if node.id in outputs else node for node in tensors]
     constants = [x for node in nodes if node.op == "get_attr" for x in tensors_in(node.meta.get("val"))]
     given = [node.meta["val"] for node in joint.inputs]
-    fixed_ram = reserve + library_bytes(call.device) + sum(x.nbytes for x in [*given, *constants])
+    fixed_ram = (
+        reserve + call.others + library_bytes(call.device) + sum(x.nbytes for x in [*given, *constants])
+    )
     if pages:  # paging out what the caller holds would free nothing
         fixed_ram += sum(node.cost_ram for node in tensors if node.id in held)
         tensors = [replace(node, cost_ram=0) if node.id in held else node for node in tensors]
-    graph = Graph(tensors, edges, name=type(call.model).__name__, fixed_ram=fixed_ram, seconds_per_cost=1.0)
+    graph = Graph(tensors, edges, name=call.source.name, fixed_ram=fixed_ram, seconds_per_cost=1.0)
     return Lowered(
         graph, operations, results, owned, held, {i: reads([x]) for i, x in joint.gradients.items()}
     )
@@ -145,7 +154,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _require_pure(node: fx.Node) -> None:
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     if schema is None or schema.is_mutable:
         raise site_of(node).refusal(
             f"the operation {node.target} changes a tensor in place, or is no plain operation",

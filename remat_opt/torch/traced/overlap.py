@@ -19,10 +19,10 @@ def require_apart(call: Call, joint: Joint, constants: Iterable[object]) -> None
     sharing = defaultdict(list)
     for x in (*inputs, *constants):
         if isinstance(x, torch.Tensor) and x.layout == torch.strided:
-            sharing[x.untyped_storage()._cdata].append(x)
+            sharing[id(x.untyped_storage())].append(x)
     for position, node in joint.updates.items():
         changed = call.tensors[position]
-        others = sharing[changed.untyped_storage()._cdata]
+        others = sharing[id(changed.untyped_storage())]
         if len(others) > 1 and sum(_overlap(changed, other) for other in others) > 1:
             raise site_of(node).refusal(
                 f"the code changes {call.name_of(position)}, which shares memory with another tensor",

@@ -5,7 +5,7 @@ import torch
 from remat_opt._support.units import format_bytes
 from remat_opt.core.result import Result
 from remat_opt.frontends.planner import Planner
-from remat_opt.torch.planning import warn
+from remat_opt.torch.planning.solving import warn
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.call import Call
 

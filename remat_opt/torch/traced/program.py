@@ -1,8 +1,8 @@
-"""A plan as the steps of a forward and of a backward pass."""
+"""A trace's plan as calls over numbered slots, with the instructions of its forward and its backward pass."""
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,19 @@ from torch import fx
 
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import Step
+from remat_opt.torch.runtime.slots import COMPUTE, PAGE_IN, PAGE_OUT, Argument, Call, Instruction, Several
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.capture import Joint, may_draw
 from remat_opt.torch.traced.lowering import END, TURN, Lowered
 from remat_opt.torch.traced.sizes import Values
 from remat_opt.torch.traced.views import Views
 
+_ACTIONS = {"page_out": PAGE_OUT, "page_in": PAGE_IN}
+
 
 @dataclass(frozen=True)
-class Segment:
-    """Consecutive steps, compiled together. The kernel takes one list: the symbols, flags and inputs."""
+class Segment(Argument):
+    """Consecutive steps, compiled together. It builds its kernel's one list: the symbols, flags and inputs."""
 
     kernel: Callable[[list[Any]], list[torch.Tensor]]
     symbols: list[int]
@@ -28,6 +31,17 @@ class Segment:
     inputs: list[fx.Node]
     freed: list[str]  # of the tensors that were resident before
     outputs: list[str]
+
+    def build(self, run: Any) -> list[Any]:
+        return run.arguments_of(self)
+
+
+@dataclass(frozen=True)
+class _Value(Argument):
+    node: fx.Node
+
+    def build(self, run: Any) -> Any:
+        return run.value(self.node)
 
 
 class Program:
@@ -65,17 +79,46 @@ class Program:
             ]
             for part in (steps[:turn], steps[turn + 1 :])
         ]
-        self.forward: list[Step | Segment] = list(self.passes[0])
-        self.backward: list[Step | Segment] = list(self.passes[1])
+        self.numbers = {str(node.id): number for number, node in enumerate(lowered.graph.nodes)}
+        self.calls: list[Call | None] = [None] * len(self.numbers)  # by slot
+        for name, node in lowered.operations.items():
+            call = self._call(node.target, node.args, lowered.results[name], name)
+            call.kwargs = {key: _argument(x) for key, x in node.kwargs.items()}
+            for number in call.numbers:
+                self.calls[number] = call
+        self.forward, self.backward = map(self.instructions, self.passes)
         runs = Counter(step.node for step in steps if step.action == "compute")
-        self.replayed = {
+        self.replayed = [
             name for name, node in lowered.operations.items() if runs[name] > 1 and may_draw(node)
-        }
+        ]
         constant_tensors = [node for node, x in joint.constants.items() if isinstance(x, torch.Tensor)]
         self.views = Views(joint.module.graph.nodes, {*lowered.owned, *joint.inputs, *constant_tensors})
         later = {step.node for step in self.passes[1] if step.action == "compute"}
         self.read_later = {u for u, v in lowered.graph.edges if v in later or v == END}
         self.inputs_read_later = self._inputs_read_by([lowered.operations[str(name)] for name in later])
+
+    def _call(self, func: Any, args: Sequence[Any], results: Sequence[str | None], name: str) -> Call:
+        call = Call()
+        call.func, call.args = func, [*map(_argument, args)]
+        call.positions = [position for position, x in enumerate(results) if x is not None] or [0]
+        call.numbers = [self.numbers[x] for x in results if x is not None] or [self.numbers[name]]
+        return call
+
+    def instructions(self, steps: Sequence[Step | Segment]) -> list[Instruction]:
+        found = []
+        for step in steps:
+            if isinstance(step, Segment):  # a slot of its own, which never gets a value, leads to its call
+                name = f"<segment {len(self.calls)}>"
+                self.numbers[name] = len(self.calls)
+                self.calls.append(call := self._call(step.kernel, [step], [*step.outputs, name], name))
+                found.append(Instruction(COMPUTE, call.numbers))
+            elif step.action == "free":
+                found.append(Instruction(COMPUTE, (), [self.numbers[str(step.node)]]))
+            elif step.action == "compute":
+                found.append(Instruction(COMPUTE, self.calls[self.numbers[str(step.node)]].numbers))  # type: ignore[union-attr]
+            else:
+                found.append(Instruction(_ACTIONS[step.action], [self.numbers[str(step.node)]]))
+        return found
 
     def _inputs_read_by(self, operations: list[fx.Node]) -> list[fx.Node]:
         pending, seen = [source for node in operations for source in node.all_input_nodes], set()
@@ -85,3 +128,9 @@ class Program:
                 seen.add(node)
                 pending += node.all_input_nodes
         return [node for node in self.joint.inputs if node in seen]
+
+
+def _argument(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return Several(list, [*map(_argument, x)])
+    return _Value(x) if isinstance(x, fx.Node) else x

@@ -15,8 +15,9 @@ from torch import fx
 
 from remat_opt.core.schedule import Step
 from remat_opt.torch.measuring import Meter
-from remat_opt.torch.planning import logger, showing
-from remat_opt.torch.tensors import Layout, is_plain, storage_bytes, tensors_in
+from remat_opt.torch.planning.solving import logger, showing
+from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 from remat_opt.torch.traced.capture import draws, has_effect, is_random
 from remat_opt.torch.traced.costing import is_fusible
 from remat_opt.torch.traced.inductor import compile_steps
@@ -33,7 +34,9 @@ def fuse(program: Program, tensors: Sequence[torch.Tensor]) -> None:
         cutter = _Cutter(program, program.joint.sizes.as_traced(tensors), meter)
         forward = list(cutter.cut(program.passes[0]))
         cutter.resident |= {node.name for node in program.joint.tangents.values()}
-        program.forward, program.backward = forward, list(cutter.cut(program.passes[1]))
+        program.forward, program.backward = map(
+            program.instructions, (forward, list(cutter.cut(program.passes[1])))
+        )
     program.is_fused = True
 
 

@@ -18,7 +18,7 @@ from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError
 from remat_opt.frontends.planner import AUTO, Planner
 from remat_opt.torch.devices import library_bytes
-from remat_opt.torch.planning import automatic_budget, plan_graph
+from remat_opt.torch.planning.solving import automatic_budget, plan_graph
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tensors import tensors_in
 from remat_opt.torch.traced.call import Call

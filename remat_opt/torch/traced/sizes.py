@@ -7,12 +7,16 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from remat_opt.torch.private.tensors import trees
+from remat_opt.torch.private.tracing import (
+    FakeTensor,
+    FakeTensorMode,
+    evaluated,
+    new_symbol,
+    original_formula,
+)
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -34,12 +38,8 @@ class Sizes:
         self.orders = {position: tensors[position].dim_order() for position, _ in axes}
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._env if axes else None)
-        self.symbols = [self._new_symbol(f"size{index}", length) for index, length in enumerate(lengths)]
+        self.symbols = [new_symbol(self._env, f"size{index}", length) for index, length in enumerate(lengths)]
         self._guards: tuple[int, Any] = (-1, None)
-
-    def _new_symbol(self, name: str, length: int) -> torch.SymInt:
-        symbol = self._env.create_symbol(length, ConstantSource(name), DimDynamic.DYNAMIC)
-        return self._env.create_symintnode(symbol, hint=length)
 
     def stand_in(self, position: int, like: torch.Tensor, device: torch.device) -> torch.Tensor:
         """To be called under `mode`."""
@@ -50,15 +50,6 @@ class Sizes:
             for dim, length in enumerate(like.shape)
         ]
         return torch.empty_permuted(shape, self.orders[position], dtype=like.dtype, device=device)
-
-    def differences(self, tensors: Sequence[torch.Tensor]) -> set[Axis]:
-        """The axes that would have to vary, for a trace to serve these tensors too."""
-        return set(self.axes) | {
-            (position, dim)
-            for position, (x, (shape, _)) in enumerate(zip(tensors, self._layouts, strict=True))
-            for dim, length in enumerate(shape)
-            if x.shape[dim] != length
-        }
 
     def values_for(self, tensors: Sequence[torch.Tensor]) -> Values | None:
         """None if the trace does not serve them. Their ranks are those that it was made for."""
@@ -99,7 +90,7 @@ class Sizes:
         return [i for i, order in self.orders.items() if not tensors[i].permute(order).is_contiguous()]
 
     def bound_to(self, values: Sequence[Any]) -> "Binding":
-        return Binding({x.node._expr: value for x, value in zip(self.symbols, values, strict=True)})
+        return Binding({original_formula(x): value for x, value in zip(self.symbols, values, strict=True)})
 
 
 class Binding:
@@ -114,7 +105,7 @@ class Binding:
             return size
         formula = size.node.expr
         if formula not in self._known:
-            self._known[formula] = sympy_interp(PythonReferenceAnalysis, self._values, formula)
+            self._known[formula] = evaluated(formula, self._values)
         return self._known[formula]
 
 
@@ -139,16 +130,16 @@ def fixed_sizes(graph: fx.Graph, binding: Binding) -> Iterator[None]:
         if not isinstance(x, FakeTensor):
             return binding(x)
         storage = x.untyped_storage()
-        if storage._cdata not in storages:
-            storages[storage._cdata] = torch.UntypedStorage(binding(storage.nbytes()), device="meta")
+        if id(storage) not in storages:
+            storages[id(storage)] = torch.UntypedStorage(binding(storage.nbytes()), device="meta")
         layout = binding(x.storage_offset()), [*map(binding, x.shape)], [*map(binding, x.stride())]
         blank = torch.empty(0, dtype=x.dtype, device="meta")
-        return FakeTensor(mode, blank.set_(storages[storage._cdata], *layout), x.device)
+        return FakeTensor(mode, blank.set_(storages[id(storage)], *layout), x.device)
 
     symbolic = {node: node.meta["val"] for node in graph.nodes if "val" in node.meta}
     try:
         for node, value in symbolic.items():
-            node.meta["val"] = pytree.tree_map(fixed, value)
+            node.meta["val"] = trees.tree_map(fixed, value)
         yield
     finally:
         for node, value in symbolic.items():

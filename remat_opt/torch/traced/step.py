@@ -1,129 +1,144 @@
-"""One training step on stand-ins: the function that is traced."""
+"""One training step on fake tensors, recorded as a graph of pure operations."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch import fx
 
+from remat_opt.errors import RematError, TraceError
+from remat_opt.torch.private.tensors import version_of
+from remat_opt.torch.private.tracing import pure_graph, traceable_kernels
 from remat_opt.torch.traced.call import Call
-from remat_opt.torch.traced.origins import Origins
-from remat_opt.torch.traced.returned import Returned
+from remat_opt.torch.traced.dropout import DECOMPOSITIONS
+from remat_opt.torch.traced.origins import Origins, Site
+from remat_opt.torch.traced.sizes import Sizes
 
-
-class Observer:
-    """Sees the model's code run. This one notes nothing."""
-
-    def __init__(self) -> None:
-        self.derived: set[tuple[int, str]] = set()  # attributes that each call sets before it reads them
-
-    def observing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> AbstractContextManager[None]:
-        return nullcontext()
+TRACING_LOCK = threading.RLock()  # tracing sets flags that all threads share
 
 
 @dataclass
 class Outline:
     """What a step's tensors stand for. Positions are among the inputs or the results."""
 
-    returned: Returned
+    numbers: dict[int, Any]  # what it returns beside tensors, by its place among all that it returns
     differentiable: list[bool]  # by result
     reached: dict[int, set[int]]  # for each result that takes a gradient, the inputs that it goes to
     wanted: list[int]
 
 
-def run_step(
-    call: Call, inputs: Sequence[torch.Tensor], origins: Origins, observer: Observer, *, loss_only: bool
-) -> tuple[list[Any], Outline]:
-    """Returns the results, the inputs as the model left them, the arriving gradients and the inputs' own."""
-    entry = call.sites.entry
-    sources = [
-        x.detach().requires_grad_(real.requires_grad) for x, real in zip(inputs, call.tensors, strict=True)
-    ]
-    # A copy takes the model's in-place changes; those that take none are removed afterwards.
-    copies = [x if position < call.parameters else x.clone() for position, x in enumerate(sources)]
-    for copy, real in zip(copies[: call.state], call.tensors, strict=False):
-        if type(real) in (torch.Tensor, torch.nn.Parameter):
-            vars(copy).update(vars(real))
-    args, kwargs = call.arguments(copies)
-    with observer.observing(args, kwargs), call.holding(copies):
-        returned = call.forward(*args, **kwargs)
-        finals = _finals(call, copies, observer)
-        template = Returned(call, returned)
-        results, template.tensors = template.tensors, []
-        loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
-        reached = {
-            i: _reached(x, sources, origins)
-            for i, x in enumerate(results)
-            if x.requires_grad and (x is loss or not torch.is_tensor(loss))
-        }
-        wanted = [position for position, x in enumerate(sources) if x.requires_grad]
-        if not reached or not wanted:
-            raise entry.refusal(
-                "nothing that the model returns needs a gradient", "Unfreeze it, call it under no_grad"
-            )
-        outline = Outline(template, [x.requires_grad for x in results], reached, wanted)
-        versions = [x._version for x in finals]
-        tangents = [torch.empty_like(results[i], memory_format=torch.contiguous_format) for i in reached]
-        with torch.autocast(call.device.type, enabled=False):
-            gradients = _gradients([results[i] for i in reached], [sources[i] for i in wanted], tangents)
-        for position, x in enumerate(_finals(call, copies, observer)):
-            if x is not finals[position] or x._version != versions[position]:
-                raise call.sites.of_layer(call.name_of(position).rpartition(".")[0]).refusal(
-                    f"the backward pass changes {call.name_of(position)}, as a hook or checkpointing may",
-                    "Change it in the forward pass alone",
-                )
-    return [*results, *finals, *tangents, *gradients], outline
+def record(
+    call: Call, sizes: Sizes, *, loss_only: bool, keeps_kernels: bool
+) -> tuple[fx.GraphModule, Outline]:
+    """The graph returns the results, the inputs as the model left them, the arriving gradients and the inputs'."""
+    _require_device(call.device)
+    caches_casts, source = torch.is_autocast_cache_enabled(), call.source
+    found: list[Any] = []
+
+    def step(*inputs: torch.Tensor) -> list[Any]:
+        # The tracer turns this off, which changes the rounding for a weight that is used twice.
+        torch.set_autocast_cache_enabled(caches_casts)
+        found.append(origins := Origins(source.module, call.device))
+        outputs, outline = _run_step(call, inputs, origins, loss_only=loss_only)
+        found.append(outline)
+        return outputs
+
+    kernels = traceable_kernels(
+        is_recurrent=source.is_recurrent,
+        has_dropout=source.has_recurrent_dropout,
+        interpolates_whole=keeps_kernels
+        or call.device.type != "cpu",  # saved plans for the CPU name its parts
+    )
+    try:
+        with TRACING_LOCK, ExitStack() as stack, kernels, sizes.mode, torch.enable_grad():
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            fakes = [
+                sizes.stand_in(i, x, call.device if x.is_meta else x.device)
+                for i, x in enumerate(call.tensors)
+            ]
+            return pure_graph(step, fakes, DECOMPOSITIONS), found[1]
+    except RematError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise untraceable(found[0].site if found else Site(), cause) from error
 
 
-def _gradients(roots: list[torch.Tensor], sources: list[torch.Tensor], tangents: list[torch.Tensor]) -> Any:
-    """`torch.autograd.grad` would switch off the observer's function mode for the backward pass."""
-    keep_graph, create_graph, allow_unused = False, False, True
-    return torch.autograd.graph._engine_run_backward(
-        tuple(roots),
-        tuple(tangents),
-        keep_graph,
-        create_graph,
-        tuple(sources),
-        allow_unused,
-        accumulate_grad=False,
+def untraceable(site: Site, cause: str) -> TraceError:
+    return site.refusal(
+        f"the code cannot be traced ({cause[:200]})",
+        "Check that it runs on these arguments, that no branch or shape depends on a tensor's values, as with "
+        ".item(), and that each kernel is a registered operator",
     )
 
 
-def _finals(call: Call, copies: list[torch.Tensor], observer: Observer) -> list[torch.Tensor]:
-    """A tensor that the model assigns to a buffer will be copied into that buffer."""
-    finals = list(copies)
-    for slot, value in call.replaced(copies, observer.derived):
-        old = copies[slot.position]
-        fits = isinstance(value, torch.Tensor) and (value.shape, value.dtype) == (old.shape, old.dtype)
-        if not fits or value.requires_grad:
-            raise call.sites.of_layer(slot.layer).refusal(
-                f"the code replaces {slot.path} by a value of another shape or type, or one with a gradient",
-                "Return the value",
+def _run_step(
+    call: Call, inputs: Sequence[torch.Tensor], origins: Origins, *, loss_only: bool
+) -> tuple[list[Any], Outline]:
+    pairs = list(zip(inputs, call.tensors, strict=True))
+    sources = [x.detach().requires_grad_(real.requires_grad) for x, real in pairs]
+    # A copy takes the model's in-place changes; those that take none are removed afterwards.
+    copies = [
+        x if isinstance(real, torch.nn.Parameter) else x.clone()
+        for x, real in zip(sources, call.tensors, strict=True)
+    ]
+    returned = origins.run(*call.arguments(copies))
+    results = [x for x in returned if isinstance(x, torch.Tensor)]
+    loss = returned[call.source.loss] if loss_only and call.source.loss is not None else None
+    reached = {
+        i: _reached(x, sources)
+        for i, x in enumerate(results)
+        if x.requires_grad and (loss is None or x is loss)
+    }
+    wanted = [position for position, x in enumerate(sources) if x.requires_grad]
+    if not reached or not wanted:
+        raise nothing_to_train()
+    numbers = {i: x for i, x in enumerate(returned) if not isinstance(x, torch.Tensor)}
+    versions = [*map(version_of, copies)]
+    tangents = [torch.empty_like(results[i], memory_format=torch.contiguous_format) for i in reached]
+    with torch.autocast(call.device.type, enabled=False):
+        gradients = torch.autograd.grad(
+            [results[i] for i in reached], [sources[i] for i in wanted], tangents, allow_unused=True
+        )
+    for position, x in enumerate(copies):
+        if version_of(x) != versions[position]:
+            raise origins.site.refusal(
+                f"the backward pass changes {call.name_of(position)}, as a hook or checkpointing may",
+                "Change it in the forward pass alone",
             )
-        finals[slot.position] = value
-    return finals
+    return [*results, *copies, *tangents, *gradients], Outline(
+        numbers, [x.requires_grad for x in results], reached, wanted
+    )
 
 
-def _reached(result: torch.Tensor, sources: list[torch.Tensor], origins: Origins) -> set[int]:
+def nothing_to_train() -> TraceError:
+    return Site().refusal(
+        "nothing that the model returns needs a gradient", "Unfreeze it, call it under no_grad"
+    )
+
+
+def _reached(result: torch.Tensor, sources: list[torch.Tensor]) -> set[int]:
     """The inputs that a gradient for `result` goes to."""
     positions = {id(x): position for position, x in enumerate(sources)}
-    leaves = [(result, None)] if result.grad_fn is None else []
-    pending, seen = [] if leaves else [(result.grad_fn, result.grad_fn)], set()
+    leaves, pending, seen = [result], [result.grad_fn], set()
     while pending:
-        node, user = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            leaves.append((node.variable, user))
-        else:
-            pending += [(source, node if origins.knows(node) else user) for source, _ in node.next_functions]
-    for leaf, user in leaves:
-        if not is_fake(leaf):
-            raise origins.of_gradient(user).refusal(
-                "a tensor needs a gradient, and was not reached as a parameter or an argument",
-                "Read it as a registered parameter, pass it as an argument, detach it",
-            )
-    return {positions[id(leaf)] for leaf, _ in leaves if id(leaf) in positions}
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            pending += [source for source, _ in node.next_functions]
+    return {positions[id(leaf)] for leaf in leaves if id(leaf) in positions}
+
+
+def _require_device(device: torch.device) -> None:
+    """Autograd on a fake tensor still asks its device for a stream, and ends the process if there is none."""
+    is_available = getattr(getattr(torch, device.type, None), "is_available", bool)
+    if device.type != "cpu" and not is_available():
+        raise TraceError(
+            f"PyTorch cannot trace a backward pass for {device} without such a device. Trace on a machine "
+            "that has one, of any size, or leave device= out to plan for the CPU's kernels."
+        )

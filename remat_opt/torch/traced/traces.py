@@ -1,27 +1,21 @@
 """Keeping a trace for each kind of call, and its graph at each size that has been planned for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch._subclasses.fake_tensor import is_fake
-
 from remat_opt.errors import TraceError
 from remat_opt.frontends.planner import Planner
-from remat_opt.torch.planning import logger, showing
+from remat_opt.torch.planning.solving import showing
+from remat_opt.torch.private.tracing import is_fake
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.capture import Joint, capture
-from remat_opt.torch.traced.effects import capture_guarded
-from remat_opt.torch.traced.guards import Guards
 from remat_opt.torch.traced.lowering import Lowered, lower
 from remat_opt.torch.traced.overlap import require_apart
 from remat_opt.torch.traced.program import Program
-from remat_opt.torch.traced.sizes import Axis, Sizes, Values, fixed_sizes
-from remat_opt.torch.traced.step import Observer
-from remat_opt.torch.traced.watch import Change
+from remat_opt.torch.traced.sizes import Sizes, Values, fixed_sizes
 
 _MOST_TRACES = 32
 
@@ -45,20 +39,16 @@ class Fit:
 
 @dataclass(eq=False)
 class Trace:
-    key: tuple[Any, ...] | None
+    key: tuple[Any, ...]
     joint: Joint
-    guards: Guards | None
-    changes: list[Change]  # to the Python state, which the step that it stands for would make
-    forward: Callable[..., Any]  # held, since the key has only its identity
-    modules: list[torch.nn.Module]
     fits: list[Fit] = field(default_factory=list)
 
 
 class Traces:
-    """`guarded=False` is for a graph that Dynamo hands over, and guards itself."""
+    """With `keeps_kernels`, a trace runs eager's own kernel wherever the tracer would rather use others."""
 
-    def __init__(self, planner: Planner, settings: Settings, *, guarded: bool) -> None:
-        self._planner, self._settings, self._guarded = planner, settings, guarded
+    def __init__(self, planner: Planner, settings: Settings, *, keeps_kernels: bool) -> None:
+        self._planner, self._settings, self._keeps_kernels = planner, settings, keeps_kernels
         self._traces: list[Trace] = []  # the latest used comes last
 
     def __iter__(self) -> Iterator[Trace]:
@@ -82,52 +72,31 @@ class Traces:
     def lower(self, trace: Trace, call: Call, values: Values, extra: int) -> Lowered:
         joint, planner = trace.joint, self._planner
         sized = fixed_sizes(joint.module.graph, joint.sizes.bound_to(values)) if values else nullcontext()
-        with showing(f"measuring {type(call.model).__name__}"), sized:
+        with showing(f"measuring {call.source.name}"), sized:
             return lower_call(
                 joint, call, self._settings, extra=extra, pages=planner.pages, reorders=planner.reorders
             )
 
     def _known(self, call: Call, key: tuple[Any, ...]) -> tuple[Trace, Values] | None:
-        reasons = []
-        for trace in self:
-            if trace.key == key and (values := trace.joint.sizes.values_for(call.tensors)) is not None:
-                if (reason := trace.guards and trace.guards.broken()) is None:
-                    return trace, values
-                reasons.append(reason)
-        if reasons:
-            logger.info("Tracing again, since %s has changed", reasons[0])
-        return None
+        found = ((x, x.joint.sizes.values_for(call.tensors)) for x in self if x.key == key)
+        return next(((trace, values) for trace, values in found if values is not None), None)
 
     def _new(self, call: Call, key: tuple[Any, ...]) -> tuple[Trace, Values]:
-        # An older trace would keep a removed layer, and its weights, alive.
-        present = {id(module) for _, module in call.modules}
-        self._traces = [trace for trace in self._traces if present.issuperset(map(id, trace.modules))]
-        if varying := self._varying(call, key):
+        # Symbols make a trace slow, which pays where they spare a compilation for each length.
+        if self._settings.compile and self._planner.saved is None and call.varying:
             with suppress(TraceError):  # code that cannot take a symbolic size may still take a number
-                trace = self._capture(call, key, Sizes(call.tensors, varying))
-                sizes = trace.joint.sizes
+                trace = self._capture(call, key, sizes := Sizes(call.tensors, call.varying))
                 values = sizes.values_for(call.tensors)
-                if values is not None and not (trace.changes or sizes.orders.keys() & trace.joint.updates):
+                if values is not None and not sizes.orders.keys() & trace.joint.updates:
                     return trace, values
         return self._capture(call, key, Sizes(call.tensors)), ()
 
-    def _varying(self, call: Call, key: tuple[Any, ...]) -> list[Axis]:
-        """Symbols make a trace slow, which pays where they spare a compilation for each length."""
-        if not self._settings.compile or self._planner.saved is not None:
-            return []
-        earlier = (trace.joint.sizes for trace in self if trace.key == key)
-        return sorted(set().union(*(sizes.differences(call.tensors) for sizes in earlier)))
-
     def _capture(self, call: Call, key: tuple[Any, ...], sizes: Sizes) -> Trace:
-        guards: Guards | None = None
-        changes: list[Change] = []
-        call.sizes, loss_only = sizes, self._settings.loss_only
-        with showing(f"tracing {type(call.model).__name__}"):
-            if self._guarded:
-                joint, guards, changes = capture_guarded(call, loss_only=loss_only)
-            else:
-                joint = capture(call, Observer(), loss_only=loss_only)
-        return Trace(key, joint, guards, changes, call.forward, [module for _, module in call.modules])
+        with showing(f"tracing {call.source.name}"):
+            return Trace(
+                key,
+                capture(call, sizes, loss_only=self._settings.loss_only, keeps_kernels=self._keeps_kernels),
+            )
 
 
 def lower_call(

@@ -34,6 +34,6 @@ class Views:
 
 def _differs_in_layout_only(view: torch.Tensor, base: torch.Tensor) -> bool:
     def content(x: torch.Tensor) -> tuple[object, ...]:
-        return x.untyped_storage().data_ptr(), x.dtype, x.is_conj(), x.is_neg()
+        return id(x.untyped_storage()), x.dtype, x.is_conj(), x.is_neg()
 
     return content(view) == content(base)

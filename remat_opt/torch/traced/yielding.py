@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from remat_opt.torch.generators import Seeds
-from remat_opt.torch.traced.function import Versions
+from remat_opt.torch.traced.function import Unchanged
 from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.run import Run
 from remat_opt.torch.traced.sizes import Values
@@ -19,19 +19,19 @@ class YieldingRun(Run):
         self._make_room = make_room
         self._start = Seeds(program.device, everything=True)
         self._old: dict[int, torch.Tensor] = {}  # the inputs that the call changes, as they were
-        self._inputs = Versions([])
+        self._inputs = Unchanged([])
         self.has_given_up = self.is_finished = False
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         self._old = {position: inputs[position].clone() for position in self.program.joint.updates}
-        self._inputs = Versions([x for position, x in enumerate(inputs) if position not in self._old])
+        self._inputs = Unchanged([x for position, x in enumerate(inputs) if position not in self._old])
         return super().forward(inputs)
 
     def give_up(self) -> None:
         has_generator = any(isinstance(x, torch.Generator) for x in self.program.joint.constants.values())
         if not (has_generator or self._inputs.have_moved):
-            self.resident, self.seeds, self.has_given_up = {}, {}, True
-            self.drop_pages()
+            self.has_given_up = True
+            self.clear()
 
     def begin_backward(self) -> None:
         if (program := self._make_room()) is not None:
@@ -43,4 +43,4 @@ class YieldingRun(Run):
 
     def finish(self) -> None:
         super().finish()
-        self._old, self._inputs, self.is_finished = {}, Versions([]), True
+        self._old, self._inputs, self.is_finished = {}, Unchanged([]), True

@@ -1,0 +1,91 @@
+"""Autograd's nodes and its engine, which have no public description."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+
+from remat_opt.torch.private.modes import unseen_by_dynamo
+
+# The engine runs the ready node with the highest number first. Each thread counts by itself.
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+running_node = torch._C._current_autograd_node
+running_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# The shapes of the gradients that a node expects, which are known before any is computed.
+expected_gradients: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")
+post_accumulate_hooks: Callable[[torch.Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
+SET_GRAD_MODE = torch._C._set_grad_enabled  # which function modes get to see
+RESET_HOOKS = torch.Tensor._backward_hooks.__set__  # autograd's own call, which a tensor subclass gets to see
+
+# The pair of saved-tensor hooks in force, or None, to tell whether the model has checkpointing of its own.
+top_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+
+
+untransformed = torch._C._DisableFuncTorch
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, which a rerun would lack."""
+    return bool(torch._C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_below_autograd() -> bool:
+    is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    return is_off and not torch.is_inference_mode_enabled()
+
+
+def saved_options(node: Any) -> list[Any]:
+    """The plain values that it saved, such as an axis. Sizes are left out."""
+    return [getattr(node, name) for name in _option_names(type(node))]
+
+
+@functools.cache
+def _option_names(kind: type) -> list[str]:
+    names = [x for x in dir(kind) if x.startswith("_saved_") and not hasattr(kind, f"_raw{x}")]
+    return [x for x in names if "_sym_" not in x and "size" not in x]
+
+
+class _Interception(threading.local):
+    handler: Callable[..., Any] | None = None
+
+
+_interception = _Interception()
+
+
+def apply_plainly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A custom autograd function's `apply`, past the interception."""
+    return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    handler = _interception.handler
+    if handler is None or torch.compiler.is_compiling():
+        return apply_plainly(function, *args, **kwargs)
+    return handler(function, args, kwargs)
+
+
+def intercept_functions(handler: Callable[..., Any] | None) -> None:
+    """Send this thread's calls of custom autograd functions to `handler`, which no mode would see.
+
+    The base class is patched, since libraries keep `Function.apply` in variables. Other threads pass through.
+    """
+    if "apply" not in vars(_SingleLevelFunction):
+        unseen_by_dynamo(apply_plainly, and_callees=False)
+        _SingleLevelFunction.apply = classmethod(unseen_by_dynamo(_apply, and_callees=False))
+    _interception.handler = handler
+
+
+@contextmanager
+def not_intercepted() -> Iterator[None]:
+    handler, _interception.handler = _interception.handler, None
+    try:
+        yield
+    finally:
+        _interception.handler = handler

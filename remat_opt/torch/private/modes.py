@@ -1,0 +1,141 @@
+"""The stacks of function modes and dispatch modes. The public way in and out is only at the top."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+# A mode that is entered in one autograd hook and left in another cannot be a `with` block.
+push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode
+# A subclass's own handler, and our bookkeeping, must reach the plain operations.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_function_modes = torch._C.DisableTorchFunction
+
+
+class Modes(NamedTuple):
+    """Each stack from its bottom."""
+
+    function: Sequence[Any] = ()
+    dispatch: Sequence[Any] = ()
+
+    @classmethod
+    def now(cls) -> "Modes":
+        return cls(_get_current_function_mode_stack(), _get_current_dispatch_mode_stack())
+
+    @classmethod
+    def of_the_caller(cls) -> "Modes":
+        return cls(*([x for x in stack if not _is_ours(x)] for stack in cls.now()))
+
+    @classmethod
+    def without_callers(cls) -> "Modes":
+        """Less the caller's function modes."""
+        now = cls.now()
+        return cls([x for x in now.function if _is_ours(x)], now.dispatch)
+
+    @property
+    def may_change_values(self) -> bool:
+        return bool(self.dispatch) or any(type(x) is not DeviceContext for x in self.function)
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        before = Modes.now()
+        self._install()
+        try:
+            yield
+        finally:
+            before._install()
+
+    def _install(self) -> None:
+        _set_function_modes(self.function)
+        for mode in reversed(_get_current_dispatch_mode_stack()):
+            torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+        for mode in self.dispatch:
+            _push_mode(mode)
+
+
+def _is_ours(mode: object) -> bool:
+    return type(mode).__module__.startswith("remat_opt.")
+
+
+def _set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(function_mode_count()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_compiling() -> bool:
+    """Whether a compiler is at work on this call, on fake tensors. The public test takes twice as long."""
+    return bool(torch.compiler._is_compiling_flag)
+
+
+def has_own_handler(types: Sequence[Any]) -> bool:
+    """Whether a tensor subclass among them would take a call that the modes decline. A parameter would not."""
+    off = torch._C._disabled_torch_function_impl
+    is_own = any(kind is not torch.Tensor and kind.__torch_function__ is not off for kind in types)
+    return is_own and torch._C._is_torch_function_enabled()
+
+
+def enter_beneath(mode: Any, *, lowest: bool = False) -> None:
+    """Put a function mode under the caller's, so that it sees the calls as those have changed them."""
+    modes = _get_current_function_mode_stack()
+    modes.insert(0 if lowest else sum(map(_is_ours, modes)), mode)
+    _set_function_modes(modes)
+
+
+def leave(mode: Any) -> None:
+    _set_function_modes([x for x in _get_current_function_mode_stack() if x is not mode])
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that is no part of the step."""
+    with without_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
+
+
+@functools.cache
+def body_of(function: FunctionType) -> FunctionType:
+    """One of PyTorch's Python functions, without the test by which it hands itself to a mode."""
+    tests = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
+    body = FunctionType(function.__code__, function.__globals__ | tests, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+class DispatchMode(TorchDispatchMode):
+    """One that leaves compiled code, and operators that take functions, to run as they would."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would wrap every call; see `unseen_by_dynamo`
+
+
+def unseen_by_dynamo(function: Function, *, and_callees: bool = True) -> Function:
+    """For code that PyTorch calls back, perhaps from a compiled part. `compiler.disable` adds a wrapper."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.SKIP if and_callees else actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function

@@ -1,0 +1,37 @@
+"""What autograd holds in place of a saved tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from remat_opt.torch.private.modes import unseen_by_dynamo
+from remat_opt.torch.private.tensors import version_of
+from remat_opt.torch.runtime.slots import Slot
+from remat_opt.torch.tensors import Layout
+
+
+class Saved:
+    """Either a slot and a layout, or the tensor itself. Under hooks, autograd leaves checking versions to us."""
+
+    tensor: Any = None  # with a slot, it is set just before its node runs
+    slot: Slot | None = None
+    layout: Layout | None = None
+    counter: torch.Tensor | None = None  # its version follows the tensor's, once anyone could write to that
+    version = 0
+    base: Callable[[], torch.Tensor | None]  # the model's tensor, weakly
+    ordinal = 0  # how many were saved before it
+    sequence = 0  # about the number of the node that saves it
+    follower: Any
+
+    @unseen_by_dynamo
+    def unpack(self) -> torch.Tensor:
+        counter = self.counter
+        if counter is not None and version_of(counter) != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: [{counter.dtype} {list((self.layout or counter).shape)}] is at version "
+                f"{version_of(counter)}; expected version {self.version} instead."
+            )
+        tensor = self.tensor
+        return self.follower.unpack(self) if tensor is None or self.follower.is_waiting else tensor

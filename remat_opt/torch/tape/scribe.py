@@ -1,0 +1,328 @@
+"""Making the line for a call that no program foresees, and writing down what it did, for the planner."""
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
+from remat_opt.torch.costs import Cost
+from remat_opt.torch.devices import note_stream
+from remat_opt.torch.planning.records import HELD, SPARE, Entry, Line, Recording
+from remat_opt.torch.private.allocator import stream_reader
+from remat_opt.torch.private.autograd import is_transformed, next_sequence_number, top_hooks
+from remat_opt.torch.private.modes import Modes
+from remat_opt.torch.private.operators import operator_of
+from remat_opt.torch.runtime.slots import GIVEN, Call, Name, Slot
+from remat_opt.torch.seals import LARGEST_COPY, mark_again, unmarked
+from remat_opt.torch.signatures import Signature
+from remat_opt.torch.tape.catalog import Catalog, Priced
+from remat_opt.torch.tape.functions import Arguments, may_try, options_of, plain_tensors
+from remat_opt.torch.tape.members import Layer, Members
+from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tape.tape import Tape
+from remat_opt.torch.tape.traits import Traits
+from remat_opt.torch.tape.trial import Trial
+
+_OPENED = Traits(is_opened=True)
+_OF_A_LIBRARY = Line(None, _OPENED, None, ("", "", 0))  # DDP's or FSDP's own call, which is not recorded
+_NO_COST = Cost(LAUNCH_SECONDS, 0, [])
+_UNPRICED = Priced(_OPENED, _NO_COST, 0)
+
+
+class Scribe:
+    """Before each call it makes room, so that the step stays under `limit` bytes with `fixed_ram`.
+
+    `guide` has the fates of a similar step's slots, and `top` is the id of the frame that calls the model.
+    """
+
+    def __init__(
+        self, tape: Tape, catalog: Catalog, members: Members, guide: Mapping[Name, list[int]], top: int
+    ) -> None:
+        self._tape, self._table, self._catalog, self._members = tape, tape.table, catalog, members
+        self._guide, self._top = guide, top
+        self.recording = Recording()
+        self.sequences: list[int] = []  # by entry: autograd's count of nodes once it had run
+        self.limit: float = math.inf
+        self.expected_bytes = 0  # `fixed_ram` at the end of a similar step
+        self.margin = 0.0  # for what an unfamiliar step may yet add to `fixed_ram`
+        self.keeps_spares = False  # even those that the guide drops
+        self.peak = 0  # the most that the forward pass has held, beyond `fixed_ram`
+        self.stream = stream_reader(tape.table.device)
+        self.own_stream = self.stream and self.stream()
+        self.has_other_threads, self._thread = False, threading.get_ident()
+        self._counts: dict[tuple[str, str], int] = {}
+        self._roots = len(members.roots)
+        self._priced = _UNPRICED  # of the latest line
+        self._is_aside = False  # the latest line runs on another stream
+        self._fates: dict[int, int] = {}
+        tape.fates = self._fates  # type: ignore[assignment]
+
+    def resume(self, followed: Sequence[Line]) -> None:
+        """The step has left its program after these lines."""
+        self._counts = {line.name[:2]: line.name[2] for line in followed}
+        self._fates.update(enumerate(self._tape.fates[: len(self._table.slots)]))
+        self._tape.fates = self._fates  # type: ignore[assignment]
+        self._tape.catch_up()
+        self._priced = _UNPRICED
+
+    def set_capacity(self) -> None:
+        self._table.capacity = self.limit - max(self._tape.footprint.total, self.expected_bytes)
+
+    def is_in_a_library(self) -> bool:
+        return self._members.is_distributed and self._members.running(sys._getframe(1), self._top) is None
+
+    def need_of(self, line: Line) -> float:
+        return line.need if line.need < math.inf else sum(self._priced.cost.sizes)
+
+    def is_on_its_stream(self) -> bool:
+        return self.stream is None or self.stream() == self.own_stream
+
+    def note_thread(self) -> None:
+        self.has_other_threads |= threading.get_ident() != self._thread
+
+    def line_for(self, key: Any, func: Any, args: Any, kwargs: Mapping[str, Any], *, is_below: bool) -> Line:
+        layer, tape = self._members.running(sys._getframe(2), self._top), self._tape
+        if layer is None:
+            self.recording.is_regular = False
+            return _OF_A_LIBRARY
+        self._enter(layer)
+        arguments = Arguments(args, kwargs)
+        slots = [tape.slot_of(x) for x in arguments.tensors]
+        self.set_capacity()
+        self._priced = priced = self._price(key, func, args, kwargs, arguments, slots, is_below)
+        traits, options = priced.traits, options_of(args, kwargs)
+        has_flags = any(type(x) is bool or (traits.is_composite and type(x) is float) for x in args)
+        line = Line(key, traits, options if kwargs or has_flags else None, (layer.path, "", 0))
+        line = line._replace(clock=self._table.clock, reads=[x.number for x in slots if x is not None])
+        if traits.is_opened:
+            self.recording.lines.append(line)
+            return line
+        self._is_aside = not self.is_on_its_stream()
+        if self._is_aside:
+            self.set_aside(slots)
+        for position in traits.cached_casts:
+            tape.footprint.count_cast(arguments.tensors[position])
+        self._make_room(priced.need)
+        written = [slot for i in traits.written if (slot := slots[i]) is not None]
+        is_noted = (
+            traits.may_rerun
+            and not self._is_aside
+            and (traits.has_results or bool(written))
+            and all(slot.call is not None for slot in written)
+            # Selective checkpointing's mode counts on seeing each operator just twice.
+            and not (self.recording.has_other_hooks and Modes.of_the_caller().dispatch)
+        )
+        name, first = self._name(layer.path, traits.name), len(self._table.slots)
+        return line._replace(
+            name=name, seconds=priced.cost.seconds, need=priced.need, first=first, is_noted=is_noted
+        )
+
+    def _enter(self, layer: Layer) -> None:
+        tape = self._tape
+        tape.poll()
+        if layer.unit != tape.unit:
+            tape.unit = layer.unit
+            tape.pin_live_slots()
+        if len(self._members.roots) != self._roots:
+            self._roots = len(self._members.roots)
+            tape.footprint.count_members()
+        if (hooks := top_hooks()) is not None and hooks[1] is not Saved.unpack:
+            self.recording.has_other_hooks = True
+
+    def _price(
+        self,
+        key: Any,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        arguments: Arguments,
+        slots: list[Any],
+        is_below: bool,
+    ) -> Priced:
+        tensors, device, custom = (
+            arguments.tensors,
+            self._table.device,
+            key if isinstance(key, type) else None,
+        )
+        pairs = zip(slots, tensors, strict=True)
+        may_copy = [slot is not None or x.untyped_storage().nbytes() <= LARGEST_COPY for slot, x in pairs]
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        state = torch.is_grad_enabled(), autocast, is_below
+        flags = "".join(str(2 * x.requires_grad + y) for x, y in zip(tensors, may_copy, strict=True))
+        whole, priced = (key, state, flags, arguments.described), _UNPRICED
+        if self._may_try(key, custom, arguments, is_below):
+            if whole not in self._catalog.calls:
+                trial = Trial(func, custom, args, kwargs, tensors, may_copy, device, *state)
+                signature, watched = (
+                    Signature.of(f"{_title(key)}{state}{flags}", arguments.described),
+                    unmarked(tensors),
+                )
+                self._catalog.add(whole, signature, trial, self._make_room)
+                mark_again(watched)
+            priced = self._catalog.calls[whole]
+        if is_below and priced.traits.is_opened:  # nothing is finer than an operator, so its schema has to do
+            operator = operator_of(func)
+            changed = plain_tensors(operator.written(args, kwargs))
+            traits = Traits(operator.name, str(func), may_rerun=False, communicates=operator.communicates)
+            firsts = {
+                id(x.untyped_storage()): i for i, x in enumerate(tensors) if any(x is y for y in changed)
+            }
+            traits.written, traits.takes_pointers = sorted(firsts.values()), True
+            return Priced(traits, _NO_COST, 0 if changed else sum(x.nbytes for x in tensors))
+        return priced
+
+    def _may_try(self, key: Any, custom: Any, arguments: Arguments, is_below: bool) -> bool:
+        if is_transformed() and not is_below:
+            return False
+        # Another rank would wait for ever for a collective that a custom kernel hides.
+        has_ranks = self._members.is_distributed and torch.distributed.get_world_size() > 1
+        if custom is not None:
+            return not any(has_ranks or callable(x) for x in arguments.oddities)
+        is_foreign = getattr(key, "namespace", "aten") not in ("aten", "prims", "remat_opt")
+        return may_try(key) and not arguments.oddities and not (has_ranks and is_foreign)
+
+    def _make_room(self, need: float) -> None:
+        """Dropping is cheap to undo, so it goes by the generous figure. Paging waits for a real need."""
+        table = self._table
+        limit = table.room() - self.margin - need
+        if table.used() > limit and not table.reduce_to(limit, may_page=False) and table.may_page:
+            cost = self._priced.cost
+            real = need if need < math.inf else 0
+            table.reduce_to(
+                min(self.limit - self._tape.footprint.total, table.ceiling)
+                - min(real, 2 * (sum(cost.sizes) + cost.workspace)),
+                may_page=True,
+            )
+
+    def set_aside(self, slots: Sequence[Slot | None]) -> None:
+        """What another stream makes or reads stays where it is, since a rerun would not wait for that stream."""
+        self.recording.is_regular = False
+        if self.stream is not None:
+            for stream in (self.own_stream, self.stream()):
+                note_stream(self._table.device, stream)
+        for slot in filter(None, slots):
+            self._tape.pin(slot, may_page=False)
+
+    def _name(self, layer: str, operator: str) -> Name:
+        count = self._counts[layer, operator] = self._counts.get((layer, operator), -1) + 1
+        return layer, operator, count
+
+    def write(
+        self, line: Line, call: Call | None, slots: list[Slot], casts: int, kept: int, result: int
+    ) -> None:
+        """Its slots begin with so many `casts`, and end with so many values that are `kept` in any case."""
+        priced, traits, layer, end = self._priced, line.traits, line.name[0], len(slots) - kept
+        for slot in slots[:casts]:
+            cost = Cost(
+                LAUNCH_SECONDS + estimate_seconds(0, 3 * slot.size), 0, [], None, priced.cost.launch / 2
+            )
+            self._enter_slots(self._name(layer, "_to_copy"), [slot], slot.call, "aten._to_copy.default", cost)
+        cost = priced.cost._replace(workspace=priced.cost.workspace + sum(x.size for x in slots[end:]))
+        if slots or cost.workspace:
+            self._enter_slots(line.name, slots[casts:end], call, traits.kernels, cost)
+        if kept:
+            self._enter_slots(
+                self._name(layer, f"{traits.name}_state"), slots[end:], None, traits.kernels, _NO_COST
+            )
+        if self._is_aside:
+            self.set_aside(slots)
+        made = sum(priced.cost.sizes) if traits.written else sum(slot.size for slot in slots)
+        need = made + priced.cost.workspace
+        if priced is not _UNPRICED:
+            priced.need = need
+        if call is not None:
+            call.need = need
+        self.peak = max(self.peak, self._table.used() + priced.cost.workspace)
+        self._tape.footprint.count_operation()
+        counts: dict[str, Any] = {
+            "stop": len(self._table.slots),
+            "saved": len(self._tape.saved),
+            "result": result,
+        }
+        self.recording.lines.append(
+            line._replace(need=need, noted_casts=[x.number for x in slots[:casts]], **counts)
+        )
+
+    def _enter_slots(
+        self, name: Name, slots: list[Slot], call: Call | None, kernels: str, cost: Cost
+    ) -> None:
+        first = slots[0].number if slots else self._entered
+        self._enter_unseen(first)
+        may_rerun = call is not None and all(slot.call is call for slot in slots)
+        reads = call.inputs if call is not None and may_rerun else ()
+        inputs = tuple([x.number for x in reads if x.number != GIVEN])
+        written = (
+            tuple([x.slot.number for x in call.written if x.slot.number != GIVEN])
+            if call and may_rerun
+            else ()
+        )
+        fates = self._guide.get(name, ())
+        for offset, slot in enumerate(slots):
+            slot.call = call if may_rerun else None
+            self._fates[slot.number] = (
+                (fates[offset] or SPARE * self.keeps_spares) if offset < len(fates) else SPARE
+            )
+        self._append(
+            Entry(
+                name,
+                first,
+                first + len(slots),
+                kernels,
+                cost.seconds,
+                cost.launch,
+                cost.workspace,
+                inputs,
+                written,
+                may_rerun,
+            )
+        )
+
+    @property
+    def _entered(self) -> int:
+        return self.recording.entries[-1].stop if self.recording.entries else 0
+
+    def _enter_unseen(self, stop: int) -> None:
+        if self._entered < stop:
+            self.recording.is_regular = False
+            self._append(Entry(self._name("", "unseen"), self._entered, stop))
+
+    def _append(self, entry: Entry) -> None:
+        self.recording.entries.append(entry)
+        self.sequences.append(next_sequence_number())
+        self._table.clock += 1
+
+    def note_saved(self, ordinal: int, tensor: torch.Tensor, slot: Slot | None) -> None:
+        recording = self.recording
+        for values, value in (
+            (recording.saved_slots, GIVEN if slot is None else slot.number),
+            (recording.saved_elements, tensor.numel()),
+        ):
+            values += [GIVEN] * (ordinal + 1 - len(values))
+            values[ordinal] = value
+
+    def finish(self) -> Recording:
+        """Once the tape is closed."""
+        recording, table, tape = self.recording, self._table, self._tape
+        self._enter_unseen(len(table.slots))
+        recording.sizes, recording.pinned = table.sizes, tape.pinned
+        recording.releases = [table.releases.get(slot, HELD) for slot in range(len(table.slots))]
+        recording.resident, recording.copies = tape.footprint.total, tape.copies
+        recording.is_regular &= not recording.reread
+        return recording
+
+
+def _title(key: Any) -> str:
+    """For the costs that other processes use. All compiled functions have one name, so theirs serve only here."""
+    name = f"{getattr(key, '__module__', '')}.{getattr(key, '__qualname__', key)}"
+    return (
+        f"{name}{id(key)}{os.getpid()}"
+        if name.endswith("CompiledFunction")
+        else name
+        if isinstance(key, type)
+        else f"{name}{getattr(key, '__name__', '')}"
+    )
