@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,12 @@ from remat_opt._support.files import write_text
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("REMAT_OPT_CACHE") or platformdirs.user_cache_dir("remat_opt")).expanduser()
+    return _folder(os.environ.get("REMAT_OPT_CACHE"))
+
+
+@cache
+def _folder(chosen: str | None) -> Path:
+    return Path(chosen or platformdirs.user_cache_dir("remat_opt")).expanduser()
 
 
 def read_cached(path: Path) -> Any:

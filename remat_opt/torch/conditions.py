@@ -26,6 +26,8 @@ class Conditions(NamedTuple):
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """From the neutral state. The cast of a stand-in for a weight must not go into autocast's cache."""
         has_grad, autocast, modes, switches, values = self
+        if not (has_grad or autocast or modes) and [read() for read, _ in switches] == values:
+            return func(*args, **kwargs)
         undo: list[tuple[Callable[[Any], object], Any]] = []
         try:
             for (read, write), value in zip(switches, values, strict=True):

@@ -3,7 +3,7 @@
 import hashlib
 import platform
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -137,16 +137,14 @@ class CostTable:
             self._changed = False
 
 
-_TABLES: dict[Path, CostTable] = {}
-
-
 def cost_table(device: torch.device) -> CostTable:
     """The table for the device as it is set up now."""
-    digest = hashlib.sha256(repr(conditions(device)).encode()).hexdigest()[:16]
-    path = cache_folder() / f"costs-{device.type}-{digest}.json"
-    if path not in _TABLES:
-        _TABLES[path] = CostTable(path)
-    return _TABLES[path]
+    return _table(device.type, conditions(device), cache_folder())
+
+
+@cache
+def _table(kind: str, setup: tuple[object, ...], folder: Path) -> CostTable:
+    return CostTable(folder / f"costs-{kind}-{hashlib.sha256(repr(setup).encode()).hexdigest()[:16]}.json")
 
 
 def conditions(device: torch.device) -> tuple[object, ...]:

@@ -1,15 +1,15 @@
 """A recorded step with its plan, laid out for the steps that follow it."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from remat_opt.core.result import Result
 from remat_opt.torch.planning.directions import Directions, directions_for
 from remat_opt.torch.planning.fitting import at_stops, reruns_in
 from remat_opt.torch.planning.lowering import Lowered
-from remat_opt.torch.planning.records import DROP, KEEP, KEEP_AND_PAGE, PAGE, Line
+from remat_opt.torch.planning.records import BARE, DROP, HELD, IN_FULL, KEEP, KEEP_AND_PAGE, PAGE, PLAIN, Line
 from remat_opt.torch.runtime.slots import COMPUTE, Name
 
 
@@ -67,6 +67,13 @@ class Program:
         return [x >= 0 and (pages or x in self.noted or i in setting_off) for i, x in enumerate(saved)]
 
     @cached_property
+    def most_elements(self) -> list[int]:
+        """By ordinal: the largest tensor that may be saved as it is."""
+        return [
+            -1 if a else b for a, b in zip(self.slotted, self.lowered.recording.saved_elements, strict=True)
+        ]
+
+    @cached_property
     def saved_as_they_are(self) -> set[int]:
         pairs = zip(self.lowered.recording.saved_slots, self.slotted, strict=True)
         return {x for x, has_slot in pairs if not has_slot} - self.lowered.outputs
@@ -78,35 +85,32 @@ class Program:
         for x in recording.lines:
             own = set(range(x.first, x.stop)).difference(x.noted_casts)
             is_noted = x.is_noted and not self.noted.isdisjoint(own)
-            lines.append(x._replace(is_noted=is_noted, noted_casts=self.noted.intersection(x.noted_casts)))
+            lines.append(replace(x, is_noted=is_noted, noted_casts=self.noted.intersection(x.noted_casts)))
         known = self.noted | {
             x for x, has_slot in zip(recording.saved_slots, self.slotted, strict=True) if has_slot
         }
         known.update(y for x in lines if x.is_noted or x.noted_casts or x.traits.written for y in x.reads)
         known.update(y for x in recording.entries if x.first in self.noted for y in x.inputs)
-        moments, let_go = [x.clock for x in lines], defaultdict[int, list[int]](list)
+        moments = [*(x.clock for x in lines), len(recording.entries)]
+        let_go = defaultdict[int, list[int]](list)
         overwritten = {y for x in lines if x.traits.written for y in x.reads}
         for slot, release in enumerate(recording.releases):
-            if self.fates[slot] == DROP and slot not in overwritten:
-                let_go[bisect_left(moments, release)].append(slot)
+            if self.fates[slot] == DROP and slot not in overwritten and release < HELD:
+                let_go[bisect_right(moments, release) - 1].append(slot)
 
-        def is_bare(x: Line) -> bool:
+        def way(x: Line) -> int:
             traits, own = x.traits, range(x.first, x.stop)
-            is_simple = not (traits.is_opened or traits.written or traits.draws or traits.is_custom)
-            is_risky = traits.takes_pointers and not known.isdisjoint(x.reads)
+            if traits.is_opened or traits.written or traits.draws or traits.is_custom:
+                return IN_FULL
+            if traits.takes_pointers and (self.directions.paged or not known.isdisjoint(x.reads)):
+                return IN_FULL
             is_watched = all(y == x.result or self.fates[y] != DROP for y in own)
-            return (
-                is_simple and is_watched and known.isdisjoint(own) and not (is_risky or self.directions.paged)
-            )
+            if is_watched and known.isdisjoint(own) and not (own and self.directions.paged):
+                return BARE
+            return PLAIN if [*own] == [x.result] and not (traits.needs_history or traits.casts) else IN_FULL
 
-        last = Line(
-            None,
-            None,
-            None,
-            ("", "", 0),
-            let_go=[x for x in let_go[len(lines)] if x not in self.lowered.outputs],
-        )
-        return [*(x._replace(is_bare=is_bare(x), let_go=let_go[i]) for i, x in enumerate(lines)), last]
+        last = Line(None, None, None, ("", "", 0), let_go=let_go[len(lines)])
+        return [*(replace(x, way=way(x), let_go=let_go[i]) for i, x in enumerate(lines)), last]
 
     @cached_property
     def previous_stops(self) -> list[int]:

@@ -10,8 +10,12 @@ HELD = 1 << 60  # the release of a slot that outlives the forward pass
 # What the forward pass does with a new slot. A spare is held, once autograd saves it, while there is room.
 DROP, KEEP, PAGE, KEEP_AND_PAGE, SPARE = range(5)
 
+# A bare call is one that the table need not know of. A plain one only reads, and makes one value.
+IN_FULL, PLAIN, BARE = range(3)
 
-class Line(NamedTuple):
+
+@dataclass(slots=True)
+class Line:
     """One call as the recorder sees it, for a later step to be checked against."""
 
     func: Any
@@ -27,7 +31,7 @@ class Line(NamedTuple):
     reads: Any = ()  # the slots of its arguments
     result: int = -1  # the slot of its result, if that is one new tensor
     clock: int = 0  # the entries before it
-    is_bare: bool = False  # the table need not know of it, as long as the step keeps to its plan
+    way: int = IN_FULL  # how a step that follows it runs it
     let_go: Any = ()  # the slots whose memory is free by now
     noted_casts: Any = ()  # the slots of those of autocast's casts in it that are noted
 

@@ -82,7 +82,7 @@ def _set_function_modes(modes: Sequence[Any]) -> None:
 
 def is_compiling() -> bool:
     """Whether a compiler is at work on this call, on fake tensors. The public test takes twice as long."""
-    return bool(torch.compiler._is_compiling_flag)
+    return torch.compiler._is_compiling_flag
 
 
 def has_own_handler(types: Sequence[Any]) -> bool:

@@ -83,7 +83,7 @@ class AutogradGraph:
         """Under None are those of nodes that no root reaches."""
         owners: dict[int | None, list[Saved]] = defaultdict(list)
         for each in saved:
-            owners[self._owner(each.sequence - self.start)].append(each)
+            owners[self._owner(each.sequence - 1 - self.start)].append(each)
         return owners
 
     def _owner(self, number: int) -> int | None:

@@ -1,7 +1,7 @@
 """Running one call by its line: noting it if it may be rerun, and giving slots to what it makes and saves."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,62 +37,74 @@ class Caller:
     def __init__(self, tape: Tape, scribe: Scribe, follower: Any, program: Program | None) -> None:
         self._tape, self._table, self._scribe, self._follower = tape, tape.table, scribe, follower
         self._lines, self._position, self._room = program and list(program.lines), 0, tape.table.room()
+        self._storages, self._stream = tape.table.storages, scribe.stream
         self.pending: list[Saved] | None = None  # saved inside the running call
+        self._needs_all = False  # of those, and not only the ones that get a slot
         self.is_below = False  # calls are now operators, below autograd
-        self._stream = scribe.stream
+        self._most_elements: Iterator[int] = iter(program.most_elements if program else ())
         if program is not None:
-            self._slotted, tape.trusted = program.slotted, program.saved_as_they_are
-            tape.is_following, tape.fates, self._known = True, program.fates, program.lowered.recording
+            self._known = program.lowered.recording
+            tape.is_following, tape.fates, tape.trusted = True, program.fates, program.saved_as_they_are
+            self._slotted, self._sizes = program.slotted, self._known.sizes
+            self._is_wary = self._stream is not None or bool(program.directions.paged)
 
     def depart(self) -> None:
-        if self._lines is not None:
-            lines, self._lines = self._lines[: self._position], None
+        if self._lines:
+            lines, self._lines, self._most_elements = self._lines[: self._position], None, iter(())
             with without_function_modes():
                 self._scribe.resume(lines)
             self._tape.is_following = False
 
     def end(self) -> None:
-        if self._lines is not None:
-            line, storages = self._lines[self._position], self._table.storages
-            if line.func or line is _OFF or any(storages.get(x, GONE)() is not None for x in line.let_go):
+        if self._lines:
+            line = self._lines[self._position]
+            if (
+                line.func
+                or line is _OFF
+                or any(self._storages.get(x, GONE)() is not None for x in line.let_go)
+            ):
                 self.depart()
             else:
-                self._table.skip_to(len(self._known.sizes))
+                self._table.skip_to(len(self._sizes))
 
     def line_for(self, key: Any, func: Any, args: Any, kwargs: Keywords) -> Line:
         """`key` is the function, or the class of a custom one.
 
         A step takes no more memory than its program if no value is larger, and none lives for longer.
         """
+        if self._lines:
+            line = self._lines[self._position]
+            if line.func is key and (
+                line.options == options_of(args, kwargs) if line.options else not kwargs
+            ):
+                for number in line.let_go:
+                    if self._storages.get(number, GONE)() is not None:
+                        break
+                else:
+                    if not self._is_wary or self._may_go_on(line):
+                        self._position += 1
+                        return line
+            self.depart()
+        self._table.let_go_of_written()
+        return self._scribe.line_for(key, func, args, kwargs, is_below=self.is_below)
+
+    def _may_go_on(self, line: Line) -> bool:
         table = self._table
         if table.leaving:
             table.let_go_of_written()
-        if self._lines is not None:
-            line = self._lines[self._position]
-            is_alike = line.func is key and (
-                line.options == options_of(args, kwargs) if line.options else not kwargs
-            )
-            for number in line.let_go:
-                is_alike = is_alike and table.storages.get(number, GONE)() is None
-            if self._stream is not None or table.leaving:
-                is_alike = (
-                    is_alike and self._scribe.is_on_its_stream() and table.tidy_to(self._room - line.need)
-                )
-            if is_alike:
-                self._position += 1
-                return line
-            self.depart()
-        return self._scribe.line_for(key, func, args, kwargs, is_below=self.is_below)
+        return self._scribe.is_on_its_stream() and (
+            not table.leaving or table.tidy_to(self._room - line.need)
+        )
 
     def run_bare(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
         """Most calls of a known step take this path. All that it keeps is a weak reference."""
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
-            if line.result < 0:
-                if args and result is args[0] or line.first < line.stop or _is_view(result, args):
+            if (number := line.result) < 0:
+                if (args and result is args[0]) or line.first < line.stop or _is_view(result, args):
                     return result
-            elif (storage := result.untyped_storage()).nbytes() <= self._known.sizes[line.result]:
-                self._table.storages[line.result] = _ref(storage)
+            elif (storage := result.untyped_storage()).nbytes() <= self._sizes[number]:
+                self._storages[number] = _ref(storage)
                 return result
         except torch.OutOfMemoryError:
             self.depart()
@@ -103,6 +115,35 @@ class Caller:
         self.depart()
         for tensor in plain_tensors(result):
             self._tape.slot_of(tensor)
+        return result
+
+    def run_plain(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
+        """A bare call whose result then gets a slot."""
+        tape = self._tape
+        self.pending = pending = []
+        try:
+            result = self.run_bare(line, func, args, kwargs)
+        except BaseException:
+            self._let_go(pending)
+            raise
+        finally:
+            self.pending = None
+        if args and isinstance(args[0], _Tensor) and self._lines and is_alias_of(result, args[0]):
+            self.depart()
+        call = self._note(line, func, args, kwargs) if line.is_noted and self._lines else None
+        if self._lines:
+            self._table.skip_to(number := line.result)
+            slot = tape.add(result)
+            if call is not None:
+                call.numbers = (number,)
+                if call.conditions and call.conditions.modes:
+                    self._attach(call, line, [(slot, result)])
+                elif mark(result):
+                    slot.call, slot.block.watch = call, MARKED
+            if fate := tape.fates[number]:
+                tape.apply(slot, result, fate)
+        for saved in pending:
+            self._save(saved)
         return result
 
     def run(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
@@ -121,7 +162,7 @@ class Caller:
             generator = next((x for x in (*args, *kwargs.values()) if type(x) is torch.Generator), None)
             seeds = Seeds(self._table.device, generator, everything=traits.draws_elsewhere)
         pending: list[Saved] = []
-        self.pending = pending
+        self.pending, self._needs_all = pending, True
         try:
             try:
                 result = func(*args, **kwargs) if kwargs else func(*args)
@@ -138,7 +179,7 @@ class Caller:
             self._let_go(pending)
             raise
         finally:
-            self.pending = None
+            self.pending, self._needs_all = None, False
         if watched:
             traits.takes_pointers |= mark_again(watched)
         if self._lines is not None and (len(tape.saved) != line.saved or len(slots) != line.first):
@@ -158,7 +199,7 @@ class Caller:
         for tensor in kept:
             made.append((tape.add(tensor), tensor))
         if self._lines is not None:
-            sizes = self._known.sizes
+            sizes = self._sizes
             for slot, _ in made:
                 if slot.number >= line.stop or slot.size > sizes[slot.number]:
                     self.depart()
@@ -174,13 +215,15 @@ class Caller:
             self._save(saved)
         return result
 
+    WAYS = (run, run_plain, run_bare)  # by a line's `way`
+
     def _note(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Call | None:
         traits, tape, call, has_grad = line.traits, self._tape, Call(), torch.is_grad_enabled()
         has_history = traits.needs_history
         if traits.is_composite and has_grad and not self.is_below:
             for x in args:  # whether `linear` folds a batch into one product then depends on requires_grad
                 has_history = has_history or (isinstance(x, _Tensor) and not x.is_contiguous())
-        inputs = call.inputs = list[Slot]()
+        inputs = call.inputs = []
         try:
             if not traits.may_rerun:  # a rerun has differed since the program was made
                 raise Unusual
@@ -247,8 +290,9 @@ class Caller:
             stop = min(stop, len(written) + len(outputs) - len(inner) + len(pending))
         else:
             old = [args[0].untyped_storage()] if args and isinstance(args[0], _Tensor) else []
-            for saved in pending:
-                outputs.append(saved.tensor if self._known.saved_slots[saved.ordinal] >= line.first else None)
+            outputs += [
+                x.tensor if self._known.saved_slots[x.ordinal] >= line.first else None for x in pending
+            ]
         for position, tensor in enumerate(outputs, len(written)):
             if isinstance(tensor, _Tensor):
                 storage = tensor.untyped_storage()
@@ -276,21 +320,16 @@ class Caller:
     @unseen_by_dynamo
     def pack(self, tensor: torch.Tensor) -> Saved:
         """Inside a call it only takes note, since the call's results have no slots yet."""
-        saved, all_saved = Saved(), self._tape.saved
-        saved.tensor, saved.follower, saved.ordinal = tensor, self._follower, len(all_saved)
-        saved.sequence = next_sequence_number() - 1
-        all_saved.append(_ref(saved))
-        if self.pending is not None:
-            self.pending.append(saved)
-        elif (
-            self._lines is not None
-            and saved.ordinal < len(self._slotted)
-            and not self._slotted[saved.ordinal]
-        ):
+        saved = Saved()
+        saved.sequence, saved.follower = next_sequence_number(), self._follower
+        self._tape.saved.append(_ref(saved))
+        if tensor.numel() <= next(self._most_elements, -1) and not self._needs_all:
             saved.counter = saved.tensor = tensor if tensor.is_leaf else tensor.detach()
             saved.version = version_of(tensor)
-            if tensor.numel() > self._known.saved_elements[saved.ordinal]:
-                self._lines[self._position] = _OFF
+            return saved
+        saved.tensor, saved.counter, saved.ordinal = tensor, None, len(self._tape.saved) - 1
+        if self.pending is not None:
+            self.pending.append(saved)
         else:
             self._scribe.note_thread()
             with without_function_modes():
@@ -298,14 +337,17 @@ class Caller:
         return saved
 
     def _save(self, saved: Saved) -> None:
-        tape, tensor, slot = self._tape, saved.tensor, None
-        if self._lines is None:
-            slot = tape.slot_of(tensor) if is_plain(tensor) else None
+        tape, tensor = self._tape, saved.tensor
+        if self._lines:
+            ordinal, most = saved.ordinal, self._known.saved_elements
+            if ordinal >= len(most) or tensor.numel() > most[ordinal]:
+                self._lines[self._position] = _OFF
+                return tape.save(saved, None)
+            if not self._slotted[ordinal]:
+                return tape.save(saved, None)
+        slot = tape.slot_of(tensor) if is_plain(tensor) else None
+        if not self._lines:
             self._scribe.note_saved(saved.ordinal, tensor, slot)
-        elif saved.ordinal >= len(self._slotted):
-            self._lines[self._position] = _OFF
-        elif self._slotted[saved.ordinal] and is_plain(tensor):
-            slot = tape.slot_of(tensor)
         tape.save(saved, slot)
 
     def _let_go(self, pending: list[Saved]) -> None:

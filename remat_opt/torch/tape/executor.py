@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from remat_opt._support.garbage import pausing_collection
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
@@ -180,7 +181,8 @@ class TapeExecutor:
         program = self._latest = step.guide
         assert program is not None
         step.follower.peak = program.eager_peak if is_watched else program.peak
-        returned = step.run(call, is_watched=is_watched)
+        with pausing_collection():  # it would promote each note, and so set off full collections
+            returned = step.run(call, is_watched=is_watched)
         if step.has_departed:
             logger.info("A step has left the path of its plan, and evicts as it goes")
             self._credit, self._departed = self._credit - _STEPS_PER_DEPARTURE, start.look

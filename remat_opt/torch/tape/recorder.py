@@ -55,19 +55,18 @@ class Recorder(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if types and types not in _USUAL_TYPES and modes.has_own_handler(types):
             return NotImplemented  # the subclass comes back with calls on plain tensors
-        rule = RULES.get(func)
-        if rule == PASS or (rule == INDEX and is_basic(args[1])):
-            return func(*args, **kwargs) if kwargs else func(*args)
+        if func in RULES:
+            rule = RULES[func]
+            if rule == PASS or (rule == INDEX and is_basic(args[1])):
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if rule != INDEX:
+                return self._by_rule(rule, func, args, kwargs or _NO_KEYWORDS)
         kwargs, caller = kwargs or _NO_KEYWORDS, self.caller
-        if rule is not None and rule != INDEX:
-            return self._by_rule(rule, func, args, kwargs)
         if caller.is_below or modes.is_compiling():
             return func(*args, **kwargs)
         line = caller.line_for(func, func, args, kwargs)
-        if line.is_bare:
-            return caller.run_bare(line, func, args, kwargs)
-        if not line.traits.is_opened:
-            return caller.run(line, func, args, kwargs)
+        if (way := line.way) or not line.traits.is_opened:
+            return Caller.WAYS[way](caller, line, func, args, kwargs)
         return func(*args, **kwargs) if line.func is None else self.opened(func, args, kwargs)
 
     def _by_rule(self, rule: int, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -130,4 +129,4 @@ class _Operators(DispatchMode):
             line = None if operator.touches_no_values else self._caller.line_for(func, func, args, kwargs)
             if line is None or line.traits.is_opened:
                 return func(*args, **kwargs)
-            return (self._caller.run_bare if line.is_bare else self._caller.run)(line, func, args, kwargs)
+            return Caller.WAYS[line.way](self._caller, line, func, args, kwargs)

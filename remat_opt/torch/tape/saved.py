@@ -14,14 +14,16 @@ from remat_opt.torch.tensors import Layout
 class Saved:
     """Either a slot and a layout, or the tensor itself. Under hooks, autograd leaves checking versions to us."""
 
-    tensor: Any = None  # with a slot, it is set just before its node runs
+    __slots__ = ("__weakref__", "__dict__", "tensor", "counter", "version", "sequence", "follower")
+
+    tensor: Any  # with a slot, it is set just before its node runs
     slot: Slot | None = None
     layout: Layout | None = None
-    counter: torch.Tensor | None = None  # its version follows the tensor's, once anyone could write to that
-    version = 0
+    counter: torch.Tensor | None  # its version follows the tensor's, once anyone could write to that
+    version: int
     base: Callable[[], torch.Tensor | None]  # the model's tensor, weakly
     ordinal = 0  # how many were saved before it
-    sequence = 0  # about the number of the node that saves it
+    sequence: int  # autograd's count of nodes, whose last saves it
     follower: Any
 
     @unseen_by_dynamo
@@ -33,5 +35,4 @@ class Saved:
                 f"operation: [{counter.dtype} {list((self.layout or counter).shape)}] is at version "
                 f"{version_of(counter)}; expected version {self.version} instead."
             )
-        tensor = self.tensor
-        return self.follower.unpack(self) if tensor is None or self.follower.is_waiting else tensor
+        return self.follower.unpack(self) if self.tensor is None or self.follower.is_waiting else self.tensor

@@ -98,7 +98,7 @@ class Scribe:
         traits, options = priced.traits, options_of(args, kwargs)
         has_flags = any(type(x) is bool or (traits.is_composite and type(x) is float) for x in args)
         line = Line(key, traits, options if kwargs or has_flags else None, (layer.path, "", 0))
-        line = line._replace(clock=self._table.clock, reads=[x.number for x in slots if x is not None])
+        line.clock, line.reads = self._table.clock, [x.number for x in slots if x is not None]
         if traits.is_opened:
             self.recording.lines.append(line)
             return line
@@ -109,7 +109,7 @@ class Scribe:
             tape.footprint.count_cast(arguments.tensors[position])
         self._make_room(priced.need)
         written = [slot for i in traits.written if (slot := slots[i]) is not None]
-        is_noted = (
+        line.is_noted = (
             traits.may_rerun
             and not self._is_aside
             and (traits.has_results or bool(written))
@@ -117,10 +117,9 @@ class Scribe:
             # Selective checkpointing's mode counts on seeing each operator just twice.
             and not (self.recording.has_other_hooks and Modes.of_the_caller().dispatch)
         )
-        name, first = self._name(layer.path, traits.name), len(self._table.slots)
-        return line._replace(
-            name=name, seconds=priced.cost.seconds, need=priced.need, first=first, is_noted=is_noted
-        )
+        line.name, line.first = self._name(layer.path, traits.name), len(self._table.slots)
+        line.seconds, line.need = priced.cost.seconds, priced.need
+        return line
 
     def _enter(self, layer: Layer) -> None:
         tape = self._tape
@@ -239,14 +238,9 @@ class Scribe:
             call.need = need
         self.peak = max(self.peak, self._table.used() + priced.cost.workspace)
         self._tape.footprint.count_operation()
-        counts: dict[str, Any] = {
-            "stop": len(self._table.slots),
-            "saved": len(self._tape.saved),
-            "result": result,
-        }
-        self.recording.lines.append(
-            line._replace(need=need, noted_casts=[x.number for x in slots[:casts]], **counts)
-        )
+        line.need, line.stop, line.saved = need, len(self._table.slots), len(self._tape.saved)
+        line.result, line.noted_casts = result, [x.number for x in slots[:casts]]
+        self.recording.lines.append(line)
 
     def _enter_slots(
         self, name: Name, slots: list[Slot], call: Call | None, kernels: str, cost: Cost

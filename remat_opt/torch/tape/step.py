@@ -46,6 +46,7 @@ class Step:
         self.has_departed = False
         self._recorder: Recorder | None = None
         self._sizes: Any = iter(())
+        self._append = self.follower.saved.append
         self._survivors: list[weakref.ref[torch.Tensor]] = []  # weakly, since they hold this step's nodes
         self.before_custom: Callable[[], None] = lambda: None
 
@@ -100,14 +101,14 @@ class Step:
     def _watch(self, tensor: torch.Tensor) -> Saved:
         if tensor.numel() > next(self._sizes, -1):
             return self._pack_in_full(tensor)
-        saved, follower = Saved(), self.follower
+        saved = Saved()
         saved.counter = saved.tensor = tensor if tensor.is_leaf else tensor.detach()
-        saved.version, saved.follower, saved.sequence = (
+        saved.version, saved.sequence, saved.follower = (
             version_of(tensor),
-            follower,
-            next_sequence_number() - 1,
+            next_sequence_number(),
+            self.follower,
         )
-        follower.saved.append(_ref(saved))
+        self._append(_ref(saved))
         return saved
 
     def _pack_in_full(self, tensor: torch.Tensor) -> Saved:

@@ -37,9 +37,7 @@ class Traits:
     has_state: bool = False  # they differ by more than rounding
     needs_history: bool = False  # autograd saves values inside it, or changes its kernels
     is_composite: bool = False  # with other strides, autograd may change its kernels after all
-    casts: dict[int, Any] = field(
-        default_factory=dict
-    )  # by saved tensor: the argument cast to it, and the dtype
+    casts: dict[int, Any] = field(default_factory=dict)  # by saved tensor: its argument, and its dtype
     cached_casts: list[int] = field(default_factory=list)  # arguments whose cast is not saved
     takes_pointers: bool = False  # to its arguments, which clears their marks though it only reads
 
@@ -105,13 +103,14 @@ class Inspector(DispatchMode):
             described = with_tensors(args, kwargs, map(Layout.of, plain_tensors((*args, *kwargs.values()))))
             self.seconds += estimate(Kernel(operator.func, *described), result).seconds
 
+    @property
+    def work(self) -> list[Operator]:
+        return [x for x in self.operators if not x.only_allocates]
+
     def traits(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Traits:
-        work = [x for x in self.operators if not x.only_allocates]
-        heavy = [x for x in work if not x.is_pointwise and x.name not in _BOOKKEEPING]
-        main = heavy[:1] or work[-1:] or self.operators[:1]
-        found: tuple[Switch, ...] = (
-            () if any(x.is_floating_point() for x in tensors) else switches.DEFAULT_DTYPE
-        )
+        heavy = [x for x in self.work if not x.is_pointwise and x.name not in _BOOKKEEPING]
+        main = heavy[:1] or self.work[-1:] or self.operators[:1]
+        found = switches.DEFAULT_DTYPE * (not any(x.is_floating_point() for x in tensors))
         if heavy:
             found += switches.CPU_PRODUCTS if device.type == "cpu" else switches.CUDA_PRODUCTS
         if any(x.name not in _PRODUCTS for x in heavy):

@@ -152,8 +152,7 @@ class Trial:
         if self.custom is None and sum(2 * size >= usual for size in hidden.values()) >= _MOST_HIDDEN:
             return Traits(is_opened=True)
         traits.needs_history = has_history and (
-            bool(hidden or self.custom)
-            or self._inspect(written, has_history=False)[0].operators != inspector.operators
+            bool(hidden or self.custom) or self._inspect(written, has_history=False)[0].work != inspector.work
         )
         return traits
 
