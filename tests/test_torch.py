@@ -115,7 +115,7 @@ def test_whatever_changes_the_graph_replans(noisy):
     ]
     for change in changes:
         before = wrapped.plan
-        assert_identical(*(train(m, {"x": change(m, batch["x"])}, steps=1) for m in (wrapped, eager)))
+        assert_identical(*(train(m, {"x": change(m, batch["x"])}, steps=2) for m in (wrapped, eager)))
         assert wrapped.plan is not before
     before = wrapped.plan
     with torch.no_grad():

@@ -110,7 +110,7 @@ def test_a_path_that_ends_early_keeps_the_budget_whatever_the_plan(cold, monkeyp
 
     monkeypatch.setattr(measuring.Meter, "measure", at_random)
     for seed in (7, 15, 23):
-        costs._TABLES.clear()
+        costs._table.cache_clear()
         monkeypatch.setenv("REMAT_OPT_CACHE", f"{os.environ['REMAT_OPT_CACHE']}/{seed}")
         model, x = Stack(depth=12), batch()
         wrapped = rt.wrap(model, bytes_for(0.3, model, x), **QUICK)
@@ -287,7 +287,7 @@ def test_a_trace_never_takes_over_in_the_middle_of_training():
 
 def test_another_process_neither_measures_nor_solves(cold, monkeypatch):
     first = rt.wrap(Stack(), "50%", batch()).plan
-    costs._TABLES.clear()
+    costs._table.cache_clear()
     monkeypatch.setattr(measuring.Meter, "measure", lambda *_: pytest.fail("measured"))
     monkeypatch.setattr(frontend, "solve", lambda graph, budget, **_: pytest.fail("solved"))
     monkeypatch.setattr(
@@ -304,7 +304,7 @@ def test_another_process_neither_measures_nor_solves(cold, monkeypatch):
 @pytest.mark.parametrize("damage", ["", "[[1]]", '{"format": "remat-opt-plan", "version": 1, "steps": []}'])
 def test_a_damaged_cache_is_passed_over(cold, damage):
     rt.wrap(Stack(), "50%", batch(), **QUICK)
-    costs._TABLES.clear()
+    costs._table.cache_clear()
     for path in cold.rglob("*.json"):
         path.write_text(damage)
     assert compare(Stack(), "50%", steps(), **QUICK).plan.overhead > 0

@@ -3,6 +3,7 @@
 import copy
 import errno
 import gc
+import io
 import os
 import pickle
 import shutil
@@ -17,20 +18,20 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from remat_opt.torch.tape.cells import Cell
-from remat_opt.torch.tape.changes import Seal
-from remat_opt.torch.tape.ledger import Ledger
-from remat_opt.torch.tape.memo import KnownStep
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import remat_opt as ro
 import remat_opt.torch as rt
+from remat_opt.frontends import page_files
 from remat_opt.frontends.bandwidth import fitted_storage
-from remat_opt.frontends.page_files import PageFile
+from remat_opt.frontends.page_files import Extent
 from remat_opt.frontends.transfers import READS, WRITES, Transfer
-from remat_opt.torch import paging
-from remat_opt.torch.tape.tape import DROP, PAGE
+from remat_opt.torch.planning.program import Program
+from remat_opt.torch.planning.records import DROP, PAGE
+from remat_opt.torch.runtime import paging
+from remat_opt.torch.runtime.interpreter import Interpreter
+from remat_opt.torch.runtime.table import Table
+from remat_opt.torch.seals import Seal
 from remat_opt.torch.tensors import bytes_of
 from tests.support.torch_checks import (
     ROWS,
@@ -97,6 +98,7 @@ def late(monkeypatch):
             super().__del__()
 
     monkeypatch.setattr(paging, "Transfer", Late)
+    monkeypatch.setattr(paging, "_LEAST_QUEUED", 0)
     return log
 
 
@@ -158,8 +160,8 @@ def test_the_tape_runs_just_the_transfers_and_reruns_of_its_plan(options, monkey
         model.zero_grad()
         with monkeypatch.context() as patch, torch.profiler.profile() as profiler:
             for name, action in (("write", "page_out"), ("read", "page_in")):
-                real = getattr(PageFile, name)
-                patch.setattr(PageFile, name, lambda *args, f=real, a=action: moves.append(a) or f(*args))
+                real = getattr(Extent, name)
+                patch.setattr(Extent, name, lambda *args, f=real, a=action: moves.append(a) or f(*args))
             wrapped(x).sum().backward()
         assert moves
         assert sorted(moves) == sorted(action for action, _ in wrapped.plan.schedule if "page" in action)
@@ -175,18 +177,22 @@ def overlapped(log, queue):
 
 
 @pytest.mark.parametrize("channels", [1, 2])
-def test_compute_goes_on_while_transfers_are_held_up(either, channels, late):
-    class Noting(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            late.extend([("computed",)] * any(name in str(func) for name in ("mm", "gelu", "mul")))
-            return func(*args, **(kwargs or {}))
+def test_compute_goes_on_while_transfers_are_held_up(either, channels, late, monkeypatch):
+    def noting(*args, real=Interpreter.run):
+        late.append(("computed",))
+        return real(*args)
 
-    wrapped = planned(Stack(), either | {"channels": channels})
+    monkeypatch.setattr(Interpreter, "run", noting)
+    model = Stack()
+    if "constraints" not in either:  # the tape leaves most of the computing to the model and to autograd
+        for layer in model.layers:
+            layer.register_forward_hook(lambda *_: late.append(("computed",)))
+            layer.weight.register_hook(lambda _: late.append(("computed",)))
+    wrapped = planned(model, either | {"channels": channels})
     late.clear()
-    with Noting():
-        loss = wrapped(batch())
-        forward = len(late)
-        loss.backward()
+    loss = wrapped(batch())
+    forward = len(late)
+    loss.backward()
     assert overlapped(late, WRITES) > 1
     assert overlapped(late[forward:], READS if channels == 2 else WRITES) > 1
 
@@ -215,27 +221,24 @@ def filled_from_outside(model, hidden):
 def test_a_change_during_the_write_does_not_reach_the_page(action, options, late, monkeypatch):
     """Whatever the plan, the forward pass is told to page the value that changes, and to drop the rest."""
 
-    def directions(known, real=KnownStep.directions.func):
-        guide = {name: [PAGE if name[1] == "neg" else DROP] for name in real(known).guide}
-        return real(known)._replace(guide=guide)
+    def guide(program, real=Program.guide.func):
+        return {name: [PAGE if name[1] == "neg" else DROP] for name in real(program)}
 
-    monkeypatch.setattr(KnownStep, "directions", property(directions))
-    monkeypatch.setattr(KnownStep, "routine", None)
+    monkeypatch.setattr(Program, "guide", property(guide))
+    monkeypatch.setattr(Program, "can_be_followed", False)
     compare(Stack(action), "70%", steps(2), **options)
     assert late
 
 
 def test_a_result_that_the_caller_changes_is_not_paged_as_if_it_were_the_old_one(options):
-    ledger, value = Ledger(torch.device("cpu"), paging.Pager(options["page_directory"], 2)), torch.ones(64)
-    cell = Cell(0, value.nbytes, None)
-    ledger.cells.append(weakref.ref(cell))
-    ledger.track(value.untyped_storage(), value.device)
-    ledger.hold(cell, value.untyped_storage())
-    cell.seal = Seal(cell.held, None)
+    table, value = Table(torch.device("cpu"), paging.Pager(options["page_directory"], 2)), torch.ones(64)
+    slot = table.add(table.track(value.untyped_storage()))
+    table.hold(slot, value.data)
+    slot.seal = Seal(value)
     value.zero_()
     del value
-    assert not ledger.reduce_to(0, may_page=True)
-    assert cell.page is None
+    assert not table.reduce_to(0, may_page=True)
+    assert slot.page is None
 
 
 def test_other_lengths_and_later_processes_keep_the_overlap(options, late, caplog):
@@ -304,17 +307,18 @@ def test_fused_kernels_wait_for_their_pages(options, late):
 @pytest.mark.parametrize("channels", [None, 2])
 @pytest.mark.parametrize("room", [0, 2])
 def test_a_full_disk_is_an_error_and_leaves_no_file(either, channels, room, tmp_path, monkeypatch):
-    model, real, writes = Stack(), Path.write_bytes, count()
+    model, writes = Stack(), count()
     wrapped = planned(copy.deepcopy(model), either | {"channels": channels}, "40%")
 
-    def filling(path, data):
-        if next(writes) < room:
-            return real(path, data)
-        real(path, data[:100])
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    class Filling(io.FileIO):
+        def write(self, data):
+            if next(writes) < room:
+                return super().write(data)
+            super().write(data[:100])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", filling)
+        patch.setattr(page_files, "open", lambda path, mode, **_: Filling(path, mode), raising=False)
         with pytest.raises(ro.FileError, match=r"No space left.*another page_directory") as caught:
             train_step(wrapped, batch())
     assert str(tmp_path) in str(caught.value)  # whose traceback still holds the step
@@ -379,21 +383,20 @@ def test_copies_and_pickles_made_in_mid_step_page_by_themselves(tmp_path):
     result.sum().backward()
 
 
-def test_a_tensor_written_twice_has_two_files_and_old_ones_go(tmp_path):
+def test_a_tensor_written_twice_has_two_pages_which_go_with_the_last(tmp_path):
     pager, value = paging.Pager(tmp_path), torch.zeros(8, dtype=torch.uint8)
     first = pager.write(value.untyped_storage())
     for _ in range(5):
         latest = pager.write(value.add_(1).untyped_storage())
     assert [bytes_of(page.fetch().wait())[0] for page in (first, latest)] == [0, 5]
-    assert len(list(tmp_path.glob("*/*"))) == 2
+    del first, latest
+    assert not list(tmp_path.iterdir())
     assert value.untyped_storage().resizable()
 
 
 def test_channels_imply_a_storage_that_is_measured_once(tmp_path, monkeypatch):
-    folders, real = set(), Path.write_bytes
-    monkeypatch.setattr(
-        Path, "write_bytes", lambda path, data: folders.add(path.parents[1]) or real(path, data)
-    )
+    folders, real = set(), paging.PageFile
+    monkeypatch.setattr(paging, "PageFile", lambda folder: folders.add(Path(folder)) or real(folder))
     options = {"page_directory": tmp_path, "time_limit": 0.3}
     storage = rt.wrap(Stack(), "100%", batch(), channels=2, **options).plan.storage
     assert folders == {tmp_path}
@@ -421,7 +424,7 @@ def test_bad_options_are_refused(tmp_path):
 SCRIPT = """
 import os, resource, sys, torch
 import remat_opt as ro
-from remat_opt.torch.paging import Pager
+from remat_opt.torch.runtime.paging import Pager
 from remat_opt.torch.tensors import bytes_of
 
 def round_trip(page):

@@ -454,5 +454,4 @@ def test_compiled_inside_and_outside(budget):
     torch.compiler.reset()
     model = Stack()
     model.layers[2] = torch.compile(model.layers[2], backend="aot_eager")
-    with pytest.warns(ro.BudgetWarning, match="is compiled"):
-        compare(model, budget, lambda each: steps()(torch.compile(each, backend="eager")), **QUICK)
+    compare(model, budget, lambda each: steps()(torch.compile(each, backend="eager")), **QUICK)

@@ -166,20 +166,13 @@ def test_bad_input(call, error, message):
 def test_a_constraint_is_kept_by_the_step_that_runs():
     torch.manual_seed(0)
     model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32), nn.GELU(), nn.Tanh())))
-    x, calls = torch.randn(512, 32), []
-
-    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            calls.append(func.__name__.partition(".")[0])
-            return func(*args, **(kwargs or {}))
+    x = torch.randn(512, 32)
 
     def reruns_of(**options):
-        wrapped = rt.wrap(model, "80%", x, costs="estimate", **options)
-        loss = wrapped(x).sum()
-        calls.clear()
-        with Counting():
+        loss = rt.wrap(model, "80%", x, costs="estimate", **options)(x).sum()
+        with torch.profiler.profile() as profiler:
             loss.backward()
-        return {"gelu", "tanh", "addmm"} & set(calls)
+        return {"gelu", "tanh", "addmm"} & {event.name.removeprefix("aten::") for event in profiler.events()}
 
     assert reruns_of() == {"addmm"}
     assert reruns_of(constraints=[NeverRecompute(Matching(kind="addmm"))]) in (

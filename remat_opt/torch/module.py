@@ -3,14 +3,16 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from types import MethodType
+from typing import Any
 
 import torch
 
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import TraceError
-from remat_opt.torch.private.parallel import share_sharding
+from remat_opt.torch.private.modules import COMPILED_CALL
+from remat_opt.torch.private.parallel import REPLICATE, share_sharding
 from remat_opt.torch.runner import Runner
 
 # The methods that run a step. Lightning's may call the model's parts and never its forward.
@@ -43,9 +45,14 @@ class _Unshared:
         return vars(module) if own is None else own.overrides
 
     def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
-        if module is None or self._name not in self._overrides(module):
-            return self._method if module is None or self._method is None else self._method.__get__(module)
-        return self._overrides(module)[self._name]
+        if module is not None and self._name in self._overrides(module):
+            return self._overrides(module)[self._name]
+        if module is None or self._method is None:
+            return self._method
+        bind = (
+            functools.partial if torch.compiler.is_dynamo_compiling() else MethodType
+        )  # it cannot trace one
+        return bind(self._method, module)
 
     def __set__(self, module: torch.nn.Module, value: Any) -> None:
         self._overrides(module)[self._name] = value
@@ -81,18 +88,9 @@ class PlannedModule(torch.nn.Module):
 
     plan: Result | None = _Report()  # type: ignore[assignment]
     graph: Graph | None = _Report()  # type: ignore[assignment]
-    _compiled_call_impl = _Unshared("_compiled_call_impl", None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _enter(self, "forward", args, kwargs)
-
-    def _replicate_for_data_parallel(self) -> Self:
-        if _own(self) is not None:
-            raise TraceError(
-                "nn.DataParallel spreads the model over several devices, and a budget is for one. Start a "
-                "process for each device, as torchrun does, or make only one visible."
-            )
-        return super()._replicate_for_data_parallel()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         own = _own(self)
@@ -163,9 +161,19 @@ def _planned_class(base: Any) -> Any:
         name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")
     }
     members |= {name: getattr(base, name) for name in ("plan", "graph") if hasattr(base, name)}
+    members |= {COMPILED_CALL: _Unshared(COMPILED_CALL, None), REPLICATE: _replicate}
     members |= {name: entry(name) for name in _ENTRIES if name in dir(base)}
     bases = (PlannedModule,) if base is torch.nn.Module else (PlannedModule, base)
     return base.__class__(base.__name__, bases, members)
+
+
+def _replicate(module: torch.nn.Module) -> torch.nn.Module:
+    if _own(module) is not None:
+        raise TraceError(
+            "nn.DataParallel spreads the model over several devices, and a budget is for one. Start a "
+            "process for each device, as torchrun does, or make only one visible."
+        )
+    return getattr(super(PlannedModule, module), REPLICATE)()
 
 
 def _model_class(module: torch.nn.Module) -> Any:

@@ -6,4 +6,6 @@ import torch
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__  # a frame of it on the stack names a running layer
 
+COMPILED_CALL = "_compiled_call_impl"  # where `Module.compile` puts its result
+
 tables_of = attrgetter("_modules", "_parameters", "_buffers")

@@ -34,7 +34,7 @@ class Footprint:
         self._counted: set[int] = set()  # ids of tensors, and of storages
         self._unit_weights: Counter[str] = Counter()
         self._notices_gradients = notices_gradients
-        self._roots, self._scalars = 0, 4 * _SCALAR_BYTES
+        self._roots, self.late = 0, 4 * _SCALAR_BYTES  # the part of `total` that the step itself makes
         self.resident = self.trained = self.gradients = 0
         self.total = self.inputs = self._parallel = 0
         self.count_members()
@@ -76,11 +76,11 @@ class Footprint:
         """Autocast keeps its cast of a trained weight until it is switched off."""
         if tensor.is_leaf and tensor.requires_grad and -id(tensor) not in self._counted:
             self._counted.add(-id(tensor))
-            self._scalars += block_bytes(2 * tensor.numel(), self._device)
+            self.late += block_bytes(2 * tensor.numel(), self._device)
             self._add_up()
 
-    def count_operation(self) -> None:
-        self._scalars += _SCALAR_BYTES
+    def count_scalar(self) -> None:
+        self.late += _SCALAR_BYTES
         self.total += _SCALAR_BYTES
 
     def counts(self, tensor: torch.Tensor) -> bool:
@@ -121,7 +121,7 @@ class Footprint:
             gradients = self.trained + _UNITS_IN_FLIGHT * max(self._unit_weights.values())
         self.total = (
             self.resident
-            + self._scalars
+            + self.late
             + self._parallel
             + gradients
             + settings.reserved_bytes(self.trained)

@@ -46,9 +46,9 @@ class NodePricer:
 
     def _measure(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> Cost | None:
         follower = self._follower
-        follower.table.reduce_to(self._capacity - _MEASURING_ROOM * sum(call.sizes), may_page=False)
         # A kernel that meets a made-up index may end a CUDA context, so those are rebuilt first.
         values = {x: follower.restored(x) for x in saved if x.layout is not None and _is_index(x.layout)}
+        follower.table.reduce_to(self._capacity - _MEASURING_ROOM * sum(call.sizes), may_page=False)
         values |= {x: self._real_or_made_up(x) for x in saved if x not in values}
         follower.stand_in = lambda x: values[x] if x in values else self._real_or_made_up(x)
         try:

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -51,7 +52,8 @@ class Scribe:
         self.expected_bytes = 0  # `fixed_ram` at the end of a similar step
         self.margin = 0.0  # for what an unfamiliar step may yet add to `fixed_ram`
         self.keeps_spares = False  # even those that the guide drops
-        self.peak = 0  # the most that the forward pass has held, beyond `fixed_ram`
+        self._peak = 0
+        self._has_scalars = False  # the latest line makes tensors of plain numbers
         self.stream = stream_reader(tape.table.device)
         self.own_stream = self.stream and self.stream()
         self.has_other_threads, self._thread = False, threading.get_ident()
@@ -69,6 +71,11 @@ class Scribe:
         self._tape.fates = self._fates  # type: ignore[assignment]
         self._tape.catch_up()
         self._priced = _UNPRICED
+
+    @property
+    def peak(self) -> int:
+        """The most that the forward pass has held, beyond `fixed_ram`."""
+        return self._peak - self._tape.footprint.late
 
     def set_capacity(self) -> None:
         self._table.capacity = self.limit - max(self._tape.footprint.total, self.expected_bytes)
@@ -102,6 +109,7 @@ class Scribe:
         if traits.is_opened:
             self.recording.lines.append(line)
             return line
+        self._has_scalars = any(isinstance(x, Number) for x in (*args, *kwargs.values()))
         self._is_aside = not self.is_on_its_stream()
         if self._is_aside:
             self.set_aside(slots)
@@ -236,8 +244,9 @@ class Scribe:
             priced.need = need
         if call is not None:
             call.need = need
-        self.peak = max(self.peak, self._table.used() + priced.cost.workspace)
-        self._tape.footprint.count_operation()
+        if self._has_scalars or "," in traits.kernels:
+            self._tape.footprint.count_scalar()
+        self._peak = max(self._peak, self._table.used() + priced.cost.workspace + self._tape.footprint.late)
         line.need, line.stop, line.saved = need, len(self._table.slots), len(self._tape.saved)
         line.result, line.noted_casts = result, [x.number for x in slots[:casts]]
         self.recording.lines.append(line)
