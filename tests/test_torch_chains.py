@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("seeded_torch")
 
 WIDTH, WIDE, SHAPE = 4, 256, (2, 301)  # no chunk divides the rows
 WIDE_BYTES = 8 * WIDE * SHAPE[0] * SHAPE[1]
+COLUMNS = torch.arange(WIDE).double().sin()
 
 
 class Block(nn.Module):
@@ -74,8 +75,8 @@ def batch(shape=SHAPE, dtype=torch.float64):
     return {"x": torch.randn(*shape, WIDTH, dtype=dtype)}
 
 
-def was_split(wrapped):
-    return any("split_chain" in str(node) for node in wrapped.graph.order)
+def was_split(wrapped, operator="split_chain"):
+    return any(operator in node.extra.get("op", "") for node in wrapped.graph.operations)
 
 
 def wrap(model, budget="min", **options):
@@ -102,6 +103,8 @@ CHAINS = {
     "arithmetic": lambda m, x: m.down((1 - m.gate(x).sigmoid()) ** 2 / 3 - 2 * -m.up(x).clamp(max=0.5)),
     "no dropout": lambda m, x: m.down(functional.dropout(m.up(x).relu(), 0.0).flatten(0, 1)),
     "shared weights": lambda m, x: gated(m, m.down(m.up(x).tanh() * m.up(x))),
+    "a constant for each column": lambda m, x: m.down(m.up(x).relu() * COLUMNS),
+    "some rows": lambda m, x: m.down(m.up(x).relu()[:, 1:].transpose(0, 1)),
     "read afterwards": read_afterwards,
 }
 
@@ -171,6 +174,11 @@ def without_gradient(m, x):
     return m.down(h * scale)
 
 
+def rows_swapped(m, x):
+    h, order = m.up(x), torch.tensor([1, 0])
+    return m.down(h[order] * h)
+
+
 OTHER_USES = {
     "dropout": lambda m, x: m.down(functional.dropout(m.up(x).relu(), 0.5)),
     "across rows": lambda m, x: m.down(torch.cat(m.up(x).chunk(2, 0)[::-1]).cumsum(1)),
@@ -180,6 +188,8 @@ OTHER_USES = {
     "hook": hooked,
     "input changed": input_changed,
     "no_grad": without_gradient,
+    "rows in another order": rows_swapped,
+    "compiled": lambda m, x: m.down(torch.compile(lambda h: h.sin().cumsum(1), backend="eager")(m.up(x))),
     "custom function": lambda m, x: m.down(Cubed.apply(functional.relu(m.up(x), inplace=True))),
     "custom identity": lambda m, x: m.down(Reversed.apply(m.up(x)).relu()),
     "checkpoint": lambda m, x: m.down(checkpoint(torch.sin, m.up(x), use_reentrant=False)),
@@ -251,6 +261,14 @@ def test_a_value_that_a_hook_keeps_is_right_after_the_optimizers_step_and_has_no
         kept[1].retain_grad()
 
 
+def test_a_weight_that_is_changed_unseen_before_the_backward_pass_is_refused():
+    model = Block(plain)
+    loss = wrap(model)(**batch())["loss"]
+    model.up.bias.data[-1] += 1
+    with pytest.raises(ro.TraceError, match="changed since"):
+        loss.backward()
+
+
 class DoubledInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -293,7 +311,7 @@ def test_a_head_that_looks_like_the_start_of_a_chain_is_still_split():
     model = Block(lambda m, x: functional.cross_entropy(m.up(plain(m, x)).view(-1, WIDE) / 2, labels))
     wrapped = compare(model)
     assert was_split(wrapped)
-    assert any("split_cross_entropy" in str(node) for node in wrapped.graph.order)
+    assert was_split(wrapped, "split_cross_entropy")
 
 
 @pytest.mark.parametrize("split", [None, True])

@@ -17,9 +17,11 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
-from remat_opt.torch.splitting.head import Head
 from tests.support.torch_checks import assert_identical, gradients
 from tests.support.torch_models import measured_peak, peak_of, resident_bytes, step
 
@@ -95,6 +97,7 @@ def test_every_form_of_cross_entropy(reduction, weighted, smoothing, bias):
 
 ROW_WISE = {
     "shifted": lambda x, y: flat(x[..., :-1, :].contiguous(), y[..., 1:].contiguous()),
+    "a scale for each class": lambda x, y: flat(1 - x * torch.arange(CLASSES).cos(), y),
     "offset": lambda x, y: flat((x + torch.arange(CLASSES, dtype=x.dtype).sin()[None]) * 2, y),
     "soft cap": lambda x, y: flat(torch.tanh(x / 0.7) * 0.7, y),
     "two caps": lambda x, y: flat(2 * (x.tanh().tanh() * 3).div(0.5), y),
@@ -106,6 +109,7 @@ ROW_WISE = {
     "masked": lambda x, y: functional.cross_entropy(x[y >= 0], y[y >= 0]),
     "one sequence": lambda x, y: functional.cross_entropy(x[1].unsqueeze(0).squeeze(0), y[1]),
     "another ignored label": lambda x, y: flat(x, y.clamp(min=0), ignore_index=0),
+    "no rows": lambda x, y: functional.cross_entropy(x[y > CLASSES], y[y > CLASSES], reduction="sum"),
     "nothing counted": lambda x, y: flat(x, torch.full_like(y, -100)),
     "two losses": lambda x, y: flat(x, y) + flat(x * 0.5, y.roll(1), reduction="sum"),
 }
@@ -148,7 +152,8 @@ OTHER_USES = {
         x, torch.zeros(SHAPE[0], CLASSES, dtype=torch.long)
     ),
     "soft labels": lambda x, y: functional.cross_entropy(x.flatten(0, 1), torch.rand(160, CLASSES).double()),
-    "a tensor's scale": lambda x, y: flat(x * torch.rand(CLASSES), y),
+    "a tensor's scale": lambda x, y: flat(x * torch.rand(40, CLASSES), y),
+    "checkpoint": lambda x, y: checkpoint(flat, x, y, use_reentrant=False),
     "reciprocal": lambda x, y: flat(1 / (x * 0.01).exp(), y),
     "in a list": lambda x, y: flat(torch.cat([x, x])[:4], y),
     "custom function": lambda x, y: flat(Doubled.apply(x / 2), y),
@@ -207,13 +212,30 @@ def test_low_precision_is_no_further_from_the_truth_than_eager(kind):
     assert errors[0] <= 1.5 * errors[1]
 
 
+@pytest.mark.parametrize("kind", ["autocast", "float16"])
+def test_in_float16_the_loss_scale_saves_gradients_that_would_vanish(kind):
+    """Most classes have a probability of 1e-8, which float16 rounds to zero unless it is scaled."""
+    truth = Language(lambda x, y: flat(x.float(), y), tied=False, bias=True, dtype=torch.float32)
+    truth.head.weight.data *= 0.1
+    truth.head.bias.data[0] = 18.5
+    arguments = {**batch(), "labels": torch.zeros(SHAPE, dtype=torch.long)}
+    model = copy.deepcopy(truth).to(torch.float32 if kind == "autocast" else torch.float16)
+    wrapped = rt.wrap(model, "100%", split=True)
+    for each in (truth, wrapped):
+        with torch.autocast("cpu", torch.float16, enabled=each is wrapped and kind == "autocast"):
+            loss = each(**arguments)["loss"]
+        (2**22 * loss).backward()
+    assert was_split(wrapped)
+    torch.testing.assert_close(model.head.bias.grad[1:].float(), truth.head.bias.grad[1:], rtol=0.02, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(CLASSES,), (40, CLASSES), (1, 1, 1, CLASSES), (40, 1), ()])
 @pytest.mark.parametrize("scale", [None, 2])
 def test_a_constant_added_to_logits_that_have_a_bias(shape, scale):
     offset = torch.randn(shape, dtype=torch.float64)
     model = Language(lambda x, y: flat((x if scale is None else x * scale) + offset, y), bias=True)
     wrapped = compare(model, train)
-    assert was_split(wrapped) == (shape == (CLASSES,) and scale is None)
+    assert was_split(wrapped) == (shape == (CLASSES,))
 
 
 def test_a_loss_outside_the_model_is_split_too():
@@ -270,16 +292,62 @@ def test_a_change_that_moves_no_version_is_noticed(change):
         result["logits"].argmax(-1)
 
 
-def test_the_weights_bits_are_summed_once_unless_a_call_could_have_changed_them(monkeypatch):
-    sums, count = Head._sums_now, []
-    monkeypatch.setattr(Head, "_sums_now", lambda head: count.append(1) or sums(head))
-    model = Language()
-    wrapped, alias = rt.wrap(model, "100%", split=True), model.head.weight.data[-1]
-    train(wrapped)
-    assert len(count) == 1
-    wrapped.loss = model.loss = lambda x, y: (alias.add_(1), flat(x, y))[1]
+@pytest.mark.parametrize("changed", ["weight", "input"])
+def test_a_change_between_the_head_and_its_loss_is_noticed(changed):
+    model, seen = Language(), {}
+    model.head.register_forward_pre_hook(
+        lambda head, x: seen.update(weight=head.weight.data, input=x[0].data)
+    )
+    model.loss = lambda x, y: (seen[changed][-1].add_(1), flat(x, y))[1]
     with pytest.raises(ro.TraceError, match="have changed since"):
-        train(wrapped)
+        train(rt.wrap(model, "100%", split=True))
+
+
+def test_probabilities_that_are_taken_before_the_optimizers_step_stay_right():
+    model, tokens = Language(), batch()["tokens"]
+    expected, found = model(tokens).sigmoid(), rt.wrap(model, "min")(tokens).sigmoid()
+    model.head.weight.data.add_(1)
+    assert_identical(found, expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_loss_that_is_only_logged(mode):
+    model, arguments = Language(lambda x, y: x.transpose(1, 2)), batch()
+    results = [each(**arguments)["loss"] for each in (rt.wrap(model, "100%", split=True), model)]
+    with mode():
+        ours, eagers = (functional.cross_entropy(x, arguments["labels"]) for x in results)
+    assert not ours.requires_grad
+    torch.testing.assert_close(ours, eagers, rtol=1e-12, atol=0)
+
+
+class Sharpened(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return 3 * result if func in (functional.linear, functional.cross_entropy) else result
+
+
+class Clipped(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.clamp(-1, 1) if func is torch.ops.aten.mm.default else result
+
+
+@pytest.mark.parametrize("mode", [Sharpened, Clipped])
+@pytest.mark.parametrize("loss", [flat, OTHER_USES["read first"]], ids=["alone", "read"])
+def test_a_callers_mode_has_its_effect_once(mode, loss):
+    def script(model):
+        with mode():
+            result = model(**batch())["loss"]
+        result.backward()
+        return result.detach()
+
+    assert was_split(compare(Language(loss), script)) == (mode is Sharpened and loss is flat)
+
+
+def test_a_dispatch_mode_round_the_backward_pass_alone_is_refused():
+    loss = rt.wrap(Language(), "100%", split=True)(**batch())["loss"]
+    with Clipped(), pytest.raises(ro.TraceError, match="Clipped would not see"):
+        loss.backward()
 
 
 def test_a_split_loss_under_distributed_data_parallel(tmp_path, monkeypatch):

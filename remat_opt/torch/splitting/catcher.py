@@ -1,48 +1,29 @@
-"""Catching a head, the embedding that shares its weight, and chains, as the model runs."""
+"""Watching a step's calls for the products that start a region."""
 
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from remat_opt._support.units import format_bytes
-from remat_opt.torch.private.modes import (
-    enter_beneath,
-    leave,
-)
-from remat_opt.torch.private.tensors import trees
-from remat_opt.torch.splitting.chain_catcher import ChainCatcher
-from remat_opt.torch.splitting.functions import TiedEmbedding
-from remat_opt.torch.splitting.head import Head, Logits
-from remat_opt.torch.splitting.links import ACTIVATIONS
-from remat_opt.torch.splitting.logits import DeferredLogits
-from remat_opt.torch.splitting.products import are_ordinary, may_be_head, refuse_dispatch_modes
-
-COPIES = 3  # of the logits that eager's loss holds at once: the log-probabilities and two gradients
-SCORE_BYTES = 4
-_ROOM_PER_CHUNK = 4  # a chunk's scores exist once or twice, beside the activations
-_LEAST_ROWS, _MOST_ROWS, _LEAST_CHUNKS = 8, 2048, 4
-_IN_AN_MLP = {*ACTIVATIONS, "chunk", "split"}  # what reads a result that was only wide, and no head's
-
-HOW_TO_SPLIT = "To have the loss split, give them to cross_entropy alone, which can also smooth labels."
-
-_linear, _embedding = torch.nn.functional.linear, torch.nn.functional.embedding
+from remat_opt.torch.private.autograd import is_below_autograd
+from remat_opt.torch.private.modes import enter_beneath, leave
+from remat_opt.torch.splitting.deferred import DESCRIPTIONS, Deferred, name_of
+from remat_opt.torch.splitting.embedding import embed
+from remat_opt.torch.splitting.policy import Policy
+from remat_opt.torch.splitting.products import Product, is_dense, may_put_off, other_dispatch_modes
+from remat_opt.torch.splitting.region import Region
 
 
 class Catcher(TorchFunctionMode):
-    def __init__(
-        self, room: int | None, share: float, chains: ChainCatcher | None, *, is_forced: bool, heads: bool
-    ) -> None:
+    """A region is *open* until the first call that is not its own, which might change its operands."""
+
+    def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.chains, self._takes_heads = chains, heads
-        self._watched: Head | None = None  # the latest, until its loss
-        self._room, self._share, self._is_forced = room, share, is_forced
-        self._tied: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a weight, and what stands for it
-        self._heads: list[tuple[Head, int]] = []
-        self.avoided = self.held = 0
-        self.reader = ""
+        self._policy = policy
+        self._regions: list[weakref.ref[Region]] = []
 
     def call(self, forward: Callable[[], Any]) -> Any:
         try:
@@ -51,117 +32,63 @@ class Catcher(TorchFunctionMode):
                 returned = forward()
             finally:
                 leave(self)
-            if self.chains is not None:
-                self.chains.finish(self._defer)
+            self.settle()
+            for reference in self._regions:
+                if (region := reference()) is not None:
+                    region.finish()
             return returned
         finally:
-            self._watch(None)
-            if self.chains is not None:
-                self.chains.abandon()
-            self.avoided = sum(size for head, size in self._heads if not head.is_read)
-            early = (
-                x for head, _ in self._heads if head.is_in_a_loss for x in head.operands if x is not None
-            )
-            self.held = sum(SCORE_BYTES * x.numel() for x in early if x.requires_grad)
-            readers = (head.reader for head, _ in self._heads if head.is_read)
-            self.reader = next((x for x in readers if x not in _IN_AN_MLP), "")
-            for head, size in self._heads:
-                if self._room is not None and size > self._room:
-                    remedy = "Pass split=False to have it cover them." if head.is_in_a_loss else HOW_TO_SPLIT
-                    head.overrun = (
-                        f"computes {format_bytes(size)} of logits outside the wrapped call, more than the "
-                        f"budget leaves, and a gradient through them takes several times that. {remedy}"
-                    )
-            self._tied, self._heads = {}, []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            self._watch(None)
-            return func(*args, **kwargs) if kwargs else func(*args)
-        if self.chains is not None:
-            result = self.chains.catch(func, args, kwargs or {}, self._defer)
-            if result is not None:
-                return result
-        if (head := self._watched) is not None:
-            head.notice(trees.tree_leaves((args, kwargs)))
-            if head.is_read or head.is_in_a_loss or not head.is_watched:
-                self._watch(None)
-        if (func is _linear or func is _embedding) and self._takes_heads and torch.is_grad_enabled():
-            result = (self._defer if func is _linear else self._embed)(*args, **(kwargs or {}))
-            if result is not None:
-                return result
-        return func(*args, **kwargs) if kwargs else func(*args)
+            self._policy.is_over, self._policy.tied = True, {}
 
     def settle(self) -> None:
         """Before a call whose inside no mode will see."""
-        if self.chains is not None:
-            self.chains.close(None)
-        self._watch(None)
+        if (region := self._open()) is not None:
+            region.close("")
 
-    def _watch(self, head: Head | None) -> None:
-        """While every call is seen, a head need not check its weights for changes."""
-        if self._watched is not None:
-            self._watched.is_watched = False
-        self._watched = head
-        if head is not None:
-            head.is_watched = True
+    def _open(self) -> Region | None:
+        region = self._regions[-1]() if self._regions else None
+        return region if region is not None and region.is_open else None
 
-    def _defer(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-        operands = [x for x in (input, weight, bias) if x is not None]
-        if not (self._takes_heads and may_be_head(weight) and _are_trained(operands) and input.dim() > 1):
-            return None
-        if self.chains is not None and self.chains.refuses(weight):
-            return None
-        classes, width = weight.shape
-        is_mixed = torch.is_autocast_enabled(input.device.type) and all(
-            x.dtype != torch.float64 for x in operands
-        )
-        if input.shape[-1] != width or (bias is not None and bias.shape != (classes,)):
-            return None
-        if not is_mixed and any(x.dtype != weight.dtype for x in operands):
-            return None
-        rows, row_bytes = input.numel() // width, SCORE_BYTES * classes
-        fits_whole = self._room is None or COPIES * rows * row_bytes <= self._room
-        if rows < 2 * _LEAST_ROWS or (fits_whole and not self._is_forced):
-            return None
-        refuse_dispatch_modes()
-        # With no figure for the room, a chunk is half the weight's gradient, which must fit anyway.
-        wanted = (
-            width / 2
-            if self._room is None
-            else (self._room - row_bytes * width) / (_ROOM_PER_CHUNK * row_bytes)
-        )
-        chunk = max(min(wanted, _MOST_ROWS, rows / _LEAST_CHUNKS) * self._share, _LEAST_ROWS)
-        head = Head(
-            input, weight, bias, self._stand_in(weight), _LEAST_ROWS * math.floor(chunk / _LEAST_ROWS)
-        )
-        self._heads.append((head, rows * row_bytes))
-        self._watch(head)
-        return DeferredLogits.of(Logits(head, input, input.dim() - 1, head.dtype))
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or func in DESCRIPTIONS:
+            return func(*args, **kwargs)
+        result, region = None, self._open()
+        if region is not None and (is_below_autograd() or any(Deferred.is_of(region, x) for x in args)):
+            return func(*args, **kwargs)
+        if (product := Product.of(func, args, kwargs)) is not None:
+            result = self._defer(product, region)
+        if result is None and region is not None:
+            region.close(name_of(func), written=_written(func, args, kwargs))
+        takes_heads = self._policy.most_for_a_head < math.inf
+        if func is torch.nn.functional.embedding and takes_heads and torch.is_grad_enabled():
+            result = embed(self._policy, *args, **kwargs)
+        return func(*args, **kwargs) if result is None else result
 
-    def _embed(
-        self,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> Any:
-        is_usual = max_norm is None and not scale_grad_by_freq and not sparse and type(input) is torch.Tensor
-        if not (is_usual and may_be_head(weight) and _are_trained([weight]) and not input.is_nested):
+    def _defer(self, product: Product, region: Region | None) -> Deferred | None:
+        policy = self._policy
+        if (
+            not (torch.is_grad_enabled() and is_dense(product.rows))
+            or id(product.weights[0]) in policy.refused
+        ):
             return None
-        if not -len(weight) <= (padding_idx or 0) < len(weight):
+        logits_bytes, may_be_chain = policy.logits_bytes(product), policy.may_start_a_chain(product)
+        if not (logits_bytes or may_be_chain):
             return None
-        padding = -1 if padding_idx is None else padding_idx % len(weight)
-        rows, stand_in = TiedEmbedding.apply(self._stand_in(weight), input, padding)
-        self._tied[id(weight)] = (weight, stand_in)
-        return rows
-
-    def _stand_in(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._tied.get(id(weight), (weight, weight))[1]
+        if not may_put_off():
+            for mode in other_dispatch_modes():
+                policy.obstacle = f"Nothing is split under {type(mode).__name__}, which is a dispatch mode."
+            return None
+        # The products of a gate share their region.
+        if region is None or not (may_be_chain and region.may_widen(product.rows)):
+            self.settle()
+            region = Region(product.rows, policy, may_be_chain=may_be_chain)
+            self._regions.append(weakref.ref(region))
+        return Deferred.of(region.widen(product, logits_bytes))
 
 
-def _are_trained(tensors: list[torch.Tensor]) -> bool:
-    return are_ordinary(tensors) and any(x.requires_grad for x in tensors)
+def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The tensor that a call's name says it writes, or None."""
+    name = name_of(func)
+    is_in_place = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
+    return args[0] if args and (is_in_place or kwargs.get("inplace")) else kwargs.get("out")

@@ -1,136 +1,96 @@
-"""The operations that deferred logits can undergo without being computed."""
+"""The table of row-wise steps, and a region's steps as plain data."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
-from remat_opt.torch.splitting.functions import SplitLoss
-from remat_opt.torch.splitting.head import Logits
-from remat_opt.torch.splitting.kernel import Recipe
+# Element-wise functions, by what autograd saves of them.
+_SAVING_INPUT = {"gelu", "silu", "mish", "elu", "leaky_relu", "softplus", "hardswish", "relu6", "hardtanh"}
+_SAVING_INPUT |= {"erf", "square", "pow", "__pow__", "clamp", "clip"}
+_SAVING_RESULT = {"relu", "sigmoid", "tanh"}
+_SCALINGS = {"mul", "__mul__", "__rmul__", "multiply", "div", "__truediv__", "divide", "true_divide"}
+_SUMS = {"add", "__add__", "__radd__", "sub", "__sub__", "__rsub__", "neg", "__neg__"}
 
-_SCALINGS = dict.fromkeys(("mul", "__mul__", "__rmul__", "multiply"), "mul")
-_SCALINGS |= dict.fromkeys(("div", "__truediv__", "divide", "true_divide"), "div")
-_CASTS = ("to", "float", "double", "half", "bfloat16", "type", "contiguous")
-_RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
+ON_LOGITS = _SCALINGS | _SUMS | {"tanh"}  # any other shows that a wide value is inside an MLP
+PRODUCTS = ("linear", "addmm")
 
-
-def after_step(
-    logits: Logits, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Logits | None:
-    """The result of `func(logits, *args, **kwargs)`, if that treats each row alone and leaves it whole."""
-    name, hidden = func.__name__, logits.hidden
-    is_last = logits.axis == hidden.dim() - 1
-    if name == "__getitem__":  # the caller may change an index before it is used again
-        indices = args[0] if isinstance(args[0], tuple) else (args[0],)
-        if not (is_last and _leaves_last_axis(indices, hidden.dim())):
-            return None
-        args = (tuple(x.clone() if isinstance(x, torch.Tensor) else x for x in indices),)
-    elif name in ("add", "__add__") and len(args) == 1 and not kwargs and _is_offset(args[0], logits):
-        offset = args[0].flatten().clone()
-        return replace(logits, parent=logits, redo=lambda value: value + offset, offset=offset)
-    elif any(isinstance(x, torch.Tensor) for x in (*args, *kwargs.values())):
-        return None
-
-    def redo(value: torch.Tensor) -> Any:
-        return func(value, *args, **kwargs)
-
-    def changed(**changes: Any) -> Logits:
-        return replace(logits, parent=logits, redo=redo, **changes)
-
-    if name in _SCALINGS and len(args) == 1 and not kwargs and type(args[0]) in (int, float):
-        return changed(steps=(*logits.steps, (_SCALINGS[name], args[0])))
-    if name == "tanh" and not args and not kwargs:
-        return changed(steps=(*logits.steps, ("tanh", None)))
-    if name in _CASTS:
-        cast = (
-            redo(torch.empty(0, dtype=logits.dtype, device=hidden.device))
-            if "memory_format" not in kwargs
-            else None
-        )
-        if isinstance(cast, torch.Tensor) and cast.is_floating_point() and cast.device == hidden.device:
-            return changed(
-                dtype=cast.dtype, steps=(*logits.steps, ("to", str(cast.dtype).removeprefix("torch.")))
-            )
-    elif name == "__getitem__":
-        return changed(hidden=(picked := redo(hidden)), axis=picked.dim() - 1)
-    elif name in _RESHAPES and is_last:
-        like = redo(torch.empty(logits.shape, dtype=logits.dtype, device="meta"))
-        if like.dtype == logits.dtype and like.shape[-1:] == logits.shape[-1:]:
-            return changed(hidden=hidden.reshape(*like.shape[:-1], hidden.shape[-1]), axis=like.dim() - 1)
-    elif name in ("transpose", "permute", "movedim"):
-        marked = [1 + (axis == logits.axis) for axis in range(hidden.dim())]
-        return changed(hidden=redo(hidden), axis=redo(torch.empty(marked, device="meta")).shape.index(2))
-    return None
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    f"{owner.__name__}.{name}": getattr(owner, name)
+    for name in sorted(_SAVING_INPUT | _SAVING_RESULT | _SCALINGS | _SUMS)
+    for owner in (torch, torch.Tensor, functional)
+    if hasattr(owner, name)
+}
+ELEMENT_WISE = {function: key for key, function in _FUNCTIONS.items()}
+_FUNCTIONS |= {
+    "linear": functional.linear,
+    "addmm": lambda rows, weight, bias: torch.addmm(bias, rows, weight),
+    "same": lambda rows: rows,  # a cast, or a step that only moves whole rows
+    "cut": lambda rows, widths: rows.split(widths, -1),
+    "part": lambda parts, index: parts[index],
+}
 
 
-def _is_offset(tensor: Any, logits: Logits) -> bool:
-    """Whether adding it is the same as adding it to the head's bias."""
-    shape = logits.shape
-    return (
-        type(tensor) is torch.Tensor
-        and logits.axis == len(shape) - 1
-        and not logits.steps
-        and logits.offset is None
-        and (tensor.dtype, tensor.device, tensor.layout)
-        == (logits.dtype, logits.hidden.device, torch.strided)
-        and not tensor.requires_grad
-        and tensor.dim() <= len(shape)
-        and tensor.shape[-1:] == shape[-1:] == (tensor.numel(),)
-    )
+class Step(NamedTuple):
+    """Its function takes the values of earlier steps, then so many tensors of its own, and then `args`.
+
+    A step with no sources is an input: its one tensor has a row for each of the region's.
+    """
+
+    function: str
+    sources: Sequence[int]
+    dtype: torch.dtype
+    width: int
+    operands: int = 0
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(".")[2]
+
+    @property
+    def row_bytes(self) -> int:
+        return int(self.width * self.dtype.itemsize)
+
+    def apply(
+        self, sources: Sequence[Any], operands: Sequence[torch.Tensor], *, in_place: bool = False
+    ) -> Any:
+        """On matrices. The casts stand for those of autocast."""
+        sources = [x.to(self.dtype) if isinstance(x, torch.Tensor) else x for x in sources]
+        operands = [x.to(self.dtype) for x in operands]
+        function = _FUNCTIONS[self.function]
+        function = getattr(torch.Tensor, f"{self.name}_", function) if in_place else function
+        return function(*sources, *operands, *self.args, **self.kwargs)
 
 
-def _leaves_last_axis(indices: Sequence[Any], rank: int) -> bool:
-    if not all(x is None or x is Ellipsis or type(x) in (int, slice, torch.Tensor) for x in indices):
-        return False
-    used = sum(
-        x.dim() if isinstance(x, torch.Tensor) and x.dtype in (torch.bool, torch.uint8) else x is not None
-        for x in indices
-    )
-    if used < rank and not any(x is Ellipsis for x in indices):
-        return True
-    return isinstance(indices[-1], slice) and indices[-1] == slice(None)
+Steps = Mapping[int, Step]  # by their number in the region, in order
 
 
-def cross_entropy(
-    logits: Logits,
-    target: torch.Tensor,
-    weight: torch.Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> torch.Tensor | None:
-    """PyTorch's, in chunks. None for a call that is left to PyTorch, be it to compute or to refuse."""
-    head, shape, device = logits.head, logits.shape, logits.hidden.device
-    is_usual = size_average is None and reduce is None and reduction in ("mean", "sum", "none")
-    has_labels = (
-        target.dtype == torch.int64 and target.shape == (shape[0], *shape[2:]) and target.device == device
-    )
-    has_weights = weight is None or (weight.shape == shape[1:2] and not weight.requires_grad)
-    if not (is_usual and has_labels and has_weights and logits.axis == 1 and 0 <= label_smoothing <= 1):
-        return None
-    head.require_unchanged()
-    head.is_in_a_loss = True
-    hidden, bias, labels = logits.hidden.movedim(1, -1).flatten(0, -2), head.operands[2], target.flatten()
-    if logits.offset is not None:
-        bias = logits.offset if bias is None else bias + logits.offset
-    wanted = [
-        x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, head.tied, bias)
-    ]
-    recipe = Recipe(logits.steps, int(ignore_index), float(label_smoothing), wanted)
-    # In float16 small gradients vanish unless they are scaled, and the scale comes with the backward pass.
-    is_summed = reduction != "none" and head.dtype != torch.float16
-    loss = SplitLoss.apply(hidden, head.tied, bias, labels, weight, head.dtype, recipe, head.rows, is_summed)
-    loss = loss if is_summed or reduction == "none" else loss.sum()
-    if reduction == "mean":
-        counted = labels != ignore_index
-        total = counted.sum() if weight is None else (weight[labels * counted] * counted).sum()
-        # With no label counted, PyTorch gives NaN for the loss and zero for its gradients.
-        loss = torch.where(counted.any(), loss / torch.where(counted.any(), total, 1), torch.nan)
-    is_widened = torch.is_autocast_enabled(device.type) and logits.dtype != torch.float64
-    return loss.to(torch.float32 if is_widened else logits.dtype).reshape(
-        target.shape if reduction == "none" else ()
-    )
+def leading_to(steps: Sequence[Step], ends: Collection[int]) -> Steps:
+    found = set(ends)
+    for index in reversed(range(len(steps))):
+        if index in found:
+            found.update(steps[index].sources)
+    return {index: steps[index] for index in sorted(found)}
+
+
+def evaluate(steps: Steps, ends: Collection[int], run: Callable[[int, list[Any]], Any]) -> dict[int, Any]:
+    """`run` takes a step's number and its sources' values. Any but the `ends` is freed after its last use."""
+    last_use = {source: index for index, step in steps.items() for source in step.sources}
+    values: dict[int, Any] = {}
+    for index, step in steps.items():
+        values[index] = run(index, [values[x] for x in step.sources])
+        values = {x: value for x, value in values.items() if x in ends or last_use[x] > index}
+    return values
+
+
+def is_gate(step: Step) -> bool:
+    return step.name in _SCALINGS and len(set(step.sources)) > 1
+
+
+def saved_by_autograd(steps: Steps) -> set[int]:
+    """The values that its element-wise steps keep for the backward pass."""
+    saved = {index for index, step in steps.items() if step.name in _SAVING_RESULT}
+    return saved.union(*(x.sources for x in steps.values() if x.name in _SAVING_INPUT or is_gate(x)))
