@@ -160,6 +160,7 @@ OTHER_USES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Language uses checkpointing")
 @pytest.mark.parametrize("name", OTHER_USES)
 def test_any_other_use_gives_eagers_result(name):
     compare(Language(OTHER_USES[name], bias=True), train)

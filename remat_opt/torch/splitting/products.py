@@ -58,7 +58,8 @@ def is_dense(x: Any) -> bool:
 
 def has_other_hooks() -> bool:
     """As inside the model's own checkpointing."""
-    return (hooks := top_hooks()) is not None and not hooks[1].__module__.startswith("remat_opt.")
+    hooks = top_hooks()
+    return hooks is not None and not str(getattr(hooks[1], "__module__", "")).startswith("remat_opt.")
 
 
 def other_dispatch_modes() -> list[Any]:
