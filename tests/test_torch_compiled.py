@@ -17,6 +17,7 @@ from torch.nn import functional
 
 import remat_opt.torch as rt
 from remat_opt.torch.traced import segments
+from remat_opt.torch.traced.inductor import Segment
 from tests.support import torch_models
 from tests.support.torch_checks import Stack, batch, bytes_for, gradients, is_on_tape, step_peak, train_step
 from tests.support.torch_models import measured_peak, resident_bytes, step
@@ -30,8 +31,8 @@ pytestmark = [
 
 @pytest.fixture
 def compilations(monkeypatch):
-    made, compile_steps = [], segments.compile_steps
-    monkeypatch.setattr(segments, "compile_steps", lambda *args: made.append(1) or compile_steps(*args))
+    made = []
+    monkeypatch.setattr(segments, "Segment", lambda *args: made.append(1) or Segment(*args))
     return made
 
 
@@ -72,16 +73,12 @@ def test_reruns_draw_what_eager_draws(compilations):
 
 def test_a_segment_that_takes_too_much_is_halved(monkeypatch):
     def wasteful(program, steps):
-        segment, is_long = compile_steps(program, steps), len(steps) > 8
+        segment, is_long = Segment(program, steps), len(steps) > 8
+        kernel = segment.kernel
+        segment.kernel = lambda arguments: (torch.empty(2**22 * is_long), kernel(arguments))[1]
+        return segment
 
-        def kernel(arguments):
-            waste = torch.empty(2**22 * is_long)
-            return segment.kernel(arguments) if waste is not None else None
-
-        return segments.Segment(kernel, *list(vars(segment).values())[1:])
-
-    compile_steps = segments.compile_steps
-    monkeypatch.setattr(segments, "compile_steps", wasteful)
+    monkeypatch.setattr(segments, "Segment", wasteful)
     model, x = Stack(depth=1), batch()
     budget = bytes_for(1.2, model, x)
     wrapped = rt.wrap(copy.deepcopy(model), budget, compile=True)

@@ -1,10 +1,9 @@
-"""The traced executor gives eager's results or refuses, and leaves the model as it was."""
+"""The traced executor gives eager's results and side effects, or refuses and leaves the model as it was."""
 
 import argparse
 import collections
 import contextvars
 import copy
-import cProfile
 import dataclasses
 import functools
 import gc
@@ -14,10 +13,11 @@ import logging
 import os
 import random
 import re
-import sys
 import time
 import types
+import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 
@@ -29,7 +29,6 @@ need_module("transformers")
 
 import numpy as np
 import torch
-from remat_opt.torch.traced.kernels import whole_interpolation
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
@@ -38,13 +37,11 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
-from remat_opt.frontends.planner import Planner
-from remat_opt.torch.settings import Settings
-from remat_opt.torch.traced import TracedExecutor
+from remat_opt.torch.traced import whole
+from tests.support.torch_checks import is_on_tape
 from tests.support.torch_models import MODELS
 
 SCALE = 2.0
-COUNT = 0
 OPTIONS = types.ModuleType("options")
 
 
@@ -62,15 +59,10 @@ def _short_collections():
     gc.unfreeze()
 
 
-class Traced:
-    """Calls a model through the traced executor."""
-
-    def __init__(self, model, budget="100%", **options):
-        planner = Planner.of(budget, None, {"time_limit": 2, "gap": 0.05, **options})
-        self.model, self.executor = model, TracedExecutor(planner, Settings(costs="estimate"))
-
-    def __call__(self, *args, **kwargs):
-        return self.executor.run(self.model, self.model, args, kwargs)
+def traced(model, budget="100%", **options):
+    """A constraint, even an empty one, asks for a trace."""
+    constraints = [ro.constraints.NeverPage([])]
+    return rt.wrap(model, budget, costs="estimate", constraints=constraints, gap=0.05, **options)
 
 
 class Doing(nn.Linear):
@@ -102,41 +94,38 @@ def assert_identical(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-def assert_like_eager(traced, *args):
-    assert_identical(step(traced.model, traced, *args), step(traced.model, traced.model, *args))
+def assert_like_eager(wrapped, model, *args):
+    assert_identical(step(model, wrapped, *args), step(model, model, *args))
 
 
 def assert_follows(model, change):
-    traced = Traced(model)
-    before = step(model, traced)
-    graph = traced.executor.graph
-    assert_identical(step(model, traced), before)
-    assert traced.executor.graph is graph
+    wrapped = traced(model)
+    before = step(model, wrapped)
+    graph = wrapped.graph
+    assert_identical(step(model, wrapped), before)
+    assert wrapped.graph is graph
     change()
-    assert_like_eager(traced)
+    assert_like_eager(wrapped, model)
     with pytest.raises(AssertionError):
-        assert_identical(step(model, traced), before)
+        assert_identical(step(model, wrapped), before)
 
 
 def assert_no_stand_ins(*roots):
     pending, seen = list(roots), set()
-    apart = (type, types.ModuleType, types.FunctionType, TracedExecutor)
     while pending:
         value = pending.pop()
-        if id(value) not in seen and not isinstance(value, apart):
+        if id(value) not in seen and not isinstance(value, type | types.ModuleType | types.FunctionType):
             seen.add(id(value))
             assert not (isinstance(value, torch.Tensor) and is_fake(value))
-            pending += gc.get_referents(value)
-    assert "__getattribute__" not in {*vars(Doing), *vars(nn.Sequential)}
-    assert sys.getprofile() is None
+            pending += [] if isinstance(value, torch.Tensor) else gc.get_referents(value)
     assert not torch.compiler.is_compiling()
 
 
-def refusal(model, problem, function, *args):
+def refusal(model, problem, function):
     """The error names the acting layer and a line of `function`, and the model is intact."""
     state, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())
     with pytest.raises(ro.TraceError, match=problem) as caught:
-        Traced(model)(*(args or [torch.ones(8, 4)]))
+        traced(model)(torch.ones(8, 4))
     layer, line = re.match(rf"In (\S+) \({re.escape(__file__)}:(\d+)\)", str(caught.value)).groups()
     assert layer == "0.block"
     assert int(line) in {number for _, _, number in function.__code__.co_lines()}
@@ -188,16 +177,12 @@ HELD = {
     "arguments": (lambda: argparse.Namespace(scale=2.0), lambda h: h.scale, setting("scale")),
     "module": (lambda: types.ModuleType("fresh"), lambda h: getattr(h, "scale", 2.0), setting("scale")),
     "partial": (lambda: functools.partial(sum, [2.0]), lambda h: h(), lambda h: h.args[0].append(1)),
-    "context": (
-        lambda: contextvars.ContextVar("scale", default=2.0),
-        lambda h: h.get(),
-        lambda h: h.set(3.0),
-    ),
     "tensor": (lambda: [torch.ones(4)], lambda h: h[0], lambda h: item(0)(h[0])),
     "tensor's number": (lambda: [torch.ones(())], lambda h: float(2 * h[0]), lambda h: h[0].add_(1)),
     "tensor in a tensor": (lambda: [torch.ones(())], torch.tensor, lambda h: h[0].add_(1)),
     "tensor's element": (lambda: [torch.ones(2)], lambda h: h[0][1], lambda h: h[0].add_(1)),
-    "tensor's values": (lambda: [torch.ones(1)], lambda h: h[0].tolist()[0], lambda h: h[0].add_(1)),
+    "tensor's values": (lambda: [torch.tensor([2])], lambda h: h[0].tolist()[0], lambda h: h[0].add_(1)),
+    "numpy number": (lambda: [np.float64(2)], lambda h: np.sqrt(h[0]), item(0)),
 }
 
 
@@ -222,8 +207,6 @@ STRUCTURE = {
     "parametrized": lambda m: nn.utils.parametrize.register_parametrization(m[0].block, "weight", nn.Tanh()),
     "forward hook": lambda m: m[1].register_forward_hook(doubled),
     "pre-hook": lambda m: m[1].register_forward_pre_hook(lambda _, args: 2 * args[0]),
-    "backward hook": lambda m: m[1].register_full_backward_hook(lambda _, ins, outs: (2 * ins[0],)),
-    "backward pre-hook": lambda m: m[1].register_full_backward_pre_hook(lambda _, outs: (2 * outs[0],)),
     "parameter hook": lambda m: m[0].block.weight.register_hook(lambda gradient: 2 * gradient),
 }
 
@@ -272,8 +255,18 @@ def test_a_closure_is_followed_through_a_decorator():
 
 def test_a_value_read_in_the_backward_pass_is_followed():
     scale = torch.ones(())
-    model = nested(lambda m, y: y.register_hook(lambda gradient: gradient * scale.item()) and y)
+    model = nested(lambda m, y: (y.register_hook(lambda gradient: gradient * scale), y)[1])
     assert_follows(model, lambda: scale.add_(1))
+
+
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_backward_hook_of_a_module_is_refused(register):
+    model = nested()
+    wrapped = traced(model)
+    step(model, wrapped)
+    getattr(model[1], register)(lambda *_: None)
+    with pytest.raises(ro.TraceError, match="backwards hooks"):
+        step(model, wrapped)
 
 
 def test_a_global_hook_is_followed(request):
@@ -283,18 +276,19 @@ def test_a_global_hook_is_followed(request):
 
 def test_the_default_dtype_is_followed(request):
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
-    traced, x = Traced(nested(lambda m, y: y * torch.ones(4))), torch.randn(8, 4)
-    traced(x)
+    model, x = nested(lambda m, y: y * torch.ones(4)), torch.randn(8, 4)
+    wrapped = traced(model)
+    wrapped(x)
     torch.set_default_dtype(torch.float64)
-    assert_like_eager(traced, x)
+    assert_like_eager(wrapped, model, x)
 
 
 def test_the_attention_backend_is_followed():
-    traced = Traced(nested(lambda m, y: functional.scaled_dot_product_attention(*[y[None, None]] * 3)))
+    wrapped = traced(nested(lambda m, y: functional.scaled_dot_product_attention(*[y[None, None]] * 3)))
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
         with sdpa_kernel(backend):
-            traced(torch.randn(8, 4))
-        assert any("flash" in node.id for node in traced.executor.graph.nodes) == (backend != SDPBackend.MATH)
+            wrapped(torch.randn(8, 4))
+        assert any("flash" in node.id for node in wrapped.graph.nodes) == (backend != SDPBackend.MATH)
 
 
 def test_an_adapter_scale_is_followed():
@@ -316,48 +310,72 @@ class Pair(nn.Linear):
 
 
 def test_arguments_that_are_one_tensor():
-    traced, x = Traced(Pair(lambda a, b: a + b if a is b else a - b)), torch.randn(8, 4)
+    model, x = Pair(lambda a, b: a + b if a is b else a - b), torch.randn(8, 4)
+    wrapped = traced(model)
     for other in (x.clone(), x, x.clone()):
-        assert_like_eager(traced, x, other)
-    traced, twin = Traced(Pair(lambda a, b: a.add_(1) * b)), x.clone()
-    assert_identical((traced(x, x), x), (traced.model(twin, twin), twin))
+        assert_like_eager(wrapped, model, x, other)
+    model, twin = Pair(lambda a, b: a.add_(1) * b), x.clone()
+    wrapped = traced(model)
+    assert_identical((wrapped(x, x), x), (model(twin, twin), twin))
     with pytest.raises(ro.TraceError, match="shares memory"):
-        traced(x, x[:])
-    traced(x[:4], x[4:])
+        wrapped(x, x[:])
+    wrapped(x[:4], x[4:])
 
 
-def test_what_the_code_does_not_read_may_change():
+def test_what_the_code_does_not_read_may_change(monkeypatch):
     model = nested(lambda m, y: y * m.config.scale, config=Config(), history=[])
-    traced, block = Traced(model), model[0].block
-    step(model, traced)
-    graph = traced.executor.graph
+    wrapped, block = traced(model), model[0].block
+    step(model, wrapped)
+    graph = wrapped.graph
     block.history.append(1)
     block.config.steps, block.config.scale = 1, float("2")
     block.weight = nn.Parameter(torch.randn(4, 4))
+    monkeypatch.setenv("UNREAD", "1")
     copy.deepcopy(model)
-    assert_like_eager(traced)
-    assert traced.executor.graph is graph
+    assert_like_eager(wrapped, model)
+    assert wrapped.graph is graph
 
 
 def test_a_new_value_keeps_the_plan_and_is_logged(caplog):
     model = nested(lambda m, y: y * m.scale, scale=2.0)
-    traced = Traced(model)
-    step(model, traced)
-    plan, model[0].block.scale = traced.executor.plan, 3.0
+    wrapped = traced(model)
+    step(model, wrapped)
+    plan, model[0].block.scale = wrapped.plan, 3.0
     with caplog.at_level(logging.INFO, "remat_opt.torch"):
-        assert_like_eager(traced)
-    assert traced.executor.plan.schedule is plan.schedule
-    assert "0.block.scale has changed" in caplog.text
+        assert_like_eager(wrapped, model)
+    assert wrapped.plan.schedule is plan.schedule
+    assert "Tracing Sequential again" in caplog.text
 
 
-def test_a_removed_layer_is_let_go():
+def test_any_number_of_shapes_is_traced(monkeypatch):
+    monkeypatch.setattr(whole, "MOST_TRACES", 2)
     model = nested()
-    traced, removed = Traced(model), weakref.ref(model[0].block.weight)
-    step(model, traced)
+    wrapped = traced(model)
+    for rows in range(1, 8):
+        assert_like_eager(wrapped, model, torch.randn(rows, 4))
+
+
+def test_a_removed_layer_and_a_dropped_wrapper_are_let_go():
+    model = nested()
+    wrapped, removed = traced(model), weakref.ref(model[0].block.weight)
+    step(model, wrapped)
     model[0].block = nn.Linear(4, 4)
-    step(model, traced)
+    step(model, wrapped)
     gc.collect()
     assert removed() is None
+    weight = weakref.ref(model[0].block.weight)
+    del model, wrapped
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_plan_that_the_release_saved_still_trains():
+    blocks = ([nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 16)] for _ in range(3))
+    model, x = nn.Sequential(*(nn.Sequential(*layers) for layers in blocks)), torch.randn(1024, 16)
+    wrapped = rt.wrap(model, plan=Path(__file__).parent / "released/torch-traced-plan.json", costs="estimate")
+    assert_like_eager(wrapped, model, x)
+    assert wrapped.plan.overhead > 0
+    assert wrapped.plan.peak_ram <= wrapped.plan.budget
 
 
 def test_a_saved_plan_is_checked_again():
@@ -369,17 +387,6 @@ def test_a_saved_plan_is_checked_again():
     model[1] = nn.Sigmoid()
     with pytest.raises(ro.PlanError, match="another graph"):
         wrapped(x)
-
-
-def counts_globally(module, y):
-    global COUNT
-    COUNT += 1
-    return y
-
-
-def counts_in_the_class(module, y):
-    Config.shared += 1
-    return y
 
 
 def keeps_its_first_result(module, y):
@@ -407,46 +414,47 @@ EFFECTS = {
     "slot": lambda m, y: setattr(m.slotted, "scale", m.slotted.scale + 1) or y,
     "array": lambda m, y: (np.add(m.array, 1, out=m.array), y)[1],
     "new buffer": lambda m, y: m.register_buffer("last_seen", y.detach()) or y,
-    "global": counts_globally,
-    "class": counts_in_the_class,
+    "iterator": lambda m, y: y * next(m.counter),
+    "own generator": lambda m, y: y * m.python.random(),
+    "gradient": lambda m, y: y if m.bias.grad is None else -y,
     "first result": keeps_its_first_result,
     "tensor counter": starts_a_counter,
     "new list": starts_a_log,
 }
 
 
+def state_of(block):
+    held = block.calls, block.log, block.table, block.last, block.config.scale, block.slotted.scale
+    return [*held, block.array, getattr(block, "fresh", []), next(block.counter), *block.buffers()]
+
+
 @pytest.mark.parametrize("kind", EFFECTS)
-def test_a_side_effect_is_undone_and_refused(kind):
-    state = {"calls": 0, "log": [], "table": {}, "last": None, "slotted": Slotted(1)}
-    model = nested(EFFECTS[kind], config=Config(), array=np.zeros(2), **copy.deepcopy(state))
-    block, names = model[0].block, set(vars(model[0].block))
-    refusal(model, "the code changes", EFFECTS[kind])
-    assert ({name: getattr(block, name) for name in state}, set(vars(block))) == (state, names)
-    assert (COUNT, Config.shared, block.config.scale, block.array.sum()) == (0, 2.0, 2.0, 0)
+def test_a_side_effect_happens_once_a_step(kind):
+    def build():
+        torch.manual_seed(0)
+        state = {"calls": 0, "log": [], "table": {}, "last": None, "slotted": Slotted(1), "config": Config()}
+        sources = {"counter": itertools.count(), "python": random.Random(0)}
+        return nested(EFFECTS[kind], array=np.zeros(2), **state, **sources)
+
+    model, eager = build(), build()
+    wrapped = traced(model)
+    for _ in range(3):
+        assert_identical(step(model, wrapped), step(eager, eager))
+    assert_identical(state_of(model[0].block), state_of(eager[0].block))
+    assert_no_stand_ins(model)
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook")
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_hook"])
-def test_a_hook_that_collects_is_refused(register):
+def test_what_a_hook_collects_takes_gradients():
     model, features = nested(), []
-
-    def collect(module, inputs, result):
-        features.append(result)
-
-    getattr(model[0].block, register)(collect)
-    if "forward" in register:
-        refusal(model, "changes features", collect)
-    else:
-        with pytest.raises(ro.TraceError, match="changes features"):
-            Traced(model)(torch.ones(8, 4))
-    assert not features
+    model[0].block.register_forward_hook(lambda module, inputs, result: features.append(result))
+    runs = (lambda x, run=run: run(x) + features.pop() for run in (traced(model), model))
+    assert_identical(*(step(model, run) for run in runs))
 
 
-def test_a_changed_argument_is_refused():
-    model, given = Pair(lambda a, b: a * b.pop("scale")), {"scale": 2}
-    with pytest.raises(ro.TraceError, match="changes an argument"):
-        Traced(model)(torch.ones(4), given)
-    assert given == {"scale": 2}
+def test_an_argument_is_changed_as_in_eager():
+    given = {"scale": 2}
+    traced(Pair(lambda a, b: a * b.pop("scale")))(torch.ones(4), given)
+    assert given == {}
 
 
 def swallows_the_refusal(module, y):
@@ -461,45 +469,48 @@ def fails_after_an_effect(module, y):
     return y if y.sum() > 0 else -y
 
 
+def reads_what_it_has_changed(module, y):
+    module.steps.add_(1)
+    return y * module.steps.item()
+
+
+UNTRACEABLE = "cannot be traced"
 UNFOLLOWED = {
-    "clock": (lambda m, y: y * time.perf_counter(), "clock"),
-    "caught": (swallows_the_refusal, "clock"),
-    "file": (lambda m, y: y * len(m.file.read(1)), "file"),
-    "iterator": (lambda m, y: y * next(m.counter), "iterator"),
-    "python": (lambda m, y: y * random.random(), "random functions"),
-    "numpy": (lambda m, y: y * np.random.rand(), "random functions"),
-    "own python": (lambda m, y: y * m.python.random(), "random functions"),
-    "own numpy": (lambda m, y: y * m.numpy.random(), "random functions"),
-    "fresh numpy": (lambda m, y: y * np.random.default_rng().random(), "random functions"),
-    "seed": (lambda m, y: y * torch.rand(4, generator=torch.Generator().manual_seed(3)), "random functions"),
-    "outside": (lambda m, y: y * m.outside[0], "needs a gradient"),
+    "clock": (lambda m, y: y * time.perf_counter(), UNTRACEABLE),
+    "caught": (swallows_the_refusal, UNTRACEABLE),
+    "file": (lambda m, y: y * len(m.file.read(1)), UNTRACEABLE),
+    "context": (lambda m, y: y * m.context.get(), UNTRACEABLE),
+    "numpy": (lambda m, y: y * np.random.rand(), UNTRACEABLE),
+    "own numpy": (lambda m, y: y * m.numpy.random(), UNTRACEABLE),
+    "own torch": (lambda m, y: y * torch.rand(4, generator=m.generator), UNTRACEABLE),
+    "seed": (lambda m, y: y * torch.rand(4, generator=torch.Generator().manual_seed(3)), UNTRACEABLE),
     "values": (fails_after_an_effect, "depends on a tensor's values"),
-    "data": (lambda m, y: setattr(m.weight, "data", m.weight.data.sign()) or y, "assigns .data"),
+    "number": (lambda m, y: y * y.sum().item(), "depends on a tensor's values"),
+    "changed number": (reads_what_it_has_changed, "reads a number from it|depends on a tensor's values"),
+    "data": (lambda m, y: setattr(m.weight, "data", m.weight.data.sign()) or y, "weight|data"),
+    "parameter": (lambda m, y: y + m.bias.detach().add_(1), "changes 0.block.bias in place"),
     "freezing": (lambda m, y: y + m.bias.requires_grad_(False), "requires_grad"),
-    "gradient": (lambda m, y: y if m.bias.grad is None else -y, "uses the .grad"),
-    "pointer": (lambda m, y: y.data_ptr() and y, "flash-attn"),
     "sparse": (lambda m, y: y + functional.embedding(y[:, 0].long(), m.weight, sparse=True), "sparse"),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 @pytest.mark.parametrize("kind", UNFOLLOWED)
 def test_what_no_guard_can_check_is_refused(kind):
     action, problem = UNFOLLOWED[kind]
+    sources = {"numpy": np.random.default_rng(0), "generator": torch.Generator(), "file": io.StringIO("text")}
     model = nested(
-        action,
-        file=io.StringIO("text"),
-        counter=itertools.count(),
-        python=random.Random(0),
-        numpy=np.random.default_rng(0),
-        outside=[torch.ones(4, requires_grad=True)],
-        log=[],
+        action, context=contextvars.ContextVar("a", default=2), steps=torch.ones(()), log=[], **sources
     )
-    block, states = model[0].block, (random.getstate(), np.random.get_state()[1].tolist())
+    block, state = model[0].block, np.random.get_state()[1].tolist()
     refusal(model, problem, action)
-    assert (random.getstate(), np.random.get_state()[1].tolist()) == states
-    assert (block.file.tell(), next(block.counter), block.log) == (0, 0, [])
-    assert block.python.random() == random.Random(0).random()
+    assert (np.random.get_state()[1].tolist(), block.file.tell(), block.log, block.steps) == (state, 0, [], 1)
     assert block.numpy.random() == np.random.default_rng(0).random()
+
+
+def test_a_frozen_model_runs_though_it_cannot_be_traced():
+    model, x = nested(fails_after_an_effect, log=[]).requires_grad_(False), torch.ones(8, 4)
+    assert_identical(traced(model)(x), model(x))
 
 
 @functools.cache
@@ -518,25 +529,22 @@ HARMLESS = {
     "mask": caches_a_mask,
     "number": lambda m, y: y * m.table.setdefault("scale", 2.0),
     "logging": lambda m, y: logging.getLogger("model").warning("running") or y,
+    "messages": lambda m, y: print(y) or warnings.warn("running", FutureWarning, stacklevel=1) or y,
     "teacher": lambda m, y: y * m.outside[0].detach(),
+    "outside": lambda m, y: y * m.outside[0],
     "checkpoint": lambda m, y: checkpoint(lambda z: (z @ m.weight).sin(), y, use_reentrant=False),
     "parameters": lambda m, y: y.to(next(m.parameters()).dtype),
 }
 
 
+@pytest.mark.filterwarnings("ignore:running", "ignore:Dynamo detected")
 @pytest.mark.parametrize("kind", HARMLESS)
 def test_what_is_harmless_is_traced(kind):
     model = nested(HARMLESS[kind], table={}, outside=[torch.ones(4, requires_grad=True)])
-    traced = Traced(model)
+    wrapped = traced(model)
     for _ in range(2):
-        assert_like_eager(traced)
+        assert_like_eager(wrapped, model)
     assert_no_stand_ins(model, cached_mask(4))
-
-
-def test_a_log_filter_may_read_the_clock():
-    logger = logging.getLogger("timed")
-    logger.addFilter(lambda record: time.time() > 0)
-    assert_like_eager(Traced(nested(lambda m, y: logger.warning("running") or y)))
 
 
 def test_a_flag_is_set_by_the_step_and_not_by_preparing():
@@ -546,11 +554,10 @@ def test_a_flag_is_set_by_the_step_and_not_by_preparing():
 
     model = nested(action, started=False)
     nn.utils.spectral_norm(model[0].block)
-    eager, traced = copy.deepcopy(model), Traced(model)
-    traced.executor.prepare(model, model, [torch.ones(8, 4)], {})
+    eager, wrapped = copy.deepcopy(model), traced(model, args=torch.ones(8, 4))
     assert not model[0].block.started
     for _ in range(3):
-        assert_identical(step(model, traced), step(eager, eager))
+        assert_identical(step(model, wrapped), step(eager, eager))
     assert model[0].block.started
     assert_no_stand_ins(model)
 
@@ -573,33 +580,25 @@ DERIVED = {
 @pytest.mark.parametrize("kind", DERIVED)
 def test_shared_and_derived_weights(kind):
     model, eager = (torch.manual_seed(0) and DERIVED[kind]() for _ in range(2))
-    traced = Traced(model)
+    wrapped = traced(model)
     for _ in range(3):
-        assert_identical((step(model, traced), model.state_dict()), (step(eager, eager), eager.state_dict()))
+        assert_identical((step(model, wrapped), model.state_dict()), (step(eager, eager), eager.state_dict()))
     assert_no_stand_ins(model)
 
 
 def test_preparing_changes_nothing_when_no_plan_fits():
     model, x = shared_layer().append(nn.Dropout()), torch.randn(64, 4)
-    state, traced = copy.deepcopy((model.state_dict(), torch.get_rng_state())), Traced(model, "1%")
+    state = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
     with pytest.raises(ro.NoPlanError):
-        traced.executor.prepare(model, model, [x], {})
+        traced(model, "1%", args=x)
     assert_identical((model.state_dict(), torch.get_rng_state()), state)
-    assert traced.executor.plan is None
     assert_no_stand_ins(model)
-
-
-def test_a_profiler_keeps_running():
-    with cProfile.Profile() as profile:
-        rt.trace(nested(), torch.ones(8, 4), costs="estimate")
-        shared_layer()
-    assert shared_layer.__code__ in [entry.code for entry in profile.getstats()]
 
 
 def test_gradients_of_gradients_are_refused():
     x = torch.randn(8, 4, requires_grad=True)
     with pytest.raises(ro.TraceError, match="create_graph"):
-        torch.autograd.grad(Traced(nested())(x).sum(), x, create_graph=True)
+        torch.autograd.grad(traced(nested())(x).sum(), x, create_graph=True)
 
 
 class Heads(nn.Module):
@@ -614,8 +613,8 @@ class Heads(nn.Module):
 
 def test_an_unused_result_gives_no_gradient():
     model = Heads()
-    traced = Traced(model)
-    assert_identical(step(model, lambda x: traced(x)[0]), step(model, lambda x: model(x)[0]))
+    wrapped = traced(model)
+    assert_identical(step(model, lambda x: wrapped(x)[0]), step(model, lambda x: model(x)[0]))
     assert model.second.weight.grad is None
 
 
@@ -630,38 +629,66 @@ jitter.register_autograd(lambda context, gradient: gradient)
 
 def test_a_custom_operation_draws_the_same_when_rerun():
     model = nn.Sequential(*(Doing(lambda m, y: jitter(y).sin()) for _ in range(9)))
-    traced, x, results = Traced(model, "99%", method="chen-sqrt-linear"), torch.randn(2048, 4), []
-    traced(x)
-    for run in (traced, model):
+    x, results = torch.randn(2048, 4), []
+    plan = ro.solve(rt.trace(model, x, costs="estimate"), "99%", "chen-sqrt-linear")
+    wrapped = rt.wrap(model, args=x, plan=plan, costs="estimate")
+    for run in (wrapped, model):
         random.seed(0)
         results.append((step(model, run, x), random.random()))
     assert_identical(*results)
-    computed = [node for action, node in traced.executor.plan.schedule if action == "compute"]
+    computed = [node for action, node in wrapped.plan.schedule if action == "compute"]
     assert any("jitter" in node and computed.count(node) > 1 for node in computed)
 
 
-def test_a_generator_of_the_model_is_replayed():
-    generator = torch.Generator()
-    layers = (Doing(lambda m, y: (y * torch.rand(y.shape, generator=generator)).sin()) for _ in range(9))
-    model, x = nn.Sequential(*layers), torch.randn(2048, 4)
-    runs = Traced(model, "99%", method="chen-sqrt-linear"), model
-    assert_identical(
-        *(generator.manual_seed(0) and (step(model, run, x), generator.get_state()) for run in runs)
-    )
-
-
 def test_a_weight_used_twice_under_autocast():
-    traced = Traced(nested(lambda m, y: functional.linear(y.sin(), m.weight, m.bias)))
-    assert_identical(*(step(traced.model, torch.autocast("cpu")(run)) for run in (traced, traced.model)))
+    model = nested(lambda m, y: functional.linear(y.sin(), m.weight, m.bias))
+    assert_identical(*(step(model, torch.autocast("cpu")(run)) for run in (traced(model), model)))
 
 
-def test_interpolation_can_keep_its_kernel():
-    traced = Traced(
-        nested(lambda m, y: functional.interpolate(y[None, None], scale_factor=3, mode="bilinear"))
-    )
-    with whole_interpolation():
-        assert_like_eager(traced)
-    assert any("upsample_bilinear2d_backward" in node.id for node in traced.executor.graph.nodes)
+class Hoarding(nn.Module):
+    """Its list holds every activation, which only a trace can evict."""
+
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.layers, self.calls = first, nn.ModuleList(nn.Linear(4, 4) for _ in range(12)), 0
+
+    def forward(self, x):
+        held = [self.first(self, self.layers[0](x))]
+        for layer in self.layers[1:]:
+            held.append(layer(held[-1]).tanh())
+        return held[-1].sum()
+
+
+def interpolated(module, y):
+    return functional.interpolate(y[None, None], scale_factor=(1.3, 1), mode="bilinear")[0, 0]
+
+
+def test_a_trace_that_stands_in_keeps_the_kernels():
+    model, x = Hoarding(interpolated), torch.randn(2048, 4)
+    wrapped = rt.wrap(model, "45%", x, gap=0.05)
+    assert not is_on_tape(wrapped)
+    assert_like_eager(wrapped, model, x)
+
+
+def recurrent(module, y):
+    return y + module.cell(y[:2])[0].sum()
+
+
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (recurrent, {}),
+        (lambda m, y: setattr(m, "calls", m.calls + 1) or y, {}),  # the tape's try has counted already
+        (lambda m, y: y, {"time_limit": 0.3}),
+    ],
+    ids=["other kernels", "side effect", "no time"],
+)
+def test_a_trace_does_not_stand_in(first, options, caplog):
+    model = Hoarding(first)
+    model.cell = nn.GRU(4, 4)
+    with caplog.at_level(logging.INFO, "remat_opt.torch"), pytest.raises(ro.NoPlanError):
+        rt.wrap(model, "45%", torch.randn(2048, 4), gap=0.05, **options)
+    assert "cannot stand in" in caplog.text
 
 
 def test_a_meta_model_stands_for_a_device():
@@ -678,13 +705,13 @@ def test_a_meta_model_stands_for_a_device():
 
 def test_a_language_model_has_layer_names_and_is_traced_once():
     model, batch = MODELS["llama"]()
-    traced = Traced(model)
-    traced(**batch)
-    graph = traced.executor.graph
+    wrapped = traced(model)
+    wrapped(**batch)
+    graph = wrapped.graph
     with torch.no_grad():
         model(**batch)
-    assert_identical(traced(**batch).loss, model(**batch).loss)
-    assert traced.executor.graph is graph
+    assert_identical(wrapped(**batch).loss, model(**batch).loss)
+    assert wrapped.graph is graph
     assert {node.extra["layer"] for node in graph.nodes} <= dict(model.named_modules()).keys()
     layer = "model.layers.1.mlp.up_proj"
     products = [node for node in graph.nodes if node.extra["layer"] == layer and node.id.startswith("mm")]

@@ -20,6 +20,7 @@ from remat_opt.torch.runtime.paging import measured_storage
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.backend import Backend
 from remat_opt.torch.traced.executor import trace_step
+from remat_opt.torch.traced.whole import Request
 
 
 def trace(
@@ -56,7 +57,8 @@ def trace(
         raise OptionError(
             f"A {type(model).__name__} is not a torch.nn.Module. Put the code in a module's forward."
         )
-    return trace_step(unwrapped(model), _positional(args), kwargs or {}, settings)
+    model = unwrapped(model)
+    return trace_step(Request(model, model, _positional(args), kwargs or {}), settings)
 
 
 def wrap(

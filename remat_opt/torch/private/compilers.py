@@ -1,38 +1,56 @@
-"""Dynamo's settings and errors, and Inductor's entry for a graph of operators. Each takes a second to import."""
+"""Dynamo's settings and errors, and Inductor's entry for a graph. Each takes seconds to import."""
 
+import logging
+import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import fx
 
+_LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
+_ADDED_BY_TRANSFORMERS = ("warning_once", "info_once", "warning_advice")
 
-def dynamo_settings(*, most_traces: int, allows_recurrent: bool) -> AbstractContextManager[None]:
-    """By default it guards no module's hooks, and passes a float that has changed as a tensor."""
+
+def dynamo_settings(*, most_traces: int, stands_in: bool) -> AbstractContextManager[None]:
+    """Dynamo has no public settings. A release that lacks one of these goes without it."""
     from torch._dynamo import config
 
-    return config.patch(
-        recompile_limit=most_traces,
-        allow_rnn=allows_recurrent,
-        skip_nnmodule_hook_guards=False,
-        specialize_float=True,
-        suppress_errors=False,
-    )
+    methods = {getattr(logging.Logger, name, print) for name in _LEVELS + _ADDED_BY_TRANSFORMERS}
+    messages = {print, warnings.warn, *methods, *(getattr(logging, name) for name in _LEVELS)}
+    settings = {
+        "recompile_limit": most_traces,
+        "skip_nnmodule_hook_guards": False,  # or a hook that is added later would not run
+        "specialize_float": True,
+        "enable_dynamo_decompositions": False,  # they round differently
+        "ignore_logger_methods": messages | config.ignore_logger_methods,
+        "suppress_errors": False,
+        "verbose": True,  # which keeps the traceback that `refusal_in` reads
+        "allow_rnn": not stands_in,  # they would run other kernels than eager's
+        # The tape's try has had the code's effects already.
+        "side_effect_replay_policy": "error" if stands_in else "silent",
+    }
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
-def refusal_in(error: Exception) -> tuple[str, str | None] | None:
-    """Where the error is Dynamo's: its cause, and the line of the user's code if that is known."""
+def objects_read() -> list[Any]:
+    """In a backend: the Python objects that the captured code has reached. Dynamo's guards are opaque."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return list(InstructionTranslator.current_tx().output.side_effects.keepalive)
+
+
+def refusal_in(error: Exception) -> tuple[list[str], list[tuple[str, int]]] | None:
+    """Where the error is Dynamo's: the ids of the modules and the lines that it was in, outermost first."""
     from torch._dynamo.exc import TorchDynamoException
 
     if not isinstance(error, TorchDynamoException):
         return None
-    frames = [
-        x for x in getattr(error, "real_stack", None) or () if not x.filename.startswith(torch.__path__[0])
-    ]
-    return str(error).strip().partition("\n")[
-        0
-    ], f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    stacks = [x.nn_module_stack for x in owners if type(x).__name__.endswith("InstructionTranslator")]
+    frames = getattr(error, "real_stack", None) or ()
+    return list(stacks[-1] if stacks else ()), [(x.filename, x.lineno) for x in frames]
 
 
 def forget_traces(function: Callable[..., Any]) -> None:

@@ -1,1 +1,1 @@
-"""Traces: Dynamo hands over a graph of the model's calls, and one graph of the whole step runs in its place."""
+"""Traces: Dynamo hands over a graph of the model's calls, and a graph of the whole step runs in its place."""

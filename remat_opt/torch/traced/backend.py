@@ -35,7 +35,7 @@ class Backend:
         def run(*args: Any) -> Any:
             call = Call(source, args, self._settings.device)
             if not call.is_trained:
-                return graph(*call.args)
+                return graph(*args)
             if self._shared is None:
                 return executor.run_graph(call)
             return self._shared.run(executor, call, has_sequel=has_sequel)

@@ -1,6 +1,6 @@
 """A graph that Dynamo has made, and one call of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +9,10 @@ from torch import fx
 
 from remat_opt.torch.devices import device_of
 from remat_opt.torch.private import switches
-from remat_opt.torch.private.tracing import RECURRENT
-from remat_opt.torch.traced.sizes import Axis
+from remat_opt.torch.tensors import resident_bytes
 
-_SWITCHES = switches.ATTENTION + switches.LIBRARIES  # which choose operators, and which Dynamo does not guard
+_SWITCHES = switches.ATTENTION + switches.LIBRARIES  # they choose operators, and Dynamo does not guard them
+_ARITHMETIC = {"item", "getitem", "add", "sub", "mul", "truediv", "pow", "sqrt", "detach", "cpu"}
 
 
 def the_loss(tensor: torch.Tensor) -> torch.Tensor:
@@ -20,110 +20,100 @@ def the_loss(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class Source:
-    """Dynamo's guards vouch for it whenever it is called. Its arguments are tensors, their lengths and numbers."""
+def name_of(node: fx.Node) -> str:
+    """Of the function or method that it calls. Dynamo adds the prefix to NumPy's."""
+    return str(getattr(node.target, "__name__", node.target)).removeprefix("wrapped_")
 
-    def __init__(self, module: fx.GraphModule, name: str = "GraphModule") -> None:
-        self.module, self.name, graph = module, name, module.graph
+
+class Source:
+    """Dynamo's guards vouch for the graph whenever it is called with tensors, their lengths and numbers."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module, graph = module, module.graph
         self.places = list(graph.find_nodes(op="placeholder"))
-        self.numbers = _unwrap_numbers(module)
         examples = [node.meta.get("example_value") for node in self.places]
-        self.axes = {
-            length.node.expr: (position, dim)
+        self.varying = {
+            (position, dim): length.node.expr
             for position, x in enumerate(examples)
-            for dim, length in enumerate(x.shape if isinstance(x, torch.Tensor) else ())
+            for dim, length in enumerate(getattr(x, "shape", ()))
             if isinstance(length, torch.SymInt)
         }
-        self.varying = [
-            (i, dim)
-            for i, x in enumerate(examples)
-            if isinstance(x, torch.Tensor)
-            for dim, length in enumerate(x.shape)
-            if isinstance(length, torch.SymInt)
-        ]
         # The arguments that are the length of another, which a trace must read there to let it vary.
-        self.lengths = {
-            i: self.axes[x.node.expr]
-            for i, x in enumerate(examples)
-            if isinstance(x, torch.SymInt) and x.node.expr in self.axes
-        }
+        axes = {formula: axis for axis, formula in self.varying.items()}
+        formulas = {i: x.node.expr for i, x in enumerate(examples) if isinstance(x, torch.SymInt)}
+        self.lengths = {i: axes[formula] for i, formula in formulas.items() if formula in axes}
+        # Numbers that the code takes out of a tensor. Dynamo also passes a float that may change in one.
+        self.items = [x for x in graph.nodes if name_of(x) == "item" and _is_known_ahead(x)]
         results = list(graph.output_node().args[0])
         losses = [node.args[0] for node in graph.find_nodes(op="call_function", target=the_loss)]
         self.loss = results.index(losses[0]) if losses and losses[0] in results else None
         # A graph between two breaks may only look at a trained tensor, as to log its norm.
         values = (node.meta.get("example_value") for node in graph.output_node().all_input_nodes)
         self.has_gradients = any(x is None or getattr(x, "requires_grad", False) for x in values)
-        recurrent = [x for x in graph.nodes if getattr(x.target, "__name__", "") in RECURRENT]
-        self.is_recurrent = bool(recurrent)
-        self.has_recurrent_dropout = any(type(x) is float and x > 0 for node in recurrent for x in node.args)
+
+
+def _is_known_ahead(node: fx.Node) -> bool:
+    if node.op == "placeholder":
+        return not getattr(node.meta.get("example_value"), "requires_grad", False)
+    sources = node.all_input_nodes
+    is_unshared = all(x.op == "placeholder" or len(x.users) == 1 for x in sources)  # so nothing writes to it
+    return name_of(node) in _ARITHMETIC and is_unshared and all(map(_is_known_ahead, sources))
 
 
 class Call:
-    """`stands_for` is the device of tensors on the meta device, and `others` are bytes that it does not read."""
+    """`stands_for` is the device of meta tensors. The budget also covers those `around` the graph."""
 
     def __init__(
-        self, source: Source, args: Sequence[Any], stands_for: torch.device | str | None, others: int = 0
+        self,
+        source: Source,
+        args: Sequence[Any],
+        stands_for: torch.device | str | None,
+        model: torch.nn.Module | None = None,
+        around: Callable[[], list[torch.Tensor]] = list,
     ) -> None:
-        self.source, self._stands_for, self.others = source, stands_for, others
-        self.args = [x.item() if i in source.numbers else x for i, x in enumerate(args)]
-        self._positions = [i for i, x in enumerate(self.args) if isinstance(x, torch.Tensor)]
-        self.tensors: list[torch.Tensor] = [self.args[i] for i in self._positions]
+        self.source, self.args, self._around = source, args, around
+        self.model = source.module if model is None else model
+        self.positions = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
+        self.tensors: list[torch.Tensor] = [args[i] for i in self.positions]
+        is_meta = stands_for is not None and any(x.is_meta for x in self.tensors)
+        self.device = torch.device(stands_for) if is_meta else device_of(self.tensors)
+        wants_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)
+        self.is_trained = wants_gradients and source.has_gradients
+        self.read_ahead: set[int] = set()  # the ids of the tensors that `items` come from
+        self.items = {node: self._value_of(node) for node in source.items}
 
-    @property
-    def is_trained(self) -> bool:
-        return (
-            torch.is_grad_enabled()
-            and self.source.has_gradients
-            and any(x.requires_grad for x in self.tensors)
+    def _value_of(self, node: fx.Node) -> Any:
+        if node.op == "placeholder":
+            self.read_ahead.add(id(value := self.args[self.source.places.index(node)]))
+            return value
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value_of)
+        return (getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target)(
+            *args, **kwargs
         )
 
     @property
     def trained(self) -> list[torch.Tensor]:
         return [x for x in self.tensors if isinstance(x, torch.nn.Parameter) and x.requires_grad]
 
-    @property
-    def varying(self) -> list[Axis]:
-        return [(self._positions.index(i), dim) for i, dim in self.source.varying if i in self._positions]
-
     @cached_property
-    def device(self) -> torch.device:
-        if self._stands_for is not None and any(x.is_meta for x in self.tensors):
-            return torch.device(self._stands_for)
-        return device_of(self.tensors)
+    def unread_bytes(self) -> int:
+        read = set(map(id, self.tensors))
+        unread = {id(x): x for x in self._around() if id(x) not in read}.values()
+        return sum(x.nbytes if x.is_meta else resident_bytes(x, self.device) for x in unread)
 
     def name_of(self, position: int) -> str:
-        """Dynamo's, such as `l_model_buffers_total_`."""
-        return str(self.source.places[self._positions[position]].name)
+        named = (*self.model.named_parameters(), *self.model.named_buffers())
+        return next((name for name, x in named if x is self.tensors[position]), "a given tensor")
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The call's own, with a stand-in for each tensor."""
-        args = list(self.args)
-        for position, tensor in zip(self._positions, tensors, strict=True):
-            args[position] = tensor
-        for position, (owner, dim) in self.source.lengths.items():
-            args[position] = args[owner].size(dim)
-        return args
+        args = dict(enumerate(self.args)) | dict(zip(self.positions, tensors, strict=True))
+        return list(
+            (args | {i: args[owner].size(dim) for i, (owner, dim) in self.source.lengths.items()}).values()
+        )
 
     def key(self) -> tuple[Any, ...]:
         """Equal for calls that one trace serves, if it has their sizes."""
-        numbers = [
-            x
-            for i, x in enumerate(self.args)
-            if not isinstance(x, torch.Tensor) and i not in self.source.lengths
-        ]
+        others = (x for i, x in enumerate(self.args) if i not in self.source.lengths)
+        numbers = [x for x in (*others, *self.items.values()) if not isinstance(x, torch.Tensor)]
         return self.source, numbers, [read() for read, _ in _SWITCHES]
-
-
-def _unwrap_numbers(module: fx.GraphModule) -> set[int]:
-    """Dynamo passes a float that may change as a tensor. The graph takes those arguments as numbers again."""
-    positions = set()
-    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        readers = list(node.users)
-        is_number = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-        if is_number and readers and all((x.op, x.target) == ("call_method", "item") for x in readers):
-            positions.add(position)
-            for reader in readers:
-                reader.replace_all_uses_with(node)
-                module.graph.erase_node(reader)
-    module.recompile()
-    return positions

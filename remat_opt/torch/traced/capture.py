@@ -1,122 +1,82 @@
-"""The forward and the backward pass as one graph, and what its nodes stand for."""
+"""One training step, run on fake tensors and recorded as a graph of pure operations."""
 
-import operator
-from dataclasses import dataclass, field
-from functools import cached_property
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
-from remat_opt.torch.private.operators import operator_of, schema_of
-from remat_opt.torch.traced.call import Call
-from remat_opt.torch.traced.origins import site_of
-from remat_opt.torch.traced.sizes import Sizes, detach_sizes
-from remat_opt.torch.traced.step import Outline, record
+from remat_opt.errors import RematError, TraceError
+from remat_opt.torch.private.tensors import version_of
+from remat_opt.torch.private.tracing import RECURRENT, pure_graph, traceable_kernels
+from remat_opt.torch.traced.call import Call, name_of
+from remat_opt.torch.traced.dropout import DECOMPOSITIONS
+from remat_opt.torch.traced.joint import Joint, Outline
+from remat_opt.torch.traced.origins import NOTHING_TO_TRAIN, Origins, Refusal
+from remat_opt.torch.traced.sizes import Sizes
 
-ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-
-
-@dataclass
-class Joint:
-    """The graph, and what its nodes stand for. Dictionaries go by position among the inputs or results."""
-
-    module: fx.GraphModule
-    inputs: list[fx.Node]
-    results: list[fx.Node]
-    updates: dict[int, fx.Node]  # new values of the buffers and arguments that the model changes
-    snapshots: set[fx.Node]  # their old values, copied before the change
-    tangents: dict[int, fx.Node]  # the gradients that arrive, whose nodes start the backward pass
-    gradients: dict[int, fx.Node]
-    outline: Outline
-    sizes: Sizes
-    compiled: dict[Any, Any] = field(default_factory=dict)  # segments, by their steps
-
-    @cached_property
-    def constants(self) -> dict[fx.Node, Any]:
-        nodes = self.module.graph.find_nodes(op="get_attr")
-        return {node: operator.attrgetter(str(node.target))(self.module) for node in nodes}
-
-    @cached_property
-    def feeds(self) -> dict[fx.Node, frozenset[int]]:
-        """For each node that depends on arriving gradients, the results that they are for."""
-        feeds = {node: frozenset([position]) for position, node in self.tangents.items()}
-        for node in self.module.graph.nodes:
-            if sources := [feeds[source] for source in node.all_input_nodes if source in feeds]:
-                feeds.setdefault(node, frozenset().union(*sources))
-        return feeds
+TRACING_LOCK = threading.RLock()  # tracing sets flags that all threads share
 
 
 def capture(call: Call, sizes: Sizes, *, loss_only: bool, keeps_kernels: bool = False) -> Joint:
     """With `loss_only`, a model that returns a "loss" entry is differentiated from that alone."""
-    module, outline = record(call, sizes, loss_only=loss_only, keeps_kernels=keeps_kernels)
-    graph = module.graph
-    detach_sizes(graph)
-    for alias in [node for node in graph.nodes if node.target in ALIASES]:
-        alias.replace_all_uses_with(alias.all_input_nodes[0])
-        graph.erase_node(alias)
-    _correct_statistics(graph)
-    inputs = list(graph.find_nodes(op="placeholder"))
-    finals = graph.output_node().args[0][len(outline.differentiable) :][: len(inputs)]
-    changed, snapshots = [], set()
-    for position, (source, final) in enumerate(zip(inputs, finals, strict=True)):
-        copy = None if isinstance(call.tensors[position], torch.nn.Parameter) else _copy_of(source)
-        if final in (source, copy):
-            if copy is not None:
-                copy.replace_all_uses_with(source)
-        elif copy is None or call.tensors[position].requires_grad:
-            raise site_of(final).refusal(
-                f"the code changes {call.name_of(position)} in place, though it is trained", "Change a clone"
-            )
-        else:
-            changed.append(position)
-            snapshots.add(copy)
+    device, caches_casts = call.device, torch.is_autocast_cache_enabled()
+    # Autograd on a fake tensor still asks its device for a stream, and ends the process if there is none.
+    if device.type != "cpu" and not getattr(getattr(torch, device.type, None), "is_available", bool)():
+        raise TraceError(
+            f"PyTorch cannot trace a backward pass for {device} without such a device. Trace on a machine "
+            "that has one, of any size, or leave device= out to plan for the CPU's kernels."
+        )
+    origins, outline = Origins(call.source.module, call.model, device), Outline()
 
-    outputs = iter(graph.output_node().args[0])
-    results, finals = [next(outputs) for _ in outline.differentiable], [next(outputs) for _ in inputs]
-    tangents = {position: next(outputs) for position in outline.reached}
-    gradients = {
-        position: node for position, node in zip(outline.wanted, outputs, strict=True) if node is not None
-    }
-    updates = {position: finals[position] for position in changed}
-    graph.output_node().args = ([*results, *updates.values(), *tangents.values(), *gradients.values()],)
-    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
-    return Joint(module, inputs, results, updates, snapshots, tangents, gradients, outline, sizes)
+    def step(*inputs: torch.Tensor) -> list[Any]:
+        # The tracer turns this off, which changes the rounding for a weight that is used twice.
+        torch.set_autocast_cache_enabled(caches_casts)
+        origins.mark_new_nodes()
+        return _run_step(call, inputs, origins, outline, call.source.loss if loss_only else None)
 
-
-def is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    recurrent = [node for node in call.source.module.graph.nodes if name_of(node) in RECURRENT]
+    kernels = traceable_kernels(
+        is_recurrent=bool(recurrent),
+        has_dropout=any(type(x) is float and x > 0 for node in recurrent for x in node.args),
+        interpolates_whole=keeps_kernels or device.type != "cpu",  # saved plans for the CPU name its parts
+    )
+    try:
+        with TRACING_LOCK, kernels, sizes.mode, torch.autograd.set_multithreading_enabled(False):
+            placed = [(x.dtype, device if x.is_meta else x.device) for x in call.tensors]
+            module = pure_graph(step, [sizes.stand_in(i, *x) for i, x in enumerate(placed)], DECOMPOSITIONS)
+    except RematError:
+        raise
+    except Exception as error:
+        raise origins.site.untraceable(error) from error
+    finally:
+        torch.clear_autocast_cache()
+    return Joint(module, outline, call, sizes)
 
 
-def draws(node: fx.Node) -> bool:
-    return operator_of(node.target).draws(node.args, node.kwargs)
-
-
-def may_draw(node: fx.Node) -> bool:
-    """A custom operation may draw random numbers without saying so."""
-    return is_random(node) or getattr(node.target, "namespace", "aten") not in ("aten", "prims", "profiler")
-
-
-def has_effect(node: fx.Node) -> bool:
-    """A random operation moves the generator on, and others check or change something."""
-    schema = schema_of(node.target)
-    return may_draw(node) or (schema is not None and (schema.is_mutable or not schema.returns))
-
-
-def _correct_statistics(graph: fx.Graph) -> None:
-    """With float32 weights a normalisation's statistics are float32, which fake CPU kernels get wrong."""
-    for node in graph.nodes:
-        value = node.meta.get("val")
-        if "_norm" in str(node.target) and "backward" not in str(node.target) and isinstance(value, tuple):
-            if not any(source.meta["val"].dtype == torch.float32 for source in node.all_input_nodes):
-                continue
-            with value[0].fake_mode:
-                node.meta["val"] = (value[0], *(statistic.float() for statistic in value[1:3]), *value[3:])
-            for part in node.users:
-                part.meta["val"] = node.meta["val"][part.args[1]]
-
-
-def _copy_of(node: fx.Node) -> fx.Node:
-    while node.target != torch.ops.aten.clone.default:
-        node = next(iter(node.users))
-    return node
+def _run_step(
+    call: Call, inputs: Sequence[torch.Tensor], origins: Origins, outline: Outline, loss: int | None
+) -> list[Any]:
+    """Returns the results, the inputs as the model left them, the arriving gradients and the inputs'."""
+    sources = [x.detach().requires_grad_(y.requires_grad) for x, y in zip(inputs, call.tensors, strict=True)]
+    # A copy takes the model's in-place changes; those that take none are removed afterwards.
+    copies = [
+        x if isinstance(call.tensors[i], torch.nn.Parameter) else x.clone() for i, x in enumerate(sources)
+    ]
+    returned = origins.run(*call.arguments(copies), initial_env=dict(call.items))
+    results = [x for x in returned if isinstance(x, torch.Tensor)]
+    roots = {i: x for i, x in enumerate(results) if x.requires_grad and (loss is None or x is returned[loss])}
+    if not roots:
+        raise Refusal(NOTHING_TO_TRAIN)
+    wanted = {i: x for i, x in enumerate(sources) if x.requires_grad}
+    outline.numbers = {i: x for i, x in enumerate(returned) if not isinstance(x, torch.Tensor)}
+    outline.differentiable = [x.requires_grad for x in results]
+    outline.roots, outline.wanted, versions = [*roots], [*wanted], [*map(version_of, copies)]
+    tangents = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in roots.values()]
+    with torch.autocast(call.device.type, enabled=False):
+        gradients = torch.autograd.grad([*roots.values()], [*wanted.values()], tangents, allow_unused=True)
+    for position, x in enumerate(copies):
+        if version_of(x) != versions[position]:
+            problem = f"the backward pass changes {call.name_of(position)}, as a hook or checkpointing may"
+            raise origins.site.refusal(problem, "Change it in the forward pass alone")
+    return [*results, *copies, *tangents, *gradients]

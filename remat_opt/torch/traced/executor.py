@@ -1,165 +1,164 @@
 """Running a model's calls by traced programs, each planned as a step of its own."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import NoPlanError, PlanError
+from remat_opt.errors import NoPlanError, PlanError, TraceError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner, carried_over
-from remat_opt.torch.planning.solving import plan_graph, showing
+from remat_opt.torch.planning.solving import logger, plan_graph, showing
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.capture import capture
-from remat_opt.torch.traced.function import apply
-from remat_opt.torch.traced.overruns import kept_gradients, warn_of_overrun
+from remat_opt.torch.traced.function import Invocation
+from remat_opt.torch.traced.joint import Joint
+from remat_opt.torch.traced.lowering import Lowered
 from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.renaming import for_graph
-from remat_opt.torch.traced.run import Run
 from remat_opt.torch.traced.segments import SPARE, fuse
 from remat_opt.torch.traced.sizes import Sizes, Values
-from remat_opt.torch.traced.traces import Fit, Trace, Traces, lower_call
-from remat_opt.torch.traced.whole import Whole
+from remat_opt.torch.traced.whole import MOST_TRACES, Request, Whole
 
 _HEADROOM = 1.25  # a length that has grown is planned for as this much longer, if that fits
 
 
-def trace_step(
-    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings
-) -> Graph:
-    def graph_of(call: Call) -> Graph:
-        return lower_call(
-            capture(call, Sizes(call.tensors), loss_only=settings.loss_only), call, settings
-        ).graph
+class _Trace(NamedTuple):
+    key: tuple[Any, ...]
+    joint: Joint
+    graphs: list[Lowered]  # for each size that has been asked for
 
-    with showing(f"tracing and measuring {type(model).__name__}"):
-        graph: Graph = Whole(settings.device, lengths_vary=False).inspect(
-            model, model, args, kwargs, graph_of
-        )
-    return graph
+
+def trace_step(request: Request, settings: Settings) -> Graph:
+    def graph_of(call: Call) -> Graph:
+        joint = capture(call, Sizes(call.tensors), loss_only=settings.loss_only)
+        return Lowered(joint, call, settings, Planner(None, None, {})).graph
+
+    with showing(f"tracing and measuring {type(request.model).__name__}"):
+        return Whole(settings).inspect(request, graph_of)
 
 
 class TracedExecutor:
-    """Runs `forward(*args, **kwargs)`, which uses the parameters and buffers of `model`, by a trace.
-
-    One that `stands_in` for the tape, which nobody asked for, must keep eager's kernels.
-    """
+    """One that `stands_in` for the tape, which nobody asked for, must keep eager's kernels."""
 
     def __init__(self, planner: Planner, settings: Settings, *, stands_in: bool = False) -> None:
-        self._planner, self._settings = planner, settings
-        self._traces = Traces(planner, settings, keeps_kernels=stands_in)
-        self._whole = Whole(
-            settings.device,
-            lengths_vary=settings.compile and planner.saved is None,
-            allows_recurrent=not stands_in,
+        self._planner, self._settings, self._stands_in = planner, settings, stands_in
+        # Symbols make a trace slow, which pays where they spare a compilation for each length.
+        self._lengths_vary = settings.compile and planner.saved is None
+        self._whole = Whole(settings, lengths_vary=self._lengths_vary, stands_in=stands_in)
+        self._traces: list[_Trace] = []  # the latest used comes first
+        self._waiting: weakref.WeakSet[Invocation] = weakref.WeakSet()
+        self.plan: Result | None = None
+        self.graph: Graph | None = None
+
+    def run(self, request: Request, *, is_rehearsal: bool = False) -> Any:
+        """A rehearsal traces and plans, and changes nothing."""
+        return (
+            self._whole.inspect(request, self.ready)
+            if is_rehearsal
+            else self._whole.run(request, self.run_graph)
         )
-        self.latest: Program | None = None
-
-    @property
-    def plan(self) -> Result | None:
-        return None if self.latest is None else self.latest.plan
-
-    @property
-    def graph(self) -> Graph | None:
-        return None if self.latest is None else self.latest.lowered.graph
-
-    def prepare(
-        self,
-        model: torch.nn.Module,
-        forward: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> None:
-        """Trace and plan, and change nothing."""
-        self._whole.inspect(model, forward, args, kwargs, self.ready)
-
-    def run(
-        self,
-        model: torch.nn.Module,
-        forward: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> Any:
-        return self._whole.run(model, forward, args, kwargs, self.run_graph)
 
     def run_graph(self, call: Call) -> Any:
-        trace, program, values = self.ready(call)
-        if self._planner.is_in_bytes:  # a share, or "min", is of one step alone
-            program.is_strict = True
-            programs = (each for trace in self._traces for fit in trace.fits for each in fit.programs)
-            waiting = sum(run.bytes for each in programs for run in each.runs)
-            warn_of_overrun(program.plan, waiting, "An earlier forward pass", "Wrap a module that runs both")
-        return apply(Run(program, values), call.tensors)
+        program, values = self.ready(call)
+        # A share, or "min", is of one step alone.
+        invocation = Invocation(program, values, is_strict=self._planner.is_in_bytes)
+        if (kept := self._kept_gradients(call)) > program.lowered.extra:
+            invocation.warn_of(kept, "Gradients kept from an earlier step", "Raise the budget")
+        waiting = sum(x.bytes for x in self._waiting)
+        invocation.warn_of(waiting, "An earlier forward pass", "Wrap a module that runs both")
+        self._waiting.add(invocation)
+        return invocation.apply(call.tensors)
 
-    def locate(self, call: Call) -> tuple[Trace, Fit, Values]:
-        """The call's trace and graph, with no plan yet."""
-        trace, values = self._traces.find(call)
-        extra = trace.joint.sizes.copied_bytes(call.tensors) + kept_gradients(
-            call, self._planner, self._settings
-        )
-        return trace, self._traces.fit(trace, call, values, extra), values
-
-    def ready(self, call: Call) -> tuple[Trace, Program, Values]:
-        """With a program for the call as a step of its own."""
-        while True:
-            trace, fit, values = self.locate(call)
-            kept = kept_gradients(call, self._planner, self._settings)
+    def ready(self, call: Call) -> tuple[Program, Values]:
+        """A program for the call as a step of its own."""
+        lowered, values = self.locate(call)
+        if not lowered.programs:
             try:
-                program = self._program(call, trace, fit)
+                lowered.programs.append(self._program(call, lowered))
             except (NoPlanError, PlanError):
-                if not kept:
+                if not self._kept_gradients(call):
                     raise
-                copies = trace.joint.sizes.copied_bytes(call.tensors)
-                program = self._program(call, trace, self._traces.fit(trace, call, values, copies))
-                fit.programs.append(program)  # so that the search is not made again
-            if program.lowered is not fit.lowered:
-                warn_of_overrun(program.plan, kept, "Gradients kept from an earlier step", "Raise the budget")
-            if self._settings.compile:
-                fuse(program, call.tensors)
-            if trace.joint.sizes.allow(values):  # compiling may have assumed more
-                self.latest = program
-                return trace, program, values
+                plain = self.locate(call, counts_gradients=False)[0]
+                plain.programs = lowered.programs = plain.programs or [self._program(call, plain)]
+        program = lowered.programs[0]
+        if not fuse(program, call.tensors, values):
+            return self.ready(call)
+        self.plan, self.graph = program.plan, program.lowered.graph
+        return program, values
 
-    def _program(self, call: Call, trace: Trace, fit: Fit) -> Program:
-        if not fit.programs:
-            plan = self._reused(trace, fit) or self._with_headroom(call, trace, fit)
-            plan = plan or self._solved(call, fit.lowered.graph)
-            fit.programs.append(
-                Program(trace.joint, fit.lowered, plan, fit.values, call.device, self._settings)
-            )
-        return fit.programs[0]
+    def locate(self, call: Call, *, counts_gradients: bool = True) -> tuple[Lowered, Values]:
+        """The smallest known graph that covers the call, or else a new one."""
+        key = call.key()
+        known = ((x, x.joint.sizes.values_for(call.tensors)) for x in self._traces if x.key == key)
+        trace, values = next(((x, y) for x, y in known if y is not None), None) or self._new_trace(call, key)
+        self._traces = [trace, *(x for x in self._traces if x is not trace)][:MOST_TRACES]
+        trace.joint.require_apart(call)
+        extra = sum(call.tensors[i].nbytes for i in trace.joint.sizes.misfits(call.tensors))
+        extra += self._kept_gradients(call) if counts_gradients else 0
+        covering = [
+            x
+            for x in trace.graphs
+            if bool(extra) == bool(x.extra) and all(map(int.__le__, (extra, *values), (x.extra, *x.values)))
+        ]
+        if not covering:
+            with showing(f"measuring {type(call.model).__name__}"):
+                trace.graphs.append(Lowered(trace.joint, call, self._settings, self._planner, values, extra))
+        return min(covering or trace.graphs[-1:], key=lambda x: x.graph.base_peak), values
 
-    def _reused(self, trace: Trace, fit: Fit) -> Result | None:
-        if self._planner.saved is not None:
-            return None
-        # A changed number, such as a scale, leaves the graph as it was.
-        for other in () if self._planner.budget == AUTO else self._traces:
-            for program in (program for each in other.fits for program in each.programs):
-                if program.lowered.graph.fingerprint == fit.lowered.graph.fingerprint:
-                    return replace(program.plan)
+    def _new_trace(self, call: Call, key: tuple[Any, ...]) -> tuple[_Trace, Values]:
+        def traced(sizes: Sizes) -> _Trace:
+            joint = capture(call, sizes, loss_only=self._settings.loss_only, keeps_kernels=self._stands_in)
+            return _Trace(key, joint, [])
+
+        logger.info("Tracing %s%s", type(call.model).__name__, " again" if self._traces else "")
+        with showing(f"tracing {type(call.model).__name__}"):
+            if self._lengths_vary and call.source.varying:
+                sizes = Sizes(
+                    call.tensors, [(call.positions.index(i), dim) for i, dim in call.source.varying]
+                )
+                with suppress(TraceError):  # code that cannot take a symbolic size may still take a number
+                    trace, values = traced(sizes), sizes.values_for(call.tensors)
+                    if values is not None and not sizes.orders.keys() & trace.joint.updates:
+                        return trace, values
+            return traced(Sizes(call.tensors)), ()
+
+    def _kept_gradients(self, call: Call) -> int:
+        """The bytes of gradients from an earlier step, where the budget has yet to count them."""
+        if self._settings.accumulate_gradients or not self._planner.is_in_bytes:
+            return 0
+        return sum(x.nbytes for x in call.trained if x.grad is not None and x.grad.layout == torch.strided)
+
+    def _program(self, call: Call, lowered: Lowered) -> Program:
+        plan = next(filter(None, self._reused(call, lowered)), None) if self._planner.saved is None else None
+        return Program(lowered, plan or self._solved(call, lowered.graph))
+
+    def _reused(self, call: Call, lowered: Lowered) -> Iterator[Result | None]:
+        """Plans that spare a search or a compilation, the best first."""
+        planner, graph = self._planner, lowered.graph
+        known = [x.programs[0] for trace in self._traces for x in reversed(trace.graphs) if x.programs]
+        if planner.budget != AUTO:  # a changed number, such as a scale, leaves the graph as it was
+            yield from (replace(x.plan) for x in known if x.lowered.graph.fingerprint == graph.fingerprint)
         # The schedule for another length is compiled already.
-        others = (each.programs[0].plan for each in reversed(trace.fits) if each.programs and each.values)
-        return next(filter(None, (self._carried_over(plan, fit.lowered.graph) for plan in others)), None)
-
-    def _with_headroom(self, call: Call, trace: Trace, fit: Fit) -> Result | None:
-        values = tuple(math.ceil(_HEADROOM * value) for value in fit.values)
-        if values and self._planner.is_in_bytes and trace.joint.sizes.allow(values):
+        for plan in (x.plan for x in known if x.joint is lowered.joint and lowered.values):
+            yield carried_over(
+                plan, graph, {AUTO: plan.budget, LEAST: None}.get(planner.budget, planner.budget)
+            )
+        longer = tuple(math.ceil(_HEADROOM * value) for value in lowered.values)
+        if longer and planner.is_in_bytes and lowered.joint.sizes.allow(longer):
+            roomy = Lowered(lowered.joint, call, self._settings, planner, longer, lowered.extra)
             with suppress(NoPlanError):
-                roomy = self._solved(call, self._traces.lower(trace, call, values, fit.extra).graph)
-                return self._carried_over(roomy, fit.lowered.graph)
-        return None
-
-    def _carried_over(self, plan: Result, graph: Graph) -> Result | None:
-        budget = plan.budget if self._planner.budget == AUTO else self._planner.budget
-        return carried_over(plan, graph, None if budget == LEAST else budget)
+                yield carried_over(self._solved(call, roomy.graph), graph, planner.budget)
 
     def _solved(self, call: Call, graph: Graph) -> Result:
-        resident, spare = call.others + sum(x.nbytes for x in call.tensors), SPARE * self._settings.compile
-        saved = self._planner.saved
+        resident, saved = call.unread_bytes + sum(x.nbytes for x in call.tensors), self._planner.saved
         planner = self._planner if saved is None else replace(self._planner, saved=for_graph(saved, graph))
-        return plan_graph(planner, graph, call.device, resident=resident, spare=spare)
+        return plan_graph(
+            planner, graph, call.device, resident=resident, spare=SPARE * self._settings.compile
+        )

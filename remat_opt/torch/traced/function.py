@@ -1,111 +1,130 @@
-"""A run as one autograd function."""
+"""A call of a program as one autograd function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from remat_opt._support.units import format_bytes
 from remat_opt.errors import TraceError
+from remat_opt.torch.generators import Seeds
+from remat_opt.torch.planning.solving import warn
 from remat_opt.torch.private.autograd import keeps_graph
 from remat_opt.torch.private.tensors import is_plain, version_of
 from remat_opt.torch.seals import Seal
-from remat_opt.torch.traced.origins import USE_THE_TAPE
-from remat_opt.torch.traced.overruns import warn_of_overrun
+from remat_opt.torch.traced.origins import Refusal
+from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.run import Run
+from remat_opt.torch.traced.sizes import Values
 
 
-def apply(run: Run, tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """What Dynamo's graph would return."""
-    joint = run.program.joint
-    returned = list(_Planned.apply(run, *joint.sizes.as_traced(tensors)))
-    for position, number in joint.outline.numbers.items():
-        returned.insert(position, run.size(number))
-    return returned
+class Invocation:
+    """A call, from its forward pass to its last backward pass.
 
+    If it `is_strict`, the budget is for more than one plain step. One with `make_room` can give up its
+    tensors. That is called before a backward pass, and then names a program to make them again by.
+    """
 
-class Unchanged:
-    """Tensors that a backward pass will read, as they are now."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._seen = [(x, version_of(x), Seal(x) if is_plain(x) else None) for x in tensors]
+    def __init__(
+        self,
+        program: Program,
+        values: Values,
+        *,
+        is_strict: bool = False,
+        make_room: Callable[[], Program | None] | None = None,
+    ) -> None:
+        self.program, self._values, self._is_strict, self._make_room = program, values, is_strict, make_room
+        self.run: Run | None = None  # also once it has given up
+        self.is_finished = False
 
     @property
-    def have_moved(self) -> bool:
-        return any(
-            version_of(x) != version or (seal and seal.is_broken(x)) for x, version, seal in self._seen
-        )
+    def bytes(self) -> int:
+        return 0 if self.run is None else self.run.bytes
 
-    def require_unmoved(self) -> None:
-        if self.have_moved:
+    def apply(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """What Dynamo's graph would return."""
+        joint = self.program.joint
+        returned = list(_Planned.apply(self, *joint.sizes.as_traced(tensors)))
+        for position, number in joint.outline.numbers.items():
+            returned.insert(position, joint.sizes.bound_to(self._values)(number))
+        return returned
+
+    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        program, updates = self.program, self.program.joint.updates
+        if self._make_room is not None:
+            self._seeds = Seeds(program.lowered.device, everything=True)
+            self._inputs = [x.clone() if i in updates else x for i, x in enumerate(inputs)]
+            self._inputs_moved = _watch(self._inputs)
+        self.run = run = Run(program, self._values)
+        results = run.forward(inputs)
+        shared = program.read_later & program.lowered.held.union(node.name for node in program.joint.inputs)
+        self._shared_moved = _watch(x for name in shared if (x := run.slots[name].held) is not None)
+        return results
+
+    def give_up(self) -> None:
+        has_generator = any(isinstance(x, torch.Generator) for x in self.program.joint.constants.values())
+        if self.run is not None and not (has_generator or self._inputs_moved()):
+            self.run = None
+
+    def backward(self, arrived: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
+        if self._shared_moved() or (self.run is None and self._inputs_moved()):
             raise RuntimeError(
                 "A parameter, argument or result was modified by an inplace operation before backward."
             )
+        if self._make_room is not None and (program := self._make_room()) is not None:
+            self.program, self.run = program, Run(program, self._values)
+            with self._seeds.replayed():
+                self.run.forward(
+                    [x.clone() if i in program.joint.updates else x for i, x in enumerate(self._inputs)]
+                )
+        run, lowered = self.run, self.program.lowered
+        assert run is not None
+        if run.set_aside and not lowered.settings.accumulate_gradients:
+            leftover = sum(lowered.graph.node(x).cost_ram for x in set(lowered.gradients))
+            self.warn_of(
+                leftover, "The gradients of an earlier backward pass", "Pass accumulate_gradients=True"
+            )
+        if keeps_graph():
+            self.warn_of(0 if self.program.pages else run.bytes, "retain_graph=True", "Raise the budget")
+            return run.fork().backward(arrived)
+        self.run, self.is_finished, self._inputs = None, True, []
+        self._shared_moved = self._inputs_moved = bool
+        return run.backward(arrived)
+
+    def warn_of(self, extra: int, cause: str, remedy: str) -> None:
+        """A trace stands for one step alone, and has not counted these bytes."""
+        plan = self.program.plan
+        excess = (plan.peak_ram or 0) + extra - (plan.budget or 0)
+        if self._is_strict and extra and plan.budget is not None and excess > 0:
+            warn(f"{cause} may take a traced step {format_bytes(excess)} over its budget. {remedy}.")
+
+
+def _watch(tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
+    """Tells whether any of them has been written to since."""
+    seen = [(x, version_of(x), Seal(x) if is_plain(x) else None) for x in tensors]
+    return lambda: any(version_of(x) != version or (seal and seal.is_broken(x)) for x, version, seal in seen)
 
 
 class _Planned(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        program, results = run.program, run.forward(inputs)
-        shared = [run.given[node] for node in program.inputs_read_later]
-        shared += [x for name in program.lowered.held if (x := run.slots[name].held) is not None]
-        ctx.run, ctx.versions = run, Unchanged(shared)
+    def forward(ctx: Any, invocation: Invocation, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.invocation, results = invocation, invocation.forward(inputs)
         ctx.set_materialize_grads(False)
-        differentiable = program.joint.outline.differentiable
-        ctx.mark_non_differentiable(
-            *(x for x, wanted in zip(results, differentiable, strict=True) if not wanted)
-        )
+        differentiable = invocation.program.joint.outline.differentiable
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if not differentiable[i]))
         return results
 
     @staticmethod
     def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        joint = ctx.invocation.program.joint
         if torch.is_grad_enabled():
-            raise TraceError(
-                "A traced step has no gradients of gradients, which create_graph=True asks for. Leave it "
-                f"out, or {USE_THE_TAPE}."
-            )
-        run: Run | None = ctx.run
-        if run is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Pass retain_graph=True the first time."
-            )
-        ctx.versions.require_unmoved()
-        joint = run.program.joint
-        if any(
-            tangent is not None and position not in joint.tangents for position, tangent in enumerate(arrived)
-        ):
+            raise Refusal("A traced step has no gradients of gradients. Leave create_graph=True out")
+        if ctx.invocation.is_finished:
+            remedy = "Pass retain_graph=True the first time."
+            raise RuntimeError(f"Trying to backward through the graph a second time. {remedy}")
+        if any(x is not None and position not in joint.tangents for position, x in enumerate(arrived)):
             raise TraceError(
                 "A gradient arrived for a result other than the loss, which the plan does not cover. Wrap "
                 "the model with loss_only=False."
             )
-        run.begin_backward()
-        absent = frozenset(position for position in joint.tangents if arrived[position] is None)
-        reached = set().union(*(inputs for i, inputs in joint.outline.reached.items() if i not in absent))
-        if run.set_aside and run.program.is_strict:
-            cause = "The gradients of an earlier backward pass"
-            warn_of_overrun(run.program.plan, run.program.leftover, cause, "Pass accumulate_gradients=True")
-        run.expect(absent)
-        retained = run.retain() if keeps_graph() else None
-        pages = (
-            {name for name, slot in run.slots.items() if slot.page is not None}
-            if retained is not None
-            else set()
-        )
-        if retained is not None and run.program.is_strict and not run.program.pages:
-            warn_of_overrun(run.program.plan, run.bytes, "retain_graph=True", "Raise the budget")
-        try:
-            for position, node in joint.tangents.items():
-                like, tangent = node.meta["val"], arrived[position]
-                if tangent is None:
-                    tangent = torch.zeros([*map(run.size, like.shape)], dtype=like.dtype, device=like.device)
-                run.slots[node.name].held = tangent.contiguous()
-            run.follow(run.program.backward)
-            gradients = {
-                position: run.value(node) for position, node in joint.gradients.items() if position in reached
-            }
-        finally:
-            if retained is None:
-                run.finish()
-                ctx.run = ctx.versions = None
-            else:
-                run.rewind(retained, pages)
-        return None, *(gradients.get(position) for position in range(len(joint.inputs)))
+        return None, *map(ctx.invocation.backward(arrived).get, range(len(joint.inputs)))

@@ -42,17 +42,14 @@ def join(parts: Sequence[Part], fixed_ram: int) -> Graph:
         backward[:0] = nodes[turn:]
         edges += [(_name(index, u), _name(index, _STOP if v == TURN else v)) for u, v in graph.edges]
         edges += [(_name(index, tensor), _name(last, END)) for tensor, last in lasts.items()]
+    name = f"{len(parts)} graphs"
     return Graph(
-        [*forward, *backward],
-        dict.fromkeys(edges),
-        name=f"{len(parts)} graphs",
-        fixed_ram=fixed_ram,
-        seconds_per_cost=1.0,
+        forward + backward, dict.fromkeys(edges), name=name, fixed_ram=fixed_ram, seconds_per_cost=1.0
     )
 
 
-def divide(plan: Result, parts: Sequence[Part], fixed_ram: int) -> list[Result] | None:
-    """A plan for each call, whose budget is what the others leave it. None if one does not fit there.
+def divide(plan: Result, parts: Sequence[Part], fixed_ram: int) -> list[Result]:
+    """A plan for each call, whose budget is what the others leave it. Empty if one does not fit there.
 
     A call can act only in its own passes, so what it does in between waits for its backward pass.
     """
@@ -78,7 +75,7 @@ def divide(plan: Result, parts: Sequence[Part], fixed_ram: int) -> list[Result] 
         plans.append(carried_over(own, graph, (plan.budget or 0) - before - after + graph.fixed_ram))
         resident = simulate(graph, own).resident_at(len(forwards[index]) - 1) if forwards[index] else ()
         before += sum(graph.node(name).cost_ram for name in resident)
-    return None if None in plans else list(filter(None, plans))
+    return [] if None in plans else list(filter(None, plans))
 
 
 def left_behind(part: Part, now: int) -> int:

@@ -1,9 +1,7 @@
-"""A trace's plan as calls over numbered slots, with the instructions of its forward and its backward pass."""
+"""A trace's plan as calls over numbered slots, and the instructions of its two passes."""
 
-import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,126 +9,120 @@ from torch import fx
 
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import Step
-from remat_opt.torch.runtime.slots import COMPUTE, PAGE_IN, PAGE_OUT, Argument, Call, Instruction, Several
-from remat_opt.torch.settings import Settings
-from remat_opt.torch.traced.capture import Joint, may_draw
+from remat_opt.torch.runtime.slots import (
+    COMPUTE,
+    PAGE_IN,
+    PAGE_OUT,
+    Argument,
+    Call,
+    Instruction,
+    Several,
+    built,
+)
+from remat_opt.torch.traced.joint import may_draw
 from remat_opt.torch.traced.lowering import END, TURN, Lowered
-from remat_opt.torch.traced.sizes import Values
-from remat_opt.torch.traced.views import Views
 
-_ACTIONS = {"page_out": PAGE_OUT, "page_in": PAGE_IN}
+_ACTIONS = {"compute": COMPUTE, "page_out": PAGE_OUT, "page_in": PAGE_IN}
 
 
-@dataclass(frozen=True)
-class Segment(Argument):
-    """Consecutive steps, compiled together. It builds its kernel's one list: the symbols, flags and inputs."""
-
-    kernel: Callable[[list[Any]], list[torch.Tensor]]
-    symbols: list[int]
-    flags: list[frozenset[int]]  # each is true if none of these results got a gradient
-    inputs: list[fx.Node]
-    freed: list[str]  # of the tensors that were resident before
-    outputs: list[str]
-
-    def build(self, run: Any) -> list[Any]:
-        return run.arguments_of(self)
-
-
-@dataclass(frozen=True)
 class _Value(Argument):
-    node: fx.Node
+    """A node's value in a scope, which has a `tensor` for each name and a `size` for each formula.
 
-    def build(self, run: Any) -> Any:
-        return run.value(self.node)
+    A view is built anew for each use, so that none keeps its storage alive. A chain of them takes one call
+    once its layout is learnt, from real tensors, whose strides may differ from the traced ones.
+    """
+
+    def __init__(self, node: fx.Node, program: "Program") -> None:
+        self._node, self.name = node, program.lowered.owned.get(node, node.name)
+        self._is_stored, self._layout = self.name in program.numbers, (None, ())
+        is_view = not self._is_stored and "size" not in node.meta and node.meta.get("val") is not None
+        self._view = program.call_of(node.target, node.args, node.kwargs) if is_view else None
+        sources = [program.argument(x) for x in node.all_input_nodes] if is_view else []
+        self.roots: list[_Value] = [self] if self._is_stored else [y for x in sources for y in x.roots]
+        self.like = node.meta.get("val")
+
+    def build(self, scope: Any) -> Any:
+        if self._is_stored:
+            return scope.tensor(self.name)
+        if self._view is None:
+            return scope.size(self._node.meta.get("size"))
+        if not scope.repeats_layouts or len(self.roots) != 1:
+            return evaluate(self._view, scope)
+        base = self.roots[0].build(scope)
+        if self._layout[0] == (key := (base.stride(), base.storage_offset())):
+            return base.as_strided(*self._layout[1])
+        view = evaluate(self._view, scope)
+        if isinstance(view, torch.Tensor) and _content(view) == _content(base):
+            self._layout = key, (view.shape, view.stride(), view.storage_offset())
+        return view
+
+
+def _content(x: torch.Tensor) -> tuple[object, ...]:
+    return id(x.untyped_storage()), x.dtype, x.is_conj(), x.is_neg()
+
+
+def evaluate(call: Call, scope: Any) -> Any:
+    return call.func(*built(call.args, scope), **{k: built([x], scope)[0] for k, x in call.kwargs.items()})
 
 
 class Program:
-    """A plan, cut in two where the backward pass starts."""
+    """A plan, cut in two where the backward pass starts. Inputs and constants have slots too."""
 
-    def __init__(
-        self,
-        joint: Joint,
-        lowered: Lowered,
-        plan: Result,
-        values: Values,
-        device: torch.device,
-        settings: Settings,
-    ) -> None:
-        self.joint, self.lowered, self.plan, self.values = joint, lowered, plan, values
-        self.device, self.page_directory = device, settings.page_directory
-        self.runs: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.is_strict = False  # the budget is for more than one plain step
-        self.is_fused = False
-        steps = list(plan.schedule or ())
+    def __init__(self, lowered: Lowered, plan: Result) -> None:
+        self.lowered, self.joint, self.plan, self.is_fused = lowered, lowered.joint, plan, False
+        steps, operations = list(plan.schedule or ()), lowered.operations
         self.pages = plan.storage is not None or any(step.action == "page_out" for step in steps)
-        gradients = {name for names in lowered.gradients.values() for name in names}
-        # What a second backward pass finds of the first, unless there is room reserved for it.
-        self.leftover = (
-            0 if settings.accumulate_gradients else sum(lowered.graph.node(x).cost_ram for x in gradients)
-        )
-        turn = steps.index(Step("compute", TURN))
+        names = [
+            *(x.id for x in lowered.graph.nodes),
+            *(x.name for x in (*self.joint.inputs, *self.joint.constants)),
+        ]
+        self.numbers = {str(name): number for number, name in enumerate(names)}
+        self.calls: dict[int, Call] = {}  # by slot
+        self._values: dict[fx.Node, _Value] = {}
+        for name, node in operations.items():
+            self.add(name, self.call_of(node.target, node.args, node.kwargs), lowered.results[name])
         # The two markers hold nothing, and paging what the caller holds would change nothing.
-        idle = lowered.held | {TURN, END}
+        idle, turn = lowered.held | {TURN, END}, steps.index(Step("compute", TURN))
         self.passes = [
-            [
-                s
-                for s in part
-                if s.node not in idle or (s.action == "compute" and s.node in lowered.operations)
-            ]
-            for part in (steps[:turn], steps[turn + 1 :])
+            [x for x in part if x.node not in idle or (x.action == "compute" and x.node in operations)]
+            for part in (steps[:turn], steps[turn:])
         ]
-        self.numbers = {str(node.id): number for number, node in enumerate(lowered.graph.nodes)}
-        self.calls: list[Call | None] = [None] * len(self.numbers)  # by slot
-        for name, node in lowered.operations.items():
-            call = self._call(node.target, node.args, lowered.results[name], name)
-            call.kwargs = {key: _argument(x) for key, x in node.kwargs.items()}
-            for number in call.numbers:
-                self.calls[number] = call
         self.forward, self.backward = map(self.instructions, self.passes)
-        runs = Counter(step.node for step in steps if step.action == "compute")
-        self.replayed = [
-            name for name, node in lowered.operations.items() if runs[name] > 1 and may_draw(node)
-        ]
-        constant_tensors = [node for node, x in joint.constants.items() if isinstance(x, torch.Tensor)]
-        self.views = Views(joint.module.graph.nodes, {*lowered.owned, *joint.inputs, *constant_tensors})
-        later = {step.node for step in self.passes[1] if step.action == "compute"}
-        self.read_later = {u for u, v in lowered.graph.edges if v in later or v == END}
-        self.inputs_read_later = self._inputs_read_by([lowered.operations[str(name)] for name in later])
+        runs = Counter(str(name) for action, name in steps if action == "compute")
+        self.replayed = [name for name, node in operations.items() if runs[name] > 1 and may_draw(node)]
+        later = (operations[str(name)] for action, name in self.passes[1] if action == "compute")
+        sources = [*(x for node in later for x in node.all_input_nodes), *self.joint.gradients.values()]
+        self.read_later = {x.name for x in self.roots(sources)}
 
-    def _call(self, func: Any, args: Sequence[Any], results: Sequence[str | None], name: str) -> Call:
+    def argument(self, x: Any) -> Any:
+        if isinstance(x, fx.Node):
+            return self._values.get(x) or self._values.setdefault(x, _Value(x, self))
+        return Several(list, [*map(self.argument, x)]) if isinstance(x, list | tuple) else x
+
+    def roots(self, nodes: Iterable[fx.Node]) -> list[Any]:
+        """The values that own their storage."""
+        return [root for node in nodes for root in self.argument(node).roots]
+
+    def call_of(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call = Call()
-        call.func, call.args = func, [*map(_argument, args)]
-        call.positions = [position for position, x in enumerate(results) if x is not None] or [0]
-        call.numbers = [self.numbers[x] for x in results if x is not None] or [self.numbers[name]]
+        call.func, call.args = func, [*map(self.argument, args)]
+        call.kwargs = {key: self.argument(x) for key, x in kwargs.items()}
         return call
 
-    def instructions(self, steps: Sequence[Step | Segment]) -> list[Instruction]:
+    def add(self, name: str, call: Call, results: Sequence[str | None]) -> None:
+        """The slot `name` leads to the call, even if it gets no value."""
+        own = self.numbers.setdefault(name, len(self.numbers))
+        call.positions = [position for position, x in enumerate(results) if x is not None] or [0]
+        call.numbers = [self.numbers[x] for x in results if x is not None] or [own]
+        for number in call.numbers:
+            self.calls.setdefault(number, call)
+
+    def instructions(self, steps: Iterable[Step]) -> list[Instruction]:
         found = []
-        for step in steps:
-            if isinstance(step, Segment):  # a slot of its own, which never gets a value, leads to its call
-                name = f"<segment {len(self.calls)}>"
-                self.numbers[name] = len(self.calls)
-                self.calls.append(call := self._call(step.kernel, [step], [*step.outputs, name], name))
-                found.append(Instruction(COMPUTE, call.numbers))
-            elif step.action == "free":
-                found.append(Instruction(COMPUTE, (), [self.numbers[str(step.node)]]))
-            elif step.action == "compute":
-                found.append(Instruction(COMPUTE, self.calls[self.numbers[str(step.node)]].numbers))  # type: ignore[union-attr]
-            else:
-                found.append(Instruction(_ACTIONS[step.action], [self.numbers[str(step.node)]]))
+        for action, name in steps:
+            number = self.numbers[str(name)]
+            slots = self.calls[number].numbers if action == "compute" else [number]
+            found.append(
+                Instruction(COMPUTE, (), slots) if action == "free" else Instruction(_ACTIONS[action], slots)
+            )
         return found
-
-    def _inputs_read_by(self, operations: list[fx.Node]) -> list[fx.Node]:
-        pending, seen = [source for node in operations for source in node.all_input_nodes], set()
-        while pending:
-            node = pending.pop()
-            if node not in seen and node not in self.lowered.owned:
-                seen.add(node)
-                pending += node.all_input_nodes
-        return [node for node in self.joint.inputs if node in seen]
-
-
-def _argument(x: Any) -> Any:
-    if isinstance(x, list | tuple):
-        return Several(list, [*map(_argument, x)])
-    return _Value(x) if isinstance(x, fx.Node) else x

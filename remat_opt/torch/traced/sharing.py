@@ -5,16 +5,13 @@ the steps to come. Until then each call gives up its tensors when the next begin
 """
 
 import weakref
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from remat_opt._support.units import Budget, format_bytes
-from remat_opt.core.graph import Graph
-from remat_opt.core.result import Result
+from remat_opt._support.units import format_bytes
 from remat_opt.errors import NoPlanError
 from remat_opt.frontends.planner import AUTO, Planner
 from remat_opt.torch.devices import library_bytes
@@ -22,35 +19,27 @@ from remat_opt.torch.planning.solving import automatic_budget, plan_graph
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tensors import tensors_in
 from remat_opt.torch.traced.call import Call
-from remat_opt.torch.traced.capture import Joint
 from remat_opt.torch.traced.executor import TracedExecutor
-from remat_opt.torch.traced.function import apply
+from remat_opt.torch.traced.function import Invocation
 from remat_opt.torch.traced.joining import Part, divide, join, left_behind
+from remat_opt.torch.traced.lowering import Lowered
 from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.segments import SPARE, fuse
-from remat_opt.torch.traced.traces import Fit
-from remat_opt.torch.traced.yielding import YieldingRun
-
-_MOST_STEPS = 32
+from remat_opt.torch.traced.whole import MOST_TRACES
 
 
-@dataclass(eq=False)
 class _Member:
     """A call of the current step."""
 
-    executor: TracedExecutor
-    joint: Joint
-    fit: Fit
-    device: torch.device
-    inputs: dict[StorageWeakRef, int]  # with their bytes
-    results: set[StorageWeakRef] = field(default_factory=set)
-    sources: list[StorageWeakRef] = field(default_factory=list)  # of its inputs, by position
-    run: "weakref.ref[YieldingRun] | None" = None
+    def __init__(self, executor: TracedExecutor, lowered: Lowered, call: Call) -> None:
+        self.executor, self.lowered = executor, lowered
+        self.inputs = [(StorageWeakRef(x.untyped_storage()), x.nbytes) for x in call.tensors]
+        self.results: set[StorageWeakRef] = set()
+        self.invocation: Callable[[], Invocation | None] = lambda: None  # weakly
 
     @property
-    def live_run(self) -> YieldingRun | None:
-        run = None if self.run is None else self.run()
-        return None if run is None or run.is_finished else run
+    def live(self) -> Invocation | None:
+        return None if (found := self.invocation()) is None or found.is_finished else found
 
 
 class SharedBudget:
@@ -58,32 +47,29 @@ class SharedBudget:
         self._planner, self._settings = planner, settings
         self._members: list[_Member] = []
         self._has_turned = False  # a backward pass has begun since the latest call
-        self._steps: dict[tuple[Hashable, ...], list[Program] | None] = {}  # the latest comes last
-        self._lone: weakref.WeakKeyDictionary[Fit, list[Program]] = weakref.WeakKeyDictionary()
+        self._steps: dict[tuple[Hashable, ...], list[Program]] = {}  # the latest comes last
+        self._lone: dict[Lowered, list[Program]] = {}
 
     def run(self, executor: TracedExecutor, call: Call, *, has_sequel: bool) -> Any:
         """`has_sequel` says that the graph ends at a break, so that others are likely to follow."""
-        live = [member for member in self._members if member.live_run]
-        earlier = live if self._has_turned or not live else self._members
-        trace, fit, values = executor.locate(call)
-        sources = [StorageWeakRef(x.untyped_storage()) for x in call.tensors]
-        inputs = {source: x.nbytes for source, x in zip(sources, call.tensors, strict=True)}
-        member = _Member(executor, trace.joint, fit, call.device, inputs, sources=sources)
-        members = [*earlier, member]
+        live = [member for member in self._members if member.live]
+        lowered, values = executor.locate(call)
+        member = _Member(executor, lowered, call)
+        members = [*(live if self._has_turned or not live else self._members), member]
         program = self._planned(members)
-        if program is None and not live and not has_sequel:
-            program = executor.ready(call)[1]
-        if program is None:
+        if program is not None:
+            fuse(program, call.tensors, values)
+        elif not live and not has_sequel:
+            program = executor.ready(call)[0]
+        else:
             _give_up(live)
-            program = self._alone(members, len(earlier), is_rerun=False)
-        elif self._settings.compile:
-            fuse(program, call.tensors)
-        if program.joint is not trace.joint or not trace.joint.sizes.allow(values):
+            program = self._alone(members, len(members) - 1, is_rerun=False)
+        if program.joint is not lowered.joint or not lowered.joint.sizes.allow(values):
             return self.run(executor, call, has_sequel=has_sequel)  # compiling has assumed more of the sizes
-        executor.latest, reference = program, weakref.ref(member)
-        run = YieldingRun(program, values, lambda: self._make_room(reference()))
-        member.run, self._members, self._has_turned = weakref.ref(run), members, False
-        results = apply(run, call.tensors)
+        invocation = Invocation(program, values, make_room=lambda: self._make_room(member))
+        executor.plan, member.invocation = program.plan, weakref.ref(invocation)
+        self._members, self._has_turned = members, False
+        results = invocation.apply(call.tensors)
         member.results = {StorageWeakRef(x.untyped_storage()) for x in tensors_in(results)}
         return results
 
@@ -91,133 +77,120 @@ class SharedBudget:
         """The last call's program in a known step that began in the same way, and that the others follow."""
         key = _key(members)
         for known, programs in reversed(self._steps.items()):
-            if programs and known[: len(key)] == key:
-                runs = zip((member.live_run for member in members[:-1]), programs, strict=False)
-                if all(run is None or run.has_given_up or run.program is own for run, own in runs):
-                    return programs[len(key) - 1]
+            earlier = zip((member.live for member in members[:-1]), programs, strict=False)
+            follows = all(x is None or x.run is None or x.program is own for x, own in earlier)
+            if programs and known[: len(key)] == key and follows:
+                return programs[len(key) - 1]
         return None
 
-    def _make_room(self, member: _Member | None) -> Program | None:
+    def _make_room(self, member: _Member) -> Program | None:
         """Before a call's backward pass. Returns the program to run it again by, if it has given up."""
-        assert member is not None, "a live call stays among the members"
-        members, run = self._members, member.live_run
-        if not self._has_turned:
-            self._has_turned = True
-            self._learn(members)
-        index = members.index(member)
+        members, index = self._members, self._members.index(member)
+        if not self._has_turned and (len(members) > 1 or not member.lowered.programs):
+            key = _key(members)
+            programs = self._steps.pop(key) if key in self._steps else self._programs(members)
+            self._steps = dict([*self._steps.items(), (key, programs)][-MOST_TRACES:])
+        self._has_turned = True
         _give_up(members[index + 1 :])
-        return self._alone(members, index, is_rerun=True) if run and run.has_given_up else None
+        return self._alone(members, index, is_rerun=True) if member.live and not member.live.run else None
 
-    def _learn(self, members: list[_Member]) -> None:
-        key, first = _key(members), members[0]
-        if key not in self._steps and (len(members) > 1 or not first.fit.programs):
-            self._steps[key] = self._programs(members)
-            for member, program in zip(members, self._steps[key] or (), strict=False):
-                member.executor.latest = program
-        if key in self._steps:
-            self._steps[key] = self._steps.pop(key)
-            self._steps = dict(list(self._steps.items())[-_MOST_STEPS:])
-
-    def _programs(self, members: list[_Member]) -> list[Program] | None:
-        parts, fixed_ram = _parts(members), self._fixed_ram(members)
-        resident = sum(run.bytes for member in members if (run := member.live_run)) + sum(
-            {source: size for member in members for source, size in member.inputs.items()}.values()
-        )
-        spare = SPARE * self._settings.compile
+    def _programs(self, members: list[_Member]) -> list[Program]:
+        """Empty where running each call twice, which has kept the budget so far, has to go on."""
+        parts, fixed_ram, device = _parts(members), self._fixed_ram(members), members[0].lowered.device
+        resident = sum(dict(x for member in members for x in member.inputs).values())
+        resident += sum(member.live.bytes for member in members if member.live)
+        graph, spare = join(parts, fixed_ram), SPARE * self._settings.compile
         try:
-            plan = plan_graph(
-                self._planner, join(parts, fixed_ram), members[0].device, resident=resident, spare=spare
+            plans = divide(
+                plan_graph(self._planner, graph, device, resident=resident, spare=spare), parts, fixed_ram
             )
         except NoPlanError:
-            if self._planner.is_in_bytes:  # running each call twice has kept it so far
-                return None
+            if self._planner.is_in_bytes:
+                return []
             raise
-        plans = divide(plan, parts, fixed_ram)
-        return None if plans is None else list(map(self._program, members, plans))
+        for member, plan in zip(members, plans, strict=False):
+            member.executor.plan = plan
+        return [Program(member.lowered, plan) for member, plan in zip(members, plans, strict=False)]
 
     def _alone(self, members: list[_Member], index: int, *, is_rerun: bool) -> Program:
         """A program for one call, in what the others leave."""
-        member, graph = members[index], members[index].fit.lowered.graph
-        budget: Budget | None = self._planner.budget
-        taken = 0
+        lowered, budget, taken = members[index].lowered, self._planner.budget, 0
         if budget == AUTO:
-            budget = automatic_budget(member.device, sum(member.inputs.values()))
+            budget = automatic_budget(lowered.device, sum(dict(members[index].inputs).values()))
         elif self._planner.is_in_bytes:
             taken = self._taken(members, index, is_rerun=is_rerun)
-            budget = max(graph.budget_bytes(budget or 0) - taken, 0)
-        known = self._lone.setdefault(member.fit, [])
+            budget = max(lowered.graph.budget_bytes(budget or 0) - taken, 0)
+        known = self._lone.setdefault(lowered, [])
         for program in known:
             if not isinstance(budget, int) or (program.plan.peak_ram or 0) <= budget:
                 return program
-        known.append(self._program(member, self._plan_alone(graph, member.device, budget, taken)))
-        return known[-1]
-
-    def _plan_alone(self, graph: Graph, device: torch.device, budget: Budget | None, taken: int) -> Result:
         try:
-            return plan_graph(replace(self._planner, budget=budget), graph, device, resident=0)
+            plan = plan_graph(
+                replace(self._planner, budget=budget), lowered.graph, lowered.device, resident=0
+            )
         except NoPlanError as error:
-            if not isinstance(budget, int):  # a share is of the whole step, which is not known yet
-                return plan_graph(replace(self._planner, budget="100%"), graph, device, resident=0)
-            others = f"The step's other graphs take {format_bytes(taken)} of the budget. " if taken else ""
-            raise NoPlanError(f"{others}{error}") from None
+            if isinstance(budget, int):
+                others = (
+                    f"The step's other graphs take {format_bytes(taken)} of the budget. " if taken else ""
+                )
+                raise NoPlanError(f"{others}{error}") from None
+            # A share is of the whole step, which is not known yet.
+            plan = plan_graph(
+                replace(self._planner, budget="100%"), lowered.graph, lowered.device, resident=0
+            )
+        known.append(Program(lowered, plan))
+        return known[-1]
 
     def _taken(self, members: list[_Member], index: int, *, is_rerun: bool) -> int:
         """What a call's own graph does not count. In a rerun the caller still holds its first results."""
-        parts = _parts(members)
-        taken = self._fixed_ram(members) - parts[index].graph.fixed_ram
-        for number, (member, part) in enumerate(zip(members, parts, strict=True)):
-            run = member.live_run
-            if number > index and run is None:
+        taken = self._fixed_ram(members) - members[index].lowered.graph.fixed_ram
+        for number, (member, part) in enumerate(zip(members, _parts(members), strict=True)):
+            if number > index and not member.live:
                 taken += left_behind(part, index)
             elif number != index or is_rerun:
                 taken += sum(x.cost_ram for x in part.graph.nodes if x.output and not x.backward)
-                taken += 0 if run is None else run.bytes
+                taken += member.live.bytes if member.live else 0
         return taken
 
     def _fixed_ram(self, members: list[_Member]) -> int:
         """An input counts once, and not at all if it is an earlier call's result."""
-        common = self._settings.reserved_bytes(0) + library_bytes(members[0].device)
+        common = self._settings.reserved_bytes(0) + library_bytes(members[0].lowered.device)
         total, seen = common, dict[StorageWeakRef, float]()
         for member in members:
-            total += member.fit.lowered.graph.fixed_ram - common
-            total += sum(member.inputs[member.sources[position]] for position in member.joint.updates)
-            total -= sum(size for source, size in member.inputs.items() if size <= seen.get(source, -1))
-            seen |= member.inputs | dict.fromkeys(member.results, float("inf"))
+            total += member.lowered.graph.fixed_ram - common
+            total += sum(member.inputs[position][1] for position in member.lowered.joint.updates)
+            total -= sum(size for source, size in dict(member.inputs).items() if size <= seen.get(source, -1))
+            seen |= dict(member.inputs) | dict.fromkeys(member.results, float("inf"))
         return total
-
-    def _program(self, member: _Member, plan: Result) -> Program:
-        return Program(
-            member.joint, member.fit.lowered, plan, member.fit.values, member.device, self._settings
-        )
 
 
 def _give_up(members: Sequence[_Member]) -> None:
-    for run in filter(None, (member.live_run for member in members)):
-        run.give_up()
+    for invocation in filter(None, (member.live for member in members)):
+        invocation.give_up()
 
 
-def _makers(members: Sequence[_Member]) -> list[dict[int, int | None]]:
+def _makers(members: Sequence[_Member]) -> Iterator[tuple[Lowered, dict[int, int | None]]]:
     """For each call's inputs that an earlier one has seen, the call that made it, or None if it took it."""
     seen: dict[StorageWeakRef, int | None] = {}
-    makers = []
     for index, member in enumerate(members):
-        makers.append({position: seen[x] for position, x in enumerate(member.sources) if x in seen})
-        seen = dict.fromkeys(member.results, index) | dict.fromkeys(member.sources) | seen
-    return makers
+        yield (
+            member.lowered,
+            {position: seen[x] for position, (x, _) in enumerate(member.inputs) if x in seen},
+        )
+        seen = dict.fromkeys(member.results, index) | dict.fromkeys(dict(member.inputs)) | seen
 
 
 def _key(members: Sequence[_Member]) -> tuple[Hashable, ...]:
-    return tuple((x.fit, *makers.items()) for x, makers in zip(members, _makers(members), strict=True))
+    return tuple((lowered, *makers.items()) for lowered, makers in _makers(members))
 
 
 def _parts(members: Sequence[_Member]) -> list[Part]:
     parts = []
-    for member, makers in zip(members, _makers(members), strict=True):
-        lowered = member.fit.lowered
-        owners = [(tensor, makers.get(i)) for i, tensors in lowered.gradients.items() for tensor in tensors]
+    for lowered, makers in _makers(members):
+        owners = [
+            (x, makers.get(i)) for i, node in lowered.joint.gradients.items() for x in lowered.reads([node])
+        ]
         stored = {tensor for tensor, maker in owners if maker is None} | lowered.held
-        passed = sorted(
-            ((x, maker) for x, maker in owners if maker is not None and x not in stored), reverse=True
-        )
-        parts.append(Part(lowered.graph, dict(passed)))
+        passed = ((x, maker) for x, maker in owners if maker is not None and x not in stored)
+        parts.append(Part(lowered.graph, dict(sorted(passed, reverse=True))))
     return parts

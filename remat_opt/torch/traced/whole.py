@@ -1,30 +1,41 @@
-"""Having Dynamo capture a model's call as one graph. It guards that graph, and replays the code's side effects."""
+"""Having Dynamo capture a model's call as one graph. It guards the graph and replays the code's effects."""
 
+import logging
+import os
+import random
 import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
-from types import FunctionType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from remat_opt.torch.generators import Seeds
-from remat_opt.torch.private.compilers import dynamo_settings, forget_traces, refusal_in
-from remat_opt.torch.tensors import resident_bytes, tensors_in
+from remat_opt.torch.private.compilers import dynamo_settings, forget_traces, objects_read, refusal_in
+from remat_opt.torch.settings import Settings
+from remat_opt.torch.tensors import tensors_in
 from remat_opt.torch.traced.call import Call, Source, the_loss
-from remat_opt.torch.traced.origins import Site
-from remat_opt.torch.traced.step import nothing_to_train, untraceable
+from remat_opt.torch.traced.origins import NOTHING_TO_TRAIN, Refusal, Site, layers_of
 
-_MOST_TRACES = 32
+MOST_TRACES = 32
 _numbers = count()
+_running = threading.local()
 
 
-class _Running(threading.local):
-    on_graph: Callable[[Source, Sequence[Any]], Any] | None = None
+class Request(NamedTuple):
+    """A call of `forward`, which uses the parameters and buffers of `model`."""
 
+    model: torch.nn.Module
+    forward: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
 
-_running = _Running()
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.model.parameters(), *self.model.buffers(), *tensors_in((self.args, self.kwargs))]
 
 
 class _Stop(BaseException):
@@ -33,7 +44,7 @@ class _Stop(BaseException):
 
 def is_capturing() -> bool:
     """A wrapped part of the model then belongs to the outer graph."""
-    return _running.on_graph is not None
+    return getattr(_running, "on_graph", None) is not None
 
 
 def _entry(forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -46,60 +57,35 @@ def _entry(forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 class Whole:
     """With `lengths_vary`, an axis whose length has changed becomes symbolic."""
 
-    def __init__(
-        self, stands_for: torch.device | str | None, *, lengths_vary: bool, allows_recurrent: bool = True
-    ) -> None:
-        self._stands_for, self._lengths_vary, self._allows_recurrent = (
-            stands_for,
-            lengths_vary,
-            allows_recurrent,
-        )
+    def __init__(self, settings: Settings, *, lengths_vary: bool = False, stands_in: bool = False) -> None:
+        self._device, self._lengths_vary, self._stands_in = settings.device, lengths_vary, stands_in
         self._entry: Any = None
-        self._compiled: Any = None
-        self._traces: list[None] = []
+        self._traces, self._name = 0, f"step_{next(_numbers)}"  # Dynamo notes varying lengths by it
+        self._watched: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
-    def run(
-        self,
-        model: torch.nn.Module,
-        forward: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        run: Callable[[Call], Any],
-    ) -> Any:
+    def run(self, request: Request, run: Callable[[Call], Any]) -> Any:
         """`run` stands in for the graph."""
 
         def on_graph(source: Source, inputs: Sequence[Any]) -> Any:
-            source.name, call = type(model).__name__, Call(source, inputs, self._stands_for)
-            read = set(map(id, call.tensors))
-            unread = {
-                id(x): x
-                for x in (*model.parameters(), *model.buffers(), *tensors_in((args, kwargs)))
-                if id(x) not in read
-            }
-            call.others = sum(
-                x.nbytes if x.is_meta else resident_bytes(x, call.device) for x in unread.values()
-            )
-            return run(call) if call.is_trained else source.module(*call.args)
+            call = Call(source, inputs, self._device, request.model, request.tensors)
+            return run(call) if call.is_trained else source.module(*inputs)
 
-        before, _running.on_graph = _running.on_graph, on_graph
+        if self._entry is None or self._traces > MOST_TRACES or self._is_stale():
+            self._start_afresh()
+        before, _running.on_graph = getattr(_running, "on_graph", None), on_graph
         try:
-            with dynamo_settings(most_traces=2 * _MOST_TRACES, allows_recurrent=self._allows_recurrent):
-                return self._compile()(forward, args, kwargs)
+            with dynamo_settings(most_traces=2 * MOST_TRACES, stands_in=self._stands_in):
+                return self._compiled(*request[1:])
         except Exception as error:
-            if (refusal := refusal_in(error)) is None:
+            if (place := refusal_in(error)) is None:
                 raise
-            raise untraceable(Site("", refusal[1] or Site().line), refusal[0]) from error
+            if any(x.requires_grad for x in request.tensors()):
+                raise Site.of(layers_of(request.model), *place).untraceable(error) from error
         finally:
             _running.on_graph = before
+        return request.forward(*request.args, **request.kwargs)  # a frozen model needs no trace
 
-    def inspect(
-        self,
-        model: torch.nn.Module,
-        forward: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        look: Callable[[Call], Any],
-    ) -> Any:
+    def inspect(self, request: Request, look: Callable[[Call], Any]) -> Any:
         """What `look` makes of the call of the graph. The model stays as it was."""
         found = []
 
@@ -107,30 +93,46 @@ class Whole:
             found.append(look(call))
             raise _Stop
 
-        try:
-            with Seeds(torch.device("cpu"), everything=True).replayed(), torch.enable_grad():
-                self.run(model, forward, args, kwargs, stop)
-        except _Stop:
-            return found[0]
-        raise nothing_to_train()
+        with suppress(_Stop), torch.enable_grad():
+            self.run(request, stop)
+        if not found:
+            raise Refusal(NOTHING_TO_TRAIN)
+        return found[0]
 
-    def _compile(self) -> Any:
-        """Dynamo keeps traces with a function's code, so each wrapper has a copy, and clears it when it is full."""
-        if self._entry is None:
-            torch.compiler.allow_in_graph(the_loss)
-            torch.compiler.assume_constant_result(is_capturing)
-            self._entry = FunctionType(_entry.__code__.replace(co_name=f"step_{next(_numbers)}"), globals())
-            traces = self._traces
+    def _is_stale(self) -> bool:
+        return any((x := ref()) is not None and _unguarded(x) != seen for ref, seen in self._watched.values())
 
-            def backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-                source = Source(module)
-                traces.append(None)
-                return lambda *inputs: _running.on_graph(source, inputs)  # type: ignore[misc]
-
-            self._compiled = torch.compile(
-                self._entry, backend=backend, fullgraph=True, dynamic=None if self._lengths_vary else False
-            )
-        elif len(self._traces) >= _MOST_TRACES:
-            self._traces.clear()
+    def _start_afresh(self) -> None:
+        """Dynamo keeps traces with a function's code, so each wrapper has a copy of it."""
+        if self._entry is not None:
             forget_traces(self._entry)
-        return self._compiled
+        torch.compiler.allow_in_graph(the_loss)
+        for function in (is_capturing, logging.getLogger):
+            torch.compiler.assume_constant_result(function)
+        self._entry = FunctionType(_entry.__code__.replace(co_name=self._name), globals())
+        self._traces, self._watched, whole = 0, {}, weakref.proxy(self)
+        weakref.finalize(self, forget_traces, self._entry).atexit = False
+
+        def backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+            source = Source(module)
+            seen = {
+                id(x): (weakref.ref(x), part) for x in objects_read() if (part := _unguarded(x)) is not None
+            }
+            whole._traces, whole._watched = whole._traces + 1, whole._watched | seen
+            return lambda *inputs: _running.on_graph(source, inputs)
+
+        dynamic = None if self._lengths_vary else False
+        self._compiled = torch.compile(self._entry, backend=backend, fullgraph=True, dynamic=dynamic)
+
+
+def _unguarded(x: Any) -> Any:
+    """What the code may have read of an object, and Dynamo would not see change."""
+    if isinstance(x, torch.nn.Module):
+        return type(x).forward, len(vars(x))
+    if isinstance(x, random.Random):
+        return x.getstate()
+    if isinstance(x, ModuleType) and not x.__name__.startswith("torch"):
+        return len(vars(x))  # for an attribute that was missing
+    if type(x) is OrderedDict:  # as the hooks for all modules are
+        return list(x)
+    return os.environ.copy() if x is os.environ else None
