@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -24,7 +24,7 @@ from remat_opt.torch.traced.executor import TracedExecutor
 from remat_opt.torch.traced.origins import Refusal
 from remat_opt.torch.traced.whole import Request, is_capturing
 
-Model = torch.nn.Module | None  # None for a function
+Model: TypeAlias = torch.nn.Module | None  # None for a function
 Forward = Callable[..., Any]
 
 _ROUNDED_OTHERWISE = ("rnn", "fused_lstm", "fused_gru", "cudnn_batch_norm", "miopen_batch_norm")  # in a trace

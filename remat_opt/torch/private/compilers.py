@@ -47,7 +47,7 @@ def refusal_in(error: Exception) -> tuple[list[str], list[tuple[str, int]]] | No
 
     if not isinstance(error, TorchDynamoException):
         return None
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    owners: Any = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
     stacks = [x.nn_module_stack for x in owners if type(x).__name__.endswith("InstructionTranslator")]
     frames = getattr(error, "real_stack", None) or ()
     return list(stacks[-1] if stacks else ()), [(x.filename, x.lineno) for x in frames]

@@ -147,9 +147,8 @@ class TracedExecutor:
             yield from (replace(x.plan) for x in known if x.lowered.graph.fingerprint == graph.fingerprint)
         # The schedule for another length is compiled already.
         for plan in (x.plan for x in known if x.joint is lowered.joint and lowered.values):
-            yield carried_over(
-                plan, graph, {AUTO: plan.budget, LEAST: None}.get(planner.budget, planner.budget)
-            )
+            budget = plan.budget if planner.budget == AUTO else planner.budget
+            yield carried_over(plan, graph, None if budget == LEAST else budget)
         longer = tuple(math.ceil(_HEADROOM * value) for value in lowered.values)
         if longer and planner.is_in_bytes and lowered.joint.sizes.allow(longer):
             roomy = Lowered(lowered.joint, call, self._settings, planner, longer, lowered.extra)

@@ -29,7 +29,7 @@ class Segment(Argument):
         self.inputs: dict[str, torch.Tensor] = {}  # as they were traced
         self.outputs: dict[str, None] = {}
         self.freed: list[str] = []  # of the tensors that were resident before
-        masked = {}
+        masked: dict[str, frozenset[int]] = {}
         for action, name in ((action, str(name)) for action, name in steps):
             if action == "free":
                 self.freed += [] if name in self.outputs else [name]

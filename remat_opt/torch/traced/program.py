@@ -34,7 +34,8 @@ class _Value(Argument):
 
     def __init__(self, node: fx.Node, program: "Program") -> None:
         self._node, self.name = node, program.lowered.owned.get(node, node.name)
-        self._is_stored, self._layout = self.name in program.numbers, (None, ())
+        self._is_stored = self.name in program.numbers
+        self._layout: tuple[Any, Any] = None, None  # the root's, and its own
         is_view = not self._is_stored and "size" not in node.meta and node.meta.get("val") is not None
         self._view = program.call_of(node.target, node.args, node.kwargs) if is_view else None
         sources = [program.argument(x) for x in node.all_input_nodes] if is_view else []
