@@ -34,6 +34,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import prune
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
@@ -593,6 +594,23 @@ def test_preparing_changes_nothing_when_no_plan_fits():
         traced(model, "1%", args=x)
     assert_identical((model.state_dict(), torch.get_rng_state()), state)
     assert_no_stand_ins(model)
+
+
+def test_a_mode_of_the_caller_sees_the_step():
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    seen, model = [], nested()
+    with Noting():
+        assert_like_eager(traced(model), model)
+    assert seen.count(torch.ops.aten.tanh.default) == 2
+
+
+def test_the_budget_is_not_dropped_where_compiling_is_switched_off():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(ro.TraceError, match="switched off"):
+        traced(nested())(torch.ones(8, 4))
 
 
 def test_gradients_of_gradients_are_refused():

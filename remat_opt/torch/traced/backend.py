@@ -28,7 +28,7 @@ class Backend:
         return [executor.plan for executor in self._executors if executor.plan is not None]
 
     def __call__(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        source, executor = Source(graph), TracedExecutor(self._planner, self._settings)
+        source, executor = Source(graph, example_inputs), TracedExecutor(self._planner, self._settings)
         self._executors.append(executor)
         has_sequel = getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
 

@@ -28,8 +28,13 @@ def name_of(node: fx.Node) -> str:
 class Source:
     """Dynamo's guards vouch for the graph whenever it is called with tensors, their lengths and numbers."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.module, graph = module, module.graph
+    def __init__(
+        self, module: fx.GraphModule, args: Sequence[Any], first: Sequence[torch.Tensor] = ()
+    ) -> None:
+        self.module, graph, ranks = module, module.graph, {id(x): rank for rank, x in enumerate(first)}
+        # Of the tensors. Saved plans rest on the model's own order, where Dynamo's is that of first use.
+        positions = (i for i, x in enumerate(args) if isinstance(x, torch.Tensor))
+        self.positions = sorted(positions, key=lambda i: ranks.get(id(args[i]), len(first)))
         self.places = list(graph.find_nodes(op="placeholder"))
         examples = [node.meta.get("example_value") for node in self.places]
         self.varying = {
@@ -73,8 +78,7 @@ class Call:
     ) -> None:
         self.source, self.args, self._around = source, args, around
         self.model = source.module if model is None else model
-        self.positions = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
-        self.tensors: list[torch.Tensor] = [args[i] for i in self.positions]
+        self.tensors: list[torch.Tensor] = [args[i] for i in source.positions]
         is_meta = stands_for is not None and any(x.is_meta for x in self.tensors)
         self.device = torch.device(stands_for) if is_meta else device_of(self.tensors)
         wants_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)
@@ -107,7 +111,7 @@ class Call:
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The call's own, with a stand-in for each tensor."""
-        args = dict(enumerate(self.args)) | dict(zip(self.positions, tensors, strict=True))
+        args = dict(enumerate(self.args)) | dict(zip(self.source.positions, tensors, strict=True))
         return list(
             (args | {i: args[owner].size(dim) for i, (owner, dim) in self.source.lengths.items()}).values()
         )

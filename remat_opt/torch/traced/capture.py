@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from remat_opt.errors import RematError, TraceError
+from remat_opt.torch.private.modes import Modes
 from remat_opt.torch.private.tensors import version_of
 from remat_opt.torch.private.tracing import RECURRENT, pure_graph, traceable_kernels
 from remat_opt.torch.traced.call import Call, name_of
@@ -42,7 +43,14 @@ def capture(call: Call, sizes: Sizes, *, loss_only: bool, keeps_kernels: bool = 
         interpolates_whole=keeps_kernels or device.type != "cpu",  # saved plans for the CPU name its parts
     )
     try:
-        with TRACING_LOCK, kernels, sizes.mode, torch.autograd.set_multithreading_enabled(False):
+        # A caller's modes are to see the step run, and not its stand-ins.
+        with (
+            TRACING_LOCK,
+            Modes(Modes.now().function).in_force(),
+            kernels,
+            sizes.mode,
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             placed = [(x.dtype, device if x.is_meta else x.device) for x in call.tensors]
             module = pure_graph(step, [sizes.stand_in(i, *x) for i, x in enumerate(placed)], DECOMPOSITIONS)
     except RematError:

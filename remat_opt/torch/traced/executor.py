@@ -121,7 +121,7 @@ class TracedExecutor:
         with showing(f"tracing {type(call.model).__name__}"):
             if self._lengths_vary and call.source.varying:
                 sizes = Sizes(
-                    call.tensors, [(call.positions.index(i), dim) for i, dim in call.source.varying]
+                    call.tensors, [(call.source.positions.index(i), dim) for i, dim in call.source.varying]
                 )
                 with suppress(TraceError):  # code that cannot take a symbolic size may still take a number
                     trace, values = traced(sizes), sizes.values_for(call.tensors)

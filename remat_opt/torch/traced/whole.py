@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import count
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from remat_opt.torch.private.compilers import dynamo_settings, forget_traces, objects_read, refusal_in
+from remat_opt.torch.private.modes import Modes
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tensors import tensors_in
 from remat_opt.torch.traced.call import Call, Source, the_loss
@@ -23,7 +24,14 @@ from remat_opt.torch.traced.origins import NOTHING_TO_TRAIN, Refusal, Site, laye
 
 MOST_TRACES = 32
 _numbers = count()
-_running = threading.local()
+
+
+class _Running(threading.local):
+    request: Any = None
+    on_graph: Any = None
+
+
+_running = _Running()
 
 
 class Request(NamedTuple):
@@ -44,10 +52,12 @@ class _Stop(BaseException):
 
 def is_capturing() -> bool:
     """A wrapped part of the model then belongs to the outer graph."""
-    return getattr(_running, "on_graph", None) is not None
+    return _running.on_graph is not None
 
 
 def _entry(forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise Refusal("A trace needs torch.compile, which is switched off here. Switch it on")
     returned = forward(*args, **kwargs)
     if isinstance(returned, dict) and isinstance(returned.get("loss"), torch.Tensor):
         the_loss(returned["loss"])
@@ -66,15 +76,18 @@ class Whole:
     def run(self, request: Request, run: Callable[[Call], Any]) -> Any:
         """`run` stands in for the graph."""
 
-        def on_graph(source: Source, inputs: Sequence[Any]) -> Any:
-            call = Call(source, inputs, self._device, request.model, request.tensors)
-            return run(call) if call.is_trained else source.module(*inputs)
-
         if self._entry is None or self._traces > MOST_TRACES or self._is_stale():
             self._start_afresh()
-        before, _running.on_graph = getattr(_running, "on_graph", None), on_graph
+        modes, before = Modes.now().dispatch, (_running.request, _running.on_graph)
+
+        def on_graph(source: Source, *inputs: Any) -> Any:
+            call = Call(source, inputs, self._device, request.model, request.tensors)
+            with _dispatching_by(modes):
+                return run(call) if call.is_trained else source.module(*inputs)
+
+        _running.request, _running.on_graph = request, on_graph
         try:
-            with dynamo_settings(most_traces=2 * MOST_TRACES, stands_in=self._stands_in):
+            with dynamo_settings(most_traces=2 * MOST_TRACES, stands_in=self._stands_in), _dispatching_by(()):
                 return self._compiled(*request[1:])
         except Exception as error:
             if (place := refusal_in(error)) is None:
@@ -82,7 +95,7 @@ class Whole:
             if any(x.requires_grad for x in request.tensors()):
                 raise Site.of(layers_of(request.model), *place).untraceable(error) from error
         finally:
-            _running.on_graph = before
+            _running.request, _running.on_graph = before
         return request.forward(*request.args, **request.kwargs)  # a frozen model needs no trace
 
     def inspect(self, request: Request, look: Callable[[Call], Any]) -> Any:
@@ -113,16 +126,21 @@ class Whole:
         self._traces, self._watched, whole = 0, {}, weakref.proxy(self)
         weakref.finalize(self, forget_traces, self._entry).atexit = False
 
-        def backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-            source = Source(module)
+        def backend(module: fx.GraphModule, args: Sequence[Any]) -> Callable[..., Any]:
+            source = Source(module, args, _running.request.tensors())
             seen = {
                 id(x): (weakref.ref(x), part) for x in objects_read() if (part := _unguarded(x)) is not None
             }
             whole._traces, whole._watched = whole._traces + 1, whole._watched | seen
-            return lambda *inputs: _running.on_graph(source, inputs)
+            return lambda *inputs: _running.on_graph(source, *inputs)
 
         dynamic = None if self._lengths_vary else False
         self._compiled = torch.compile(self._entry, backend=backend, fullgraph=True, dynamic=dynamic)
+
+
+def _dispatching_by(modes: Sequence[Any]) -> AbstractContextManager[None]:
+    """Dynamo does not capture under a caller's mode, such as a counter of flops. That sees the plan run."""
+    return Modes.now()._replace(dispatch=modes).in_force()
 
 
 def _unguarded(x: Any) -> Any:
