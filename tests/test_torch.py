@@ -73,12 +73,12 @@ def noisy():
     return model, copy.deepcopy(model), {"x": torch.randn(512, 32)}
 
 
-@pytest.mark.parametrize("options", [{"budget": "45%"}, {"budget": "99%", "method": "chen-sqrt-linear"}])
+@pytest.mark.parametrize("options", [{"budget": "min"}, {"budget": "99%", "method": "chen-sqrt-linear"}])
 def test_rerun_dropout_and_batch_norm(noisy, options):
     model, eager, batch = noisy
     wrapped = rt.wrap(model, kwargs=batch, **options, **QUICK)
     assert any("batch_norm" in op for op in reruns(wrapped))
-    assert "method" not in options or any("dropout" in op or "bernoulli" in op for op in reruns(wrapped))
+    assert "method" in options or any("bernoulli" in op for op in reruns(wrapped))
     assert_identical(train(wrapped, batch), train(eager, batch))
 
 

@@ -26,7 +26,7 @@ class PageFile:
             raise FileError(_cannot_write(directory or "the temporary folder", cause)) from None
         self.writer, self.reader = handles
         self.writing, self.reading = threading.Lock(), threading.Lock()  # each has one position
-        self.size = 0
+        self.size = self.written = 0
         self.failure: str | None = None
 
 
@@ -41,8 +41,11 @@ class Extent:
         file = self._file
         with file.writing:
             try:
+                # A write past the end of a file that was cut short would fill earlier pages with zeros.
+                if file.failure is None and file.writer.seek(0, os.SEEK_END) < file.written:
+                    file.failure = _cut_short(file.folder)
                 if file.failure is None:
-                    file.writer.seek(self._start)
+                    file.written = max(file.written, file.writer.seek(self._start) + len(data))
                     while data:
                         data = data[file.writer.write(data) :]
             except OSError as cause:
@@ -56,12 +59,11 @@ class Extent:
             file.reader.seek(self._start)
             while data and (count := file.reader.readinto(data)):  # type: ignore[attr-defined]
                 data = data[count:]
-        if not data:
-            return None
-        problem = (
-            f"A page in {file.folder} is missing or cut short. Give a page_directory that nothing cleans."
-        )
-        return file.failure or problem
+        return file.failure or (_cut_short(file.folder) if data else None)
+
+
+def _cut_short(folder: Path) -> str:
+    return f"A page in {folder} is missing or cut short. Give a page_directory that nothing cleans."
 
 
 def _cannot_write(directory: PathLike, cause: OSError) -> str:

@@ -53,13 +53,7 @@ class PlanLibrary:
         self._spent = 0.0
 
     def choose(
-        self,
-        graph: Graph,
-        budget: int | str,
-        device: torch.device,
-        guide: Result | None,
-        *,
-        persists: bool = True,
+        self, graph: Graph, budget: int | str, device: torch.device, guide: Result | None, persists: bool
     ) -> Result:
         """`guide` is the plan that the forward pass followed; another must rebuild what it dropped.
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from remat_opt.torch.devices import block_bytes
-from remat_opt.torch.private.tensors import is_sole_holder, strongly
+from remat_opt.torch.private.tensors import is_marked, is_sole_holder, strongly
 from remat_opt.torch.runtime.paging import Pager
-from remat_opt.torch.runtime.slots import GONE, IN_USE, UNMARKED, Block, Slot
+from remat_opt.torch.runtime.slots import GONE, IN_USE, MARKED, UNMARKED, Block, Slot
 from remat_opt.torch.tensors import Layout, bytes_of
 
 _AFTER_A_SHORTAGE = 0.95  # of what the device has refused
@@ -106,6 +106,10 @@ class Table:
 
     def write(self, slot: Slot) -> bool:
         """Begin its page, if it has none. False where the caller has changed the value."""
+        if (block := slot.block) is not None and block.slot is slot and block.watch == MARKED:
+            if not is_marked(slot.held):
+                return False
+            block.watch = UNMARKED  # the transfer's pointer is no write
         if slot.page is None and not (slot.seal is not None and slot.seal.is_broken(slot.held)):
             slot.page = Layout.of(slot.held), self.pager.write(slot.held.untyped_storage())
         return slot.page is not None

@@ -46,6 +46,7 @@ class Caller:
             self._known = program.lowered.recording
             tape.is_following, tape.fates, tape.trusted = True, program.fates, program.saved_as_they_are
             self._slotted, self._sizes = program.slotted, self._known.sizes
+            tape.depart = self.depart
             self._is_wary = self._stream is not None or bool(program.directions.paged)
 
     def depart(self) -> None:

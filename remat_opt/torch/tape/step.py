@@ -12,6 +12,7 @@ from remat_opt.torch.planning.records import Backward, Recording
 from remat_opt.torch.private.autograd import next_sequence_number
 from remat_opt.torch.private.modes import unrecorded, unseen_by_dynamo, without_function_modes
 from remat_opt.torch.private.tensors import strongly, version_of
+from remat_opt.torch.runtime.slots import GONE
 from remat_opt.torch.runtime.table import Table
 from remat_opt.torch.splitting import gradient_target
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
@@ -92,6 +93,7 @@ class Step:
                 if slots - lowered.outputs or not is_alike or tape.copies > known.copies:
                     recorder.caller.depart()
                     survivors += tape.close()[0]
+        tape.depart = GONE  # or the two would wait for the garbage collector
         self._survivors = [*map(_ref, survivors)]
         self.has_departed = not self.is_whole and not tape.is_following
         if not tape.is_following:

@@ -1,14 +1,14 @@
 """From a recorded forward pass to the program that its backward pass follows."""
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.errors import NoPlanError
-from remat_opt.frontends.planner import Planner
+from remat_opt.frontends.planner import LEAST, Planner
 from remat_opt.torch.planning.directions import Directions, directions_for
 from remat_opt.torch.planning.library import PlanLibrary
 from remat_opt.torch.planning.limits import Limits
@@ -86,20 +86,27 @@ class StepPlanner:
         graph, found = lowered.graph, lowered.recording.resident - start.initial_bytes
         self.latest_graph, followed = graph, None if guide is None else guide.plan
         budget = self.limits.relative(lowered, step.scribe.peak) if start.budget is None else start.budget
+
+        def within(budget: Any, *, persists: bool = True) -> Program:
+            return Program(lowered, self.plans.choose(graph, budget, start.device, followed, persists), found)
+
         if isinstance(budget, int) and budget > self.limits.ceiling:
             with suppress(NoPlanError):
-                return Program(
-                    lowered, self.plans.choose(graph, int(self.limits.ceiling), start.device, followed), found
-                )
+                return within(int(self.limits.ceiling))
             self.limits.ceiling = math.inf  # the shortage may have had another cause, which has passed
-        if start.budget is None and isinstance(budget, int) and budget < self.limits.most(graph):
-            # A small step is mostly gradients, which no plan shrinks, and must not end the training.
+        if start.budget is not None or not isinstance(budget, int):
+            return within(budget)
+        # A share is only a guess at what the user has room for, so once met it must not end the training.
+        if budget < self.limits.most(graph):  # a small step is mostly gradients, which no plan shrinks
             with suppress(NoPlanError):
-                return Program(
-                    lowered, self.plans.choose(graph, budget, start.device, followed, persists=False), found
-                )
-            budget = self.limits.most(graph)
-        return Program(lowered, self.plans.choose(graph, budget, start.device, followed), found)
+                return within(budget, persists=False)
+        with suppress(NoPlanError) if step.guide else nullcontext():
+            return within(self.limits.most(graph))
+        program = within(LEAST)
+        warn(
+            f"A step of {start.name} cannot meet its share, and takes {format_bytes(program.plan.peak_ram or 0)}."
+        )
+        return program
 
 
 def _has_been_seen(backward: Backward, step: Step) -> bool:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class Tape:
     def __init__(self, table: Table, footprint: Footprint, saved: list["weakref.ref[Saved]"]) -> None:
         self.table, self.footprint, self.saved = table, footprint, saved
         self.is_following = False  # a program vouches for what the step reads, so that is not counted again
+        self.depart: Callable[[], None] = GONE  # from the program, which did not foresee a write
         self.fates: Sequence[int] = []  # by slot
         self.trusted: Container[int] = ()  # slots that autograd holds as they are, and the caller does not
         self.pinned: set[int] = set()  # slots that must stay, though their call could be rerun
@@ -105,6 +106,7 @@ class Tape:
             return None
         if block.watch == MARKED and block.slot is not None and not is_marked(tensor):
             if block.slot.seal is None or block.slot.seal.is_broken(tensor):
+                self.depart()
                 self._retire(block, tensor, is_intact=False)
                 self.new_version(block, tensor)
             block.watch = UNMARKED if tensor.untyped_storage().resizable() else SHARED
@@ -244,6 +246,8 @@ class Tape:
         if isinstance(_base(tensor), _Parameter) and tensor.nbytes > LARGEST_COPY:
             return self._weights.clear()
         block = self.table.blocks.get(id(tensor.untyped_storage()))
+        if block is not None:
+            self.depart()
         if (block is None or block.watch != SHARED) and (block := self.before_writing(tensor)) is not None:
             self.new_version(block, tensor, is_shared=is_shared)
             block.tensor = GONE

@@ -119,7 +119,7 @@ class Inspector(DispatchMode):
             found += switches.ATTENTION
         return Traits(
             name=main[0].name if main else "",
-            kernels=", ".join(dict.fromkeys(str(x.func) for x in self.operators)),
+            kernels=", ".join(dict.fromkeys(str(x.func) for x in self.work or self.operators)),
             may_rerun=not self.races,
             draws=self.draws,
             switches=found,
