@@ -1,4 +1,4 @@
-"""The two promises. Nothing in `released/` is ever changed, and new names are added to `additions.json`."""
+"""The two promises. No saved file in `released/` is ever changed, and new names go in `additions.json`."""
 
 import importlib
 import inspect

@@ -5,28 +5,28 @@ import gc
 import subprocess
 import sys
 import weakref
-from collections import Counter
 
 import pytest
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
 
 from torch import nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import remat_opt as ro
 import remat_opt.torch as rt
-from remat_opt.torch import costs, devices, measuring, paging
+from remat_opt.torch import costs, measuring
+from remat_opt.torch.runtime import paging
 from remat_opt.torch.tensors import Layout
+from tests.support.torch_checks import is_on_tape
+from tests.support.torch_devices import highest_allocation, needs_gpu
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-MIB, GIB = 2**20, 2**30
 SHAPE = (64, 256, 256)  # 16 MiB, well above the allocator's padding
 WIDTH = SHAPE[-1]
 QUICK = {"time_limit": 2, "gap": 0.01}
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 pytestmark = [
     pytest.mark.usefixtures("seeded_torch"),
     pytest.mark.filterwarnings("error::remat_opt.BudgetWarning"),
@@ -46,9 +46,7 @@ class Gpu:
 
     def peak(self, model, x):
         model.zero_grad()
-        torch.cuda.reset_peak_memory_stats()
-        model(x).backward()
-        return torch.cuda.max_memory_allocated() - self._others
+        return highest_allocation(lambda: model(x).backward()) - self._others
 
 
 @pytest.fixture
@@ -128,10 +126,6 @@ def wrapped_like_eager(device, kind, budget, autocast=False, **options):
     return wrapped
 
 
-def is_on_tape(wrapped):
-    return "<forward ends>" in wrapped.graph.order
-
-
 @needs_gpu
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 @pytest.mark.parametrize("kind", LAYERS)
@@ -149,29 +143,6 @@ def test_first_and_later_steps_are_within_the_budget(gpu, kind):
     wrapped = rt.wrap(model, budget, **QUICK)
     assert max(gpu.peak(wrapped, x) for _ in range(4)) <= budget
     assert is_on_tape(wrapped)
-
-
-@needs_gpu
-def test_measuring_leaves_the_peak_statistic(gpu):
-    model, x = subject(gpu.device)
-    torch.empty(2 * GIB, dtype=torch.uint8, device=gpu.device)
-    before = torch.cuda.max_memory_allocated()
-    rt.wrap(model, "60%", x, **QUICK)
-    assert torch.cuda.max_memory_allocated() == before
-
-
-@needs_gpu
-def test_auto_trains_what_eager_has_no_room_for(gpu):
-    model, x = Blocks(depth=32).to(gpu.device), torch.randn(SHAPE, device=gpu.device)
-    allowed = 0.6 * gpu.peak(model, x)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    try:
-        wrapped = rt.wrap(model, "auto", **QUICK)
-        assert max(gpu.peak(wrapped, x) for _ in range(3)) <= allowed
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert wrapped.plan.overhead > 0
 
 
 @needs_gpu
@@ -252,80 +223,11 @@ def test_a_meta_model_is_traced_with_the_named_devices_kernels(gpu):
     assert meta.base_peak == pytest.approx(real.base_peak, rel=0.01)
 
 
-@pytest.fixture
-def default_allocator(monkeypatch):
-    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
-        monkeypatch.delenv(name, raising=False)
-
-
-@pytest.mark.usefixtures("default_allocator")
-@pytest.mark.parametrize(
-    ("requested", "block"), [(0, 0), (1, 512), (513, 1024), (MIB, MIB), (MIB + 1, 2 * MIB + 512)]
-)
-def test_blocks_are_rounded_and_large_ones_padded(requested, block):
-    assert devices.block_bytes(requested, CUDA) == block
-    assert devices.block_bytes(requested, CPU) == requested
-
-
-@pytest.mark.usefixtures("default_allocator")
-@pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
-def test_expandable_segments_need_no_padding(name, monkeypatch):
-    monkeypatch.setenv(name, "expandable_segments:True")
-    assert devices.block_bytes(4 * MIB, CUDA) == 4 * MIB
-
-
-def test_cublas_has_a_workspace_for_each_of_two_threads():
-    assert devices.library_bytes(CUDA) >= 2 * 32 * MIB
-    assert devices.library_bytes(CPU) == 0
-
-
-@pytest.mark.parametrize(("fraction", "free"), [(1.0, 7 * GIB), (0.25, GIB)])
-def test_free_bytes_has_the_allocators_cache_and_keeps_to_its_fraction(fraction, free, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (5 * GIB, 16 * GIB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 5 * GIB)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 3 * GIB)
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fraction)
-    assert devices.free_bytes(CUDA) == free
-
-
-class Allocator(TorchDispatchMode):
-    """CUDA's statistics, if each kernel took `workspace` bytes and its result were never freed."""
-
-    def __init__(self, workspace):
-        super().__init__()
-        self._workspace, self.stats = workspace, Counter()
-        self._allocate(GIB, is_kept=True)
-
-    def _allocate(self, size, *, is_kept):
-        for name in ("allocated", "current") if is_kept else ("allocated",):
-            self.stats[f"requested_bytes.all.{name}"] += size
-            self.stats[f"allocation.large_pool.{name}"] += size > MIB
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self._allocate(self._workspace, is_kept=False)
-        self._allocate(result.nbytes, is_kept=True)
-        return result
-
-
-@pytest.mark.usefixtures("default_allocator")
-@pytest.mark.parametrize("kernels", [1, 3])
-@pytest.mark.parametrize(("result", "workspace"), [(1024, 2048), (2 * MIB, 0), (2 * MIB, 8 * MIB)])
-def test_requests_count_results_one_workspace_and_padding(result, workspace, kernels, monkeypatch):
-    allocator, x = Allocator(workspace), torch.empty(result, dtype=torch.uint8)
-    monkeypatch.setattr(torch.accelerator, "memory_stats", lambda _: allocator.stats)
-    with allocator, measuring._Requests(CUDA) as requests:
-        for _ in range(kernels):
-            x.clone()
-    assert requests.peak == kernels * devices.block_bytes(result, CUDA) + devices.block_bytes(workspace, CUDA)
-
-
 SWITCHES = """
-import os
 import torch
+from remat_opt.torch import costs
 from remat_opt.torch.costs import conditions
 
-os.environ.pop("PYTORCH_ALLOC_CONF", None)
 torch.cuda.get_device_name = lambda device: "one"
 for switch in (
     "torch.backends.cuda.matmul.allow_tf32 = True",
@@ -337,7 +239,7 @@ for switch in (
     "torch.backends.cudnn.deterministic = True",
     "torch.backends.cudnn.enabled = False",
     "torch.use_deterministic_algorithms(True)",
-    "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:77'",
+    "costs.has_expandable_segments = lambda: 'another'",
     "torch.cuda.get_device_name = lambda device: 'another'",
 ):
     before = conditions(torch.device("cuda"))

@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +19,7 @@ from torch import nn
 
 import remat_opt.torch as rt
 from remat_opt.constraints import Matching, NeverRecompute
-from tests.support.torch_checks import WIDTH, assert_identical, batch, gradients
+from tests.support.torch_checks import WIDTH, assert_identical, batch, compare, gradients, step_peak
 from tests.support.torch_models import MODELS, step
 
 pytestmark = pytest.mark.usefixtures("seeded_torch")
@@ -180,3 +181,16 @@ def test_a_constraint_is_kept_by_the_step_that_runs():
         {"tanh"},
         {"gelu", "tanh"},
     )
+
+
+@pytest.mark.parametrize("rows", [1024, 900])
+def test_a_plan_that_an_earlier_release_saved_is_followed(rows):
+    block = lambda: nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 16))  # noqa: E731
+    path, x = Path(__file__).parent / "released" / "torch-tape-plan.json", torch.randn(rows, 16)
+    run = lambda model, x: model(x).sum().backward()  # noqa: E731
+    model = nn.Sequential(block(), block(), block())
+    wrapped = compare(model, None, lambda each: [run(each, x) for _ in range(3)], plan=path)
+    assert wrapped.plan.budget == ro.read_plan(path).budget
+    assert step_peak(wrapped, x, run) <= wrapped.plan.budget
+    with pytest.raises(ro.PlanError, match="another graph"):
+        rt.wrap(model[:2], plan=path)(x)

@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from remat_opt.io.plans import result_from_dict
 from remat_opt.simulator import Replay
 from remat_opt.torch.cache import cache_folder, read_cached, write_cached
 from remat_opt.torch.planning.fitting import Reruns, follow, followable, reruns_in, result_of
-from remat_opt.torch.planning.lowering import is_marker
+from remat_opt.torch.planning.lowering import TURN, is_marker
 from remat_opt.torch.planning.solving import log_plan, plan_graph
 
 _SHARE_OF_TIME = 0.03  # for improving on plans that already fit
@@ -60,7 +60,7 @@ class PlanLibrary:
         Unless it `persists`, it soon gives up on a hard budget.
         """
         if self._planner.saved is not None:
-            return self._saved(graph, budget)
+            return self._saved(graph, int(budget), device)
         if isinstance(budget, int) and graph.base_peak <= budget and "method" not in self._planner.options:
             return self._solve(graph, budget, device)
         self._load(graph, device)
@@ -151,17 +151,24 @@ class PlanLibrary:
             "No plan was found that leaves the model's variables and gradients in RAM. Raise the budget."
         )
 
-    def _saved(self, graph: Graph, budget: int | str) -> Result:
-        """Measured sizes differ between machines, so any plan for these operations is replayed anew."""
+    def _saved(self, graph: Graph, budget: int, device: torch.device) -> Result:
+        """Measured sizes differ between machines, so any plan for these operations is replayed anew.
+
+        Earlier releases named a call's operators one by one. Their plans are known by the backward pass, and
+        are solved again within their budget if the reruns that they share with this graph do not fit.
+        """
         plan = self._planner.saved
         assert plan is not None
-        names = dict.fromkeys(node for action, node in plan.schedule or () if action == "compute")
-        if _operations(names) != _operations(graph.order):
+        names = list(dict.fromkeys(node for action, node in plan.schedule or () if action == "compute"))
+        is_same = _operations(names) == _operations(graph.order)
+        if not is_same and _backward(names) != _backward(graph.order):
             raise PlanError(
                 f"The plan was made for another graph ({plan.graph_name or 'unnamed'}), or the model has "
                 "taken another path. Plan again with a budget."
             )
-        judged = followable(graph, plan, int(budget))
+        judged = followable(graph, plan, budget)
+        if not judged.valid and not is_same:
+            return self._solve(graph, budget, device, time_limit=_FIRST_SECONDS * 4)
         if not judged.valid:
             raise PlanError(f"The saved plan is not valid here. {judged.message} Plan again with a budget.")
         plan = _as_result(judged, plan)
@@ -248,6 +255,10 @@ def _as_result(judged: Replay, plan: Result) -> Result:
 
 def _operations(names: Iterable[object]) -> list[object]:
     return [name for name in names if not is_marker(name)]
+
+
+def _backward(names: Sequence[object]) -> set[object]:
+    return set(names[names.index(TURN) :]) - set(names[: names.index(TURN)])
 
 
 def _activations(graph: Graph) -> int:
