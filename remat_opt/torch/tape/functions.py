@@ -28,7 +28,8 @@ def _named(names: str, *owners: Any) -> list[Any]:
 
 _DESCRIPTIONS = """size dim ndimension numel nelement stride storage_offset element_size is_contiguous __len__
     is_floating_point is_complex get_device __hash__ requires_grad_ register_hook retain_grad is_inference
-    const_data_ptr untyped_storage storage is_conj is_neg is_pinned result_type tensor as_tensor asarray new_tensor from_numpy"""
+    const_data_ptr untyped_storage storage is_conj is_neg is_pinned result_type device
+    tensor as_tensor asarray new_tensor from_numpy"""
 _VIEWS = """view view_as transpose permute unsqueeze squeeze expand expand_as split chunk unbind narrow select t
     detach unflatten movedim swapaxes as_strided split_with_sizes diagonal __iter__"""
 _MEMBERS = [x for owner in Tensor.__mro__ for x in vars(owner).values() if type(x) is GetSetDescriptorType]
@@ -78,6 +79,7 @@ class Arguments:
     """A call's arguments, with a layout in place of each of its `tensors`, so that they can be hashed."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.given = args, kwargs
         self.tensors: list[Tensor] = []
         self.oddities: list[Any] = []  # whatever is neither a plain tensor nor a plain value
         self.described = (*map(self._describe, args), *((k, self._describe(x)) for k, x in kwargs.items()))

@@ -101,7 +101,7 @@ class Scribe:
         arguments = Arguments(args, kwargs)
         slots = [tape.slot_of(x) for x in arguments.tensors]
         self.set_capacity()
-        self._priced = priced = self._price(key, func, args, kwargs, arguments, slots, is_below)
+        self._priced = priced = self._price(key, func, arguments, slots, is_below)
         traits, options = priced.traits, options_of(args, kwargs)
         has_flags = any(type(x) is bool or (traits.is_composite and type(x) is float) for x in args)
         line = Line(key, traits, options if kwargs or has_flags else None, (layer.path, "", 0))
@@ -141,21 +141,9 @@ class Scribe:
         if (hooks := top_hooks()) is not None and hooks[1] is not Saved.unpack:
             self.recording.has_other_hooks = True
 
-    def _price(
-        self,
-        key: Any,
-        func: Any,
-        args: Any,
-        kwargs: Any,
-        arguments: Arguments,
-        slots: list[Any],
-        is_below: bool,
-    ) -> Priced:
-        tensors, device, custom = (
-            arguments.tensors,
-            self._table.device,
-            key if isinstance(key, type) else None,
-        )
+    def _price(self, key: Any, func: Any, arguments: Arguments, slots: list[Any], is_below: bool) -> Priced:
+        (args, kwargs), tensors, device = arguments.given, arguments.tensors, self._table.device
+        custom = None if key is func else key
         pairs = zip(slots, tensors, strict=True)
         may_copy = [slot is not None or x.untyped_storage().nbytes() <= LARGEST_COPY for slot, x in pairs]
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None

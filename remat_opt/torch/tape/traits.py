@@ -95,10 +95,11 @@ class Inspector(DispatchMode):
             if key not in self._positions:
                 self._writable.add(key)
                 self.births[key] = len(self.births) + len(self.operators)
-        position = next((i for i, x in enumerate(self._tensors) if args and x is args[0]), None)
-        if operator.name == "_to_copy" and position is not None and kwargs.keys() == {"dtype"}:
-            self.casts[id(result.untyped_storage())] = position, result.dtype
-            self.cast_arguments.add(position)
+        if operator.name == "_to_copy" and kwargs.keys() == {"dtype"}:
+            position = next((i for i, x in enumerate(self._tensors) if _is_same(x, args[0])), None)
+            if position is not None:
+                self.casts[id(result.untyped_storage())] = position, result.dtype
+                self.cast_arguments.add(position)
         if made and len(made) == sum(isinstance(x, torch.Tensor) for x in flat(result)):
             described = with_tensors(args, kwargs, map(Layout.of, plain_tensors((*args, *kwargs.values()))))
             self.seconds += estimate(Kernel(operator.func, *described), result).seconds
@@ -128,3 +129,7 @@ class Inspector(DispatchMode):
             # A CPU kernel that asks for a pointer inside its parallel loop fails on a marked tensor.
             takes_pointers=device.type == "cpu" and any(x.name not in _PRODUCTS for x in heavy),
         )
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage() and Layout.of(one) == Layout.of(other)
