@@ -49,7 +49,7 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
 
 
 class RowLosses(torch.autograd.Function):
-    """Cross entropy that overwrites its scores with their log-probabilities, and those with their gradient.
+    """Cross entropy that overwrites its scores with their probabilities, and those with their gradient.
 
     A row's loss is -sum of a[c] log p[c], so its gradient is p sum(a) - a. Here a is the label's class
     weight, less the smoothing, which is spread over all classes. Labels and losses are columns.
@@ -57,25 +57,25 @@ class RowLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, scores: Any, labels: Any, weights: Any, ignored: int, smoothing: float) -> Any:
-        logs, is_ignored = scores.detach(), labels == ignored
-        labels, weights = labels.masked_fill(is_ignored, 0), logs.new_ones(1) if weights is None else weights
-        torch.log_softmax(logs, 1, out=logs)
-        of_label = weights.expand_as(logs).gather(1, labels) * (1 - smoothing)
-        losses, spread = -logs.gather(1, labels) * of_label, None
+        scores, is_ignored, top = scores.detach(), labels == ignored, scores.amax(1, keepdim=True)
+        labels = labels.masked_fill(is_ignored, 0)
+        weights = scores.new_ones(1) if weights is None else weights
+        total = of_label = weights.expand_as(scores).gather(1, labels) * (1 - smoothing)
+        losses, spread = (top - scores.gather(1, labels)) * of_label, None
         if smoothing:
-            spread = weights.expand(logs.shape[1]) * (smoothing / logs.shape[1])
-            losses -= logs @ spread[:, None]
-        ctx.save_for_backward(logs, labels, is_ignored, of_label, spread)
+            spread = weights.expand(scores.shape[1]) * (smoothing / scores.shape[1])
+            losses, total = losses + top * spread.sum() - scores @ spread[:, None], total + spread.sum()
+        # log p[c] is its score less the top one, plus the log of the top probability, which cannot underflow.
+        probabilities = torch.softmax(scores, 1, out=scores)
+        losses -= total * probabilities.amax(1, keepdim=True).log()
+        ctx.save_for_backward(probabilities, labels, is_ignored, of_label, total, spread)
         return losses.masked_fill_(is_ignored, 0)
 
     @staticmethod
     def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        logs, labels, is_ignored, of_label, spread = ctx.saved_tensors
-        scales, total = (
-            incoming.masked_fill(is_ignored, 0),
-            of_label + (0 if spread is None else spread.sum()),
-        )
-        gradient = logs.exp_().mul_(total * scales).scatter_add_(1, labels, -of_label * scales)
+        probabilities, labels, is_ignored, of_label, total, spread = ctx.saved_tensors
+        scales = incoming.masked_fill(is_ignored, 0)
+        gradient = probabilities.mul_(total * scales).scatter_add_(1, labels, -of_label * scales)
         if spread is not None:
             gradient.addcmul_(scales, spread, value=-1)
         return gradient, None, None, None, None
