@@ -62,4 +62,4 @@ nav:
       - Benchmarks: benchmarks.md
   - Contributing:
       - Architecture: architecture.md
-      - The PyTorch executors: pytorch-internals.md
+      - How a PyTorch step runs: pytorch-internals.md

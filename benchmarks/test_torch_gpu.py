@@ -1,70 +1,131 @@
-"""The default executor against per-block checkpointing on CUDA: `pytest benchmarks/test_torch_gpu.py`."""
+"""`wrap` against per-block checkpointing on CUDA: `pytest benchmarks/test_torch_gpu.py`.
+
+The models have their published shapes and random weights. Times are medians of interleaved steps.
+"""
 
 import gc
-from functools import partial
 
 import pytest
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
 
 import remat_opt.torch as rt
 from benchmarks.torch_steps import checkpointed, interleaved_medians
-from tests.support import torch_models
+from tests.support.torch_devices import highest_allocation, needs_gpu
 
-DEVICE = "cuda"
-_LLAMA = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "vocab_size": 8192}
+DEVICE, GIB, STEPS = "cuda", 2**30, 11
+KERNELS_SET_THE_PACE = 0.9  # where they take this share of eager's step
+
+pytestmark = [needs_gpu, pytest.mark.usefixtures("cold_cache")]
+
+
+def language_model(config, batch, length, *, has_lora=False, dtype=torch.bfloat16):
+    config.use_cache = False
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if has_lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    tokens = torch.randint(config.vocab_size, (batch, length), device=DEVICE)
+    return model.train(), {"input_ids": tokens, "labels": tokens}
+
+
+def decoder(kind, layers, width, inner, heads, key_heads, vocabulary, *, is_tied=True):
+    sizes = {"hidden_size": width, "intermediate_size": inner, "vocab_size": vocabulary}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+    return kind(num_hidden_layers=layers, tie_word_embeddings=is_tied, **sizes, **attention)
+
+
+def classifier(config, batch):
+    model = transformers.AutoModelForImageClassification.from_config(config).to(DEVICE).train()
+    images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
+    return model, {"pixel_values": images.to(DEVICE), "labels": labels.to(DEVICE)}
+
+
+def llama_1b():
+    return language_model(decoder(transformers.LlamaConfig, 16, 2048, 8192, 32, 8, 128_256), 4, 2048)
+
+
+def qwen_with_lora():
+    config = decoder(transformers.Qwen2Config, 24, 896, 4864, 14, 2, 151_936)
+    return language_model(config, 2, 1024, has_lora=True)
+
+
 SUBJECTS = {
-    "gpt2": (partial(torch_models.gpt2, 12, 768, 12, 8192, batch=8, length=1024), "GPT2Block"),
-    "llama": (partial(torch_models.llama, 12, batch=8, length=1024, **_LLAMA), "LlamaDecoderLayer"),
-    "resnet": (
-        partial(torch_models.resnet, (3, 4, 6, 3), (256, 512, 1024, 2048), 96, 224),
+    "ViT-B": (lambda: classifier(transformers.ViTConfig(num_labels=1000), 128), "ViTLayer"),
+    "GPT-2": (lambda: language_model(transformers.GPT2Config(), 8, 1024, dtype=torch.float32), "GPT2Block"),
+    "ResNet-50": (
+        lambda: classifier(transformers.ResNetConfig(num_labels=1000), 256),
         "ResNetBottleNeckLayer",
     ),
+    "Qwen2.5-0.5B with LoRA": (qwen_with_lora, "Qwen2DecoderLayer"),
+    "Llama-3.2-1B": (llama_1b, "LlamaDecoderLayer"),
 }
-
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
-    pytest.mark.usefixtures("cold_cache"),
-]
 
 
 def step(model, batch):
-    with torch.autocast(DEVICE):
-        result = model(**batch)
-    result["loss"].backward()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = model(**batch)["loss"]
+    loss.backward()
 
 
 def peak(model, batch):
     """Of a step, while no other model is on the device."""
     gc.collect()
     model.zero_grad()
-    torch.cuda.reset_peak_memory_stats()
-    step(model, batch)
+    found = highest_allocation(lambda: step(model, batch))
     model.zero_grad()
-    return torch.cuda.max_memory_allocated()
+    return found
+
+
+def race(model, batch, block, once, report, budget=None):
+    """Returns the seconds of each model, and the plan. The budget is by default checkpointing's peak."""
+    rival = checkpointed(model.cpu(), block)
+    theirs = peak(rival.to(DEVICE), batch)
+    rival.cpu()
+    eager, budget = peak(model.to(DEVICE), batch), budget or theirs
+    wrapped = rt.wrap(model, budget)
+    ours = max(peak(wrapped, batch) for _ in range(4))
+    models = {"eager": model, "checkpointing": rival.to(DEVICE), "wrap": wrapped}
+    seconds = once(lambda: interleaved_medians(models, batch, STEPS, step))
+    report(f"On {torch.cuda.get_device_name()} with torch {torch.__version__}, {block}:")
+    for (name, value), size in zip(seconds.items(), (eager, theirs, ours), strict=True):
+        report(f"  {name}: {1000 * value:.1f} ms in {size / GIB:.1f} GiB")
+    report(
+        f"  predicted: {1000 * wrapped.plan.cost:.1f} ms, of which {1000 * wrapped.plan.base_cost:.1f} are eager's"
+    )
+    assert ours <= budget
+    return seconds, wrapped.plan
 
 
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_step_time(subject, once, report):
     build, block = SUBJECTS[subject]
-    model, batch = build()
-    batch = {name: x.to(DEVICE) for name, x in batch.items()}
-    rival = checkpointed(model, block)
-    budget = peak(rival.to(DEVICE), batch)
-    rival.cpu()
-    eager = peak(model.to(DEVICE), batch)
-    wrapped = rt.wrap(model, budget)
-    first, *later = [peak(wrapped, batch) for _ in range(4)]
-    models = {"eager": model, "checkpoint": rival.to(DEVICE), "ours": wrapped}
-    seconds = once(lambda: interleaved_medians(models, batch, 21, step))
-    added = {name: value / seconds["eager"] - 1 for name, value in seconds.items()}
-    report(
-        f"{subject} on {torch.cuda.get_device_name()}: eager peaks at {eager / 2**20:.0f} MiB, "
-        f"{seconds['eager']:.3f} s a step"
-    )
-    report(
-        f"  at {budget / 2**20:.0f} MiB checkpointing adds {added['checkpoint']:.1%}, we {added['ours']:.1%}"
-    )
-    report(f"  our first step peaks at {first / 2**20:.0f} MiB, and later ones at {max(later) / 2**20:.0f}")
-    assert max(first, *later) <= budget
+    seconds, plan = race(*build(), block, once, report)
+    assert seconds["wrap"] < seconds["checkpointing"]
+    if plan.base_cost >= KERNELS_SET_THE_PACE * seconds["eager"]:
+        assert seconds["wrap"] == pytest.approx(plan.cost, rel=0.15)
+
+
+def test_llama_8b_with_lora_in_24_gib(once, report):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(24 * GIB / torch.cuda.mem_get_info()[1])
+    try:
+        config = decoder(transformers.LlamaConfig, 32, 4096, 14336, 32, 8, 128_256, is_tied=False)
+        model, batch = language_model(config, 1, 8192, has_lora=True)
+        wrapped = rt.wrap(model, "auto")
+        highest = max(peak(wrapped, batch) for _ in range(3))
+        seconds = once(lambda: interleaved_medians({"wrap": wrapped}, batch, 3, step))["wrap"]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    report(f'Llama-3.1-8B with LoRA and "auto": {seconds:.2f} s in {highest / GIB:.1f} GiB')
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+
+def test_llama_1b_over_liger_in_8_gib(once, report):
+    """It comes last, since Liger patches the model's module for the whole process."""
+    pytest.importorskip("liger_kernel.transformers").apply_liger_kernel_to_llama()
+    seconds, _ = race(*llama_1b(), "LlamaDecoderLayer", once, report, budget=8 * GIB)
+    assert seconds["wrap"] < seconds["checkpointing"]
