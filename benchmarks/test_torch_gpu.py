@@ -92,9 +92,7 @@ def race(model, batch, block, once, report, budget=None):
     report(f"On {torch.cuda.get_device_name()} with torch {torch.__version__}, {block}:")
     for (name, value), size in zip(seconds.items(), (eager, theirs, ours), strict=True):
         report(f"  {name}: {1000 * value:.1f} ms in {size / GIB:.1f} GiB")
-    report(
-        f"  predicted: {1000 * wrapped.plan.cost:.1f} ms, of which {1000 * wrapped.plan.base_cost:.1f} are eager's"
-    )
+    report(f"  predicted: {1000 * wrapped.plan.cost:.1f} ms, {wrapped.plan.overhead:.1%} over eager")
     assert ours <= budget
     return seconds, wrapped.plan
 

@@ -43,11 +43,8 @@ class Kernel(NamedTuple):
 
     def mapped(self, convert: Any) -> tuple[Any, Any]:
         """The arguments and keyword arguments, with each layout converted."""
-        return trees.tree_map(
-            lambda x: convert(x) if isinstance(x, Layout) else x,
-            (tuple(self.args), dict(self.kwargs)),
-            is_leaf=lambda x: isinstance(x, Layout | torch.Size),
-        )
+        values, is_leaf = (tuple(self.args), dict(self.kwargs)), lambda x: isinstance(x, Layout | torch.Size)
+        return trees.tree_map(lambda x: convert(x) if isinstance(x, Layout) else x, values, is_leaf=is_leaf)
 
 
 def estimate(kernel: Kernel, result: Any) -> Cost:
@@ -63,17 +60,15 @@ def estimate(kernel: Kernel, result: Any) -> Cost:
 
 
 def measure(kernel: Kernel, meter: Meter) -> Cost:
-    """On made-up values, for a trace. A kernel that rejects them may end a CUDA context, so none such runs."""
-    schema = schema_of(kernel.func)
+    """On made-up values, for a trace. One that may reject them is not run: that can end a CUDA context."""
+    name, schema = str(kernel.func), schema_of(kernel.func)
     if not schema.returns or any("pivots" in x.name for x in schema.arguments):
         return Cost(LAUNCH_SECONDS, 0, [])
     if kernel.func is torch.ops.aten.repeat_interleave.Tensor:  # it checks the sum of its counts likewise
         kernel = kernel._replace(kwargs={})
     for integers in (0, 1):  # zero is a safe index, and one a safe divisor
         try:
-            seconds, peak, sizes, launch = meter.measure(
-                str(kernel.func), partial(_prepare, kernel, integers), _sizes
-            )
+            seconds, peak, sizes, launch = meter.measure(name, partial(_prepare, kernel, integers), _sizes)
         except NoPlanError:
             raise
         except Exception as error:
@@ -127,12 +122,9 @@ class CostTable:
 
     def save(self) -> None:
         if self._changed:
-            rows = [
-                [family, dimensions, *cost]
-                for table in (_read_table(self._path), dict(self._families))  # another process may have added
-                for family, costs in table.items()
-                for dimensions, cost in costs.items()
-            ]
+            # Another process may have added some.
+            families = (*_read_table(self._path).items(), *self._families.copy().items())
+            rows = [[family, size, *cost] for family, costs in families for size, cost in costs.items()]
             write_cached(self._path, list({(row[0], row[1]): row for row in rows}.values()))
             self._changed = False
 

@@ -85,9 +85,8 @@ def _default_generator(device: torch.device) -> torch.Generator | None:
     if device.type != "cuda":
         return torch.default_generator if device.type == "cpu" else None
     torch.cuda.init()
-    return torch.cuda.default_generators[
-        torch.cuda.current_device() if device.index is None else device.index
-    ]
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
 
 
 def _comparable(state: Any) -> Any:

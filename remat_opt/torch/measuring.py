@@ -87,9 +87,8 @@ class Meter:
         seconds = _least(partial(_host_seconds, run))
         if self.device.type == "cpu":
             return Measurement(seconds, peak, summary)
-        return Measurement(
-            _least(partial(_kernel_seconds, run, self.device, seconds)), peak, summary, seconds
-        )
+        kernels = _least(partial(_kernel_seconds, run, self.device, seconds))
+        return Measurement(kernels, peak, summary, launch=seconds)
 
 
 def start_peak(device: torch.device) -> int:

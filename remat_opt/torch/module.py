@@ -49,9 +49,8 @@ class _Unshared:
             return self._overrides(module)[self._name]
         if module is None or self._method is None:
             return self._method
-        bind = (
-            functools.partial if torch.compiler.is_dynamo_compiling() else MethodType
-        )  # it cannot trace one
+        # Dynamo cannot trace the making of a method.
+        bind = functools.partial if torch.compiler.is_dynamo_compiling() else MethodType
         return bind(self._method, module)
 
     def __set__(self, module: torch.nn.Module, value: Any) -> None:
@@ -157,9 +156,7 @@ def _planned_class(base: Any) -> Any:
         found = next(vars(owner)[name] for owner in base.__mro__ if name in vars(owner))
         return _Unshared(name, functools.wraps(found)(method) if callable(found) else method)
 
-    members: dict[str, Any] = {
-        name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")
-    }
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {name: getattr(base, name) for name in ("plan", "graph") if hasattr(base, name)}
     members |= {COMPILED_CALL: _Unshared(COMPILED_CALL, None), REPLICATE: _replicate}
     members |= {name: entry(name) for name in _ENTRIES if name in dir(base)}

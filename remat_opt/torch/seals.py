@@ -48,7 +48,7 @@ def are_equal(one: Any, other: Any) -> bool:
 
 
 class _Mark:
-    """One marking of a storage. It is taken off with the last of its seals, since it would hinder a resize."""
+    """One marking of a storage. It goes with the last of its seals, since it would hinder a resize."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.storage: torch.UntypedStorage | None = storage  # None once a later one has replaced it
@@ -91,9 +91,8 @@ class Seal:
         stands = self._mark is not None and self._mark.storage is not None and is_marked(tensor)
         if stands or (moment is not None and moment is self._checked):
             return False
-        if are_equal(
-            checksum(bytes_of(tensor.untyped_storage()) if self._is_whole else tensor), self._checksum
-        ):
+        sealed = bytes_of(tensor.untyped_storage()) if self._is_whole else tensor
+        if are_equal(checksum(sealed), self._checksum):
             self._checked = moment
             return False
         if tensor.nbytes <= LARGEST_COPY:

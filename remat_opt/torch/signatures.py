@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -72,27 +73,19 @@ class Signature(NamedTuple):
             return None
         cost, ratios = family[best], self._ratios(best)
         seconds = cost.seconds * max(ratios, key=lambda ratio: abs(math.log(ratio)))
-        return cost._replace(
-            seconds=seconds, workspace=math.ceil(cost.workspace * max(1, *ratios, *self._growth(best)) ** 2)
-        )
+        growth = max(1, *ratios, *self._growth(best))
+        return cost._replace(seconds=seconds, workspace=math.ceil(cost.workspace * growth**2))
 
     def most_bytes(self, family: Mapping[Dimensions, Cost]) -> float:
         """A generous figure for results and workspace together; infinite with nothing to go by."""
-        return min(
-            (
-                (sum(cost.sizes) + cost.workspace) * math.prod(max(1, x) for x in self._growth(measured))
-                for measured, cost in family.items()
-            ),
-            default=math.inf,
-        )
+        grown = ((math.prod(max(1, x) for x in self._growth(size)), cost) for size, cost in family.items())
+        return min((growth * (sum(x.sizes) + x.workspace) for growth, x in grown), default=math.inf)
 
 
 def _gaps(shape: Iterable[int], strides: Iterable[int]) -> list[tuple[int, int]]:
     """The axes from the innermost, each with its stride over a dense tensor's: 0 where expanded."""
     found, dense = [], 1
-    for stride, axis, size in sorted(
-        (x[1], axis, x[0]) for axis, x in enumerate(zip(shape, strides, strict=True))
-    ):
+    for stride, axis, size in sorted(zip(strides, count(), shape)):
         if size > 1:
             found.append((axis, -(-stride // dense)))
             dense = stride * size or dense

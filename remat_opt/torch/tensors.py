@@ -22,9 +22,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return _new_tuple(
-            cls, (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device)
-        )
+        parts = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
+        return _new_tuple(cls, parts)
 
     @property
     def extent(self) -> int:
@@ -56,15 +55,17 @@ def flat(value: Any) -> Sequence[Any]:
     return [leaf for item in value for leaf in flat(item)]
 
 
+def plain_tensors(value: Any) -> list[torch.Tensor]:
+    return [x for x in flat(value) if isinstance(x, torch.Tensor) and is_plain(x)]
+
+
 def leaves_of(value: Any) -> Sequence[Any]:
     """What tuples, lists, mappings and dataclasses hold."""
     if isinstance(value, Mapping):
         value = list(value.values())
     elif hasattr(type(value), "__dataclass_fields__"):
         value = [getattr(value, name, None) for name in value.__dataclass_fields__]
-    return (
-        [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, tuple | list) else (value,)
-    )
+    return [x for item in value for x in leaves_of(item)] if isinstance(value, tuple | list) else (value,)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -76,11 +76,7 @@ def result_of(judged: Replay, source: Result, *, keeps_bound: bool) -> Result:
     problem = judged._problem
     bound = source.lower_bound if keeps_bound else problem.base_cost
     is_as_good = keeps_bound and source.status == "optimal" and judged.cost <= (source.cost or 0) * (1 + 1e-9)
-    changes: dict[str, Any] = (
-        {}
-        if keeps_bound
-        else {"found_by": "a similar step's plan", "message": "", "stats": {}, "seconds": 0.0}
-    )
+    borrowed: dict[str, Any] = {"found_by": "a similar step's plan", "message": "", "stats": {}, "seconds": 0}
     return replace(
         source,
         status="optimal" if is_as_good or is_proven(judged.cost, bound) else "feasible",
@@ -90,5 +86,5 @@ def result_of(judged: Replay, source: Result, *, keeps_bound: bool) -> Result:
         graph_name=problem.graph.name,
         fingerprint=problem.graph.fingerprint,
         **{name: getattr(judged, name) for name in PLAN_FIELDS},
-        **changes,
+        **({} if keeps_bound else borrowed),
     )

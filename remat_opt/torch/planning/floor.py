@@ -38,9 +38,8 @@ def explain_floor(graph: Graph, settings: Settings, splitter: Splitter) -> str:
         parts.append(f"{format_bytes(rest)} of other tensors and workspace")
     remedies = []
     for option, change, spare in _options(settings, splitter):
-        lighter = Graph(
-            map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram, seconds_per_cost=1.0
-        )
+        nodes = map(change, graph.nodes)
+        lighter = Graph(nodes, graph.edges, fixed_ram=graph.fixed_ram, seconds_per_cost=1.0)
         if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
             least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
             least += int(spare * (least - graph.fixed_ram) + _ROUNDING * least)
@@ -74,8 +73,5 @@ def _options(settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Call
     if not settings.optimizer_in_backward:
         option = "Stepping the optimizer in gradient hooks, with optimizer_in_backward=True,"
         yield option, lambda node: replace(node, output=node.output and not node.backward), 0
-    yield (
-        "Keeping only the loss, with no logits, cache or other result,",
-        lambda node: replace(node, output=node.output and node.backward),
-        0,
-    )
+    option = "Keeping only the loss, with no logits, cache or other result,"
+    yield option, lambda node: replace(node, output=node.output and node.backward), 0

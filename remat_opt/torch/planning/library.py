@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,16 +71,14 @@ class PlanLibrary:
             self._started = self._started or time.monotonic()
             return plan
         if not persists:
-            return self._keep(
-                graph, device, self._solve_quickly(graph, budget, device, time_limit=_FIRST_SECONDS / 2)
-            )
+            return self._solve_quickly(graph, budget, device, time_limit=_FIRST_SECONDS / 2)
         if self._started is None or self._can_afford(self._next_limit(graph, None)):
             return self._solve_with_care(graph, budget, device, None)
-        return self._keep(graph, device, self._solve_quickly(graph, budget, device))
+        return self._solve_quickly(graph, budget, device)
 
     def _solve_quickly(self, graph: Graph, budget: int | str, device: torch.device, **limits: Any) -> Result:
         limits |= {"time_limit": _FIRST_SECONDS} if budget == LEAST else {"gap": _ANY_GAP}
-        return self._solve(graph, budget, device, **limits)
+        return self._keep(graph, device, self._solve(graph, budget, device, **limits))
 
     @property
     def has_time(self) -> bool:
@@ -109,11 +108,8 @@ class PlanLibrary:
     ) -> Result:
         options, started = self._planner.options, time.monotonic()
         is_users = "time_limit" in options or "work_limit" in options or "method" in options
-        limit = (
-            TIME_LIMIT
-            if is_users or (budget == LEAST and self._started is None)
-            else self._next_limit(graph, old)
-        )
+        takes_all = is_users or (budget == LEAST and self._started is None)
+        limit = TIME_LIMIT if takes_all else self._next_limit(graph, old)
         warm = {} if old is None or "method" in options else {"warm_start": old.schedule}
         try:
             plan = self._solve(graph, budget, device, time_limit=limit, **warm)
@@ -131,9 +127,8 @@ class PlanLibrary:
 
     def _solve(self, graph: Graph, budget: int | str, device: torch.device, **limits: Any) -> Result:
         """Where the tape cannot follow the solver's plan within the budget, ask for a tighter one."""
-        first = plan = plan_graph(
-            replace(self._planner, budget=budget, saved=None), graph, device, resident=0, **limits
-        )
+        solve = partial(plan_graph, graph=graph, device=device, resident=0)
+        first = plan = solve(replace(self._planner, budget=budget, saved=None), **limits)
         limits.pop("warm_start", None)
         for _ in range(_TIGHTENINGS):
             assert first.budget is not None
@@ -144,9 +139,7 @@ class PlanLibrary:
             if budget == LEAST:
                 return result_of(followable(graph, plan, judged.peak_ram), first, keeps_bound=False)
             tighter = plan.budget - max(1, judged.peak_ram - first.budget)
-            plan = plan_graph(
-                replace(self._planner, budget=tighter, saved=None), graph, device, resident=0, **limits
-            )
+            plan = solve(replace(self._planner, budget=tighter, saved=None), **limits)
         raise NoPlanError(
             "No plan was found that leaves the model's variables and gradients in RAM. Raise the budget."
         )
@@ -178,18 +171,15 @@ class PlanLibrary:
     def _borrowed(self, graph: Graph, budget: int | str, guide: Result | None) -> Result | None:
         """The best plan of a similar graph that fits this one."""
         size = _activations(graph)
-        distances = (
-            (abs(math.log(x.activations / size)), -order, x) for order, x in enumerate(self._sources)
-        )
+        distances = ((abs(math.log(x.activations / size)), -i, x) for i, x in enumerate(self._sources))
         near = [x for distance, _, x in sorted(distances)[:_TRIED] if distance <= math.log(_SIMILAR)]
         limit = budget if isinstance(budget, int) else graph.base_peak
         tried = [(follow(graph, limit, x.plan._rules, x.reruns), x.plan) for x in near]
         fitting = [(judged, plan) for judged, plan in tried if judged.valid]
         if guide is not None and guide.schedule is not None and budget != LEAST:
             judged = follow(graph, limit, guide._rules, reruns_in(guide.schedule))
-            if judged.valid and judged.cost <= _GUIDES_ADVANTAGE * min(
-                (x.cost for x, _ in fitting), default=0
-            ):
+            least = min((x.cost for x, _ in fitting), default=0)
+            if judged.valid and judged.cost <= _GUIDES_ADVANTAGE * least:
                 fitting = [(judged, guide)]
         if not fitting:
             return None
@@ -202,15 +192,12 @@ class PlanLibrary:
         return _as_result(judged, plan)
 
     def _keep(self, graph: Graph, device: torch.device, plan: Result) -> Result:
-        plan = replace(
-            plan, stats={**plan.stats, "activations": _activations(graph), "fixed_ram": graph.fixed_ram}
-        )
+        sizes = {"activations": _activations(graph), "fixed_ram": graph.fixed_ram}
+        plan = replace(plan, stats={**plan.stats, **sizes})
         self._add(plan)
         if "time_limit" in plan.stats:  # a quick plan is found again sooner than it is read
-            write_cached(
-                _folder() / f"{self._kind(graph, device)}-{graph.fingerprint}-{plan.budget}.json",
-                plan.to_dict(),
-            )
+            name = f"{self._kind(graph, device)}-{graph.fingerprint}-{plan.budget}.json"
+            write_cached(_folder() / name, plan.to_dict())
             for path in _newest("*.json")[_MOST_FILES:]:
                 with suppress(OSError):
                     path.unlink()
@@ -240,17 +227,15 @@ class PlanLibrary:
         if (measured := planner.measured(device)) is not None:  # no two measurements are quite the same
             speeds = [round(math.log2(x)) for x in (measured.read_bandwidth, measured.write_bandwidth)]
             options.append((device.type, repr(speeds)))
-        return hashlib.sha256(repr((planner.budget, options, _operations(graph.order))).encode()).hexdigest()[
-            :24
-        ]
+        kind = planner.budget, options, _operations(graph.order)
+        return hashlib.sha256(repr(kind).encode()).hexdigest()[:24]
 
 
 def _as_result(judged: Replay, plan: Result) -> Result:
     problem = judged._problem
     ours = problem.graph.fingerprint, problem.budget, problem.base_cost, judged.cost
-    return result_of(
-        judged, plan, keeps_bound=ours == (plan.fingerprint, plan.budget, plan.base_cost, plan.cost)
-    )
+    theirs = plan.fingerprint, plan.budget, plan.base_cost, plan.cost
+    return result_of(judged, plan, keeps_bound=ours == theirs)
 
 
 def _operations(names: Iterable[object]) -> list[object]:

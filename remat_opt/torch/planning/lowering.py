@@ -42,10 +42,8 @@ def lower(tape: Recording, backward: Backward, name: str, *, pages: bool, pages_
     outputs = {slot for slot, release in enumerate(tape.releases) if release == HELD}
     outputs |= {slot for slot, point in needed_until.items() if point == end}
     fixed_ram, sizes, gradient_sizes = tape.resident + tape.copies, list(tape.sizes), list(backward.sizes)
-    for table, chosen, may_page in (
-        (sizes, outputs, pages),
-        (gradient_sizes, backward.stored, pages_gradients),
-    ):
+    kinds = (sizes, outputs, pages), (gradient_sizes, backward.stored, pages_gradients)
+    for table, chosen, may_page in kinds:
         for index in chosen if may_page else ():
             fixed_ram, table[index] = fixed_ram + table[index], 0
 
@@ -80,10 +78,8 @@ def lower(tape: Recording, backward: Backward, name: str, *, pages: bool, pages_
 
     add_backward(TURN, 0, 0, backward.arriving, {})
     for point in backward.points:
-        own, extra = (
-            label(point.name),
-            {"op": point.name[1], "layer": point.name[0], UNPACKS: bool(point.slots)},
-        )
+        own, (layer, operator, _) = label(point.name), point.name
+        extra = {"op": operator, "layer": layer, UNPACKS: bool(point.slots)}
         add_backward(own, seconds_of(point), point.workspace, point.makes, extra)
         edges += [(ids[slot], own) for slot in point.slots] + [(gradient_ids[x], own) for x in point.reads]
     edges += [(ids[slot], label(backward.points[x].name)) for slot, x in needed_until.items() if x < end]

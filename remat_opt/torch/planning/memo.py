@@ -70,12 +70,8 @@ class Memo:
         alike = self._by_look.get(look.pattern, {})
         if look in alike:
             return [alike[look]]
-        larger = [
-            other
-            for other in alike
-            if other.has_gradients == look.has_gradients
-            and all(map(int.__le__, look.dimensions, other.dimensions))
-        ]
+        larger = [x for x in alike if all(map(int.__le__, look.dimensions, x.dimensions))]
+        larger = [x for x in larger if x.has_gradients == look.has_gradients]
         return [alike[other] for other in sorted(larger, key=lambda other: other.elements)]
 
     def is_near(self, look: Look, known: Program) -> bool:

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 from remat_opt.core.result import Result
 from remat_opt.torch.planning.directions import Directions, directions_for
@@ -29,7 +30,7 @@ class Program:
             point: [(groups if action == "compute" else slots)[str(name)] for action, name in steps]
             for point, steps in at_stops(lowered.graph, reruns_in(self.plan.schedule)).items()
         }
-        return directions_for(lowered.backward, lowered.recording.sizes, work)  # type: ignore[arg-type]
+        return directions_for(lowered.backward, lowered.recording.sizes, work)
 
     @cached_property
     def fates(self) -> list[int]:
@@ -47,7 +48,7 @@ class Program:
 
     @cached_property
     def noted(self) -> set[int]:
-        """The slots that the plan reruns, and those without which a slot that autograd saves would be lost."""
+        """The slots that the plan reruns, and those without which a saved one would be lost."""
         recording, fates, noted = self.lowered.recording, self.fates, set[int]()
         steps = (x for stop in self.directions.stops for x in stop.instructions if x.action == COMPUTE)
         needed = {slot for step in steps for slot in step.slots}
@@ -69,9 +70,8 @@ class Program:
     @cached_property
     def most_elements(self) -> list[int]:
         """By ordinal: the largest tensor that may be saved as it is."""
-        return [
-            -1 if a else b for a, b in zip(self.slotted, self.lowered.recording.saved_elements, strict=True)
-        ]
+        pairs = zip(self.slotted, self.lowered.recording.saved_elements, strict=True)
+        return [-1 if has_slot else elements for has_slot, elements in pairs]
 
     @cached_property
     def saved_as_they_are(self) -> set[int]:
@@ -86,9 +86,7 @@ class Program:
             own = set(range(x.first, x.stop)).difference(x.noted_casts)
             is_noted = x.is_noted and not self.noted.isdisjoint(own)
             lines.append(replace(x, is_noted=is_noted, noted_casts=self.noted.intersection(x.noted_casts)))
-        known = self.noted | {
-            x for x, has_slot in zip(recording.saved_slots, self.slotted, strict=True) if has_slot
-        }
+        known = {*self.noted, *compress(recording.saved_slots, self.slotted)}
         known.update(y for x in lines if x.is_noted or x.noted_casts or x.traits.written for y in x.reads)
         known.update(y for x in recording.entries if x.first in self.noted for y in x.inputs)
         moments = [*(x.clock for x in lines), len(recording.entries)]

@@ -43,11 +43,11 @@ def is_below_autograd() -> bool:
 
 def saved_options(node: Any) -> list[Any]:
     """The plain values that it saved, such as an axis. Sizes are left out."""
-    return [getattr(node, name) for name in _option_names(type(node))]
+    return [getattr(node, name) for name in _option_names(node.__class__)]
 
 
 @functools.cache
-def _option_names(kind: type) -> list[str]:
+def _option_names(kind: Any) -> list[str]:
     names = [x for x in dir(kind) if x.startswith("_saved_") and not hasattr(kind, f"_raw{x}")]
     return [x for x in names if "_sym_" not in x and "size" not in x]
 

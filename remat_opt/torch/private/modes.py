@@ -9,20 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _python_dispatch as dispatch
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 # A mode that is entered in one autograd hook and left in another cannot be a `with` block.
-push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode
+push_dispatch_mode, pop_dispatch_mode = dispatch._push_mode, dispatch._pop_mode
 # A subclass's own handler, and our bookkeeping, must reach the plain operations.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_function_modes = torch._C.DisableTorchFunction
@@ -36,7 +31,7 @@ class Modes(NamedTuple):
 
     @classmethod
     def now(cls) -> "Modes":
-        return cls(_get_current_function_mode_stack(), _get_current_dispatch_mode_stack())
+        return cls(_get_current_function_mode_stack(), dispatch._get_current_dispatch_mode_stack())
 
     @classmethod
     def of_the_caller(cls) -> "Modes":
@@ -63,10 +58,10 @@ class Modes(NamedTuple):
 
     def _install(self) -> None:
         _set_function_modes(self.function)
-        for mode in reversed(_get_current_dispatch_mode_stack()):
+        for mode in reversed(dispatch._get_current_dispatch_mode_stack()):
             torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
         for mode in self.dispatch:
-            _push_mode(mode)
+            push_dispatch_mode(mode)
 
 
 def _is_ours(mode: object) -> bool:
@@ -86,7 +81,7 @@ def is_compiling() -> bool:
 
 
 def has_own_handler(types: Sequence[Any]) -> bool:
-    """Whether a tensor subclass among them would take a call that the modes decline. A parameter would not."""
+    """Whether a tensor subclass among them would take a call that the modes decline."""
     off = torch._C._disabled_torch_function_impl
     is_own = any(kind is not torch.Tensor and kind.__torch_function__ is not off for kind in types)
     return is_own and torch._C._is_torch_function_enabled()
@@ -119,7 +114,7 @@ def body_of(function: FunctionType) -> FunctionType:
     return body
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(dispatch.TorchDispatchMode):
     """One that leaves compiled code, and operators that take functions, to run as they would."""
 
     supports_higher_order_operators = True

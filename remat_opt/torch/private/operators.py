@@ -17,24 +17,11 @@ _STATISTICS = ("running_mean", "running_var")
 _STATEFUL = ("_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state", "batch_norm_update_stats")
 _STATEFUL_PREFIX = "batch_norm_gather_stats"
 _COMMUNICATION = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "fsdp")
-# Threads race to sum or to write in them. The lists are from the page of `torch.use_deterministic_algorithms`.
-_RACING_ANYWHERE = {
-    "index_put",
-    "_index_put_impl",
-    "_unsafe_index_put",
-    "put",
-    "max_unpool2d",
-    "max_unpool3d",
-}
-_RACING_ON_ACCELERATORS = {
-    "index_add",
-    "index_copy",
-    "index_reduce",
-    "scatter_add",
-    "scatter_reduce",
-    "scatter",
-}
-_RACING_ON_ACCELERATORS |= {"cumsum", "bincount", "histc", "kthvalue", "median", "nll_loss2d_forward"}
+# Threads race to sum or to write in them. The lists are from the page of `use_deterministic_algorithms`.
+_RACING_ANYWHERE = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
+_RACING_ANYWHERE |= {"max_unpool2d", "max_unpool3d"}
+_RACING_ON_ACCELERATORS = {"index_add", "index_copy", "index_reduce", "scatter_add", "scatter_reduce"}
+_RACING_ON_ACCELERATORS |= {"scatter", "bincount", "histc", "kthvalue", "median", "nll_loss2d_forward"}
 
 
 def schema_of(func: Any) -> Any:
@@ -89,9 +76,8 @@ class Operator:
 
     def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Attention kernels are tagged as random even without dropout."""
-        return self.is_random and (
-            "attention" not in self.name or bool(self._argument("dropout_p", args, kwargs))
-        )
+        is_idle = "attention" in self.name and not self._argument("dropout_p", args, kwargs)
+        return self.is_random and not is_idle
 
     def races(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, on_accelerator: bool) -> bool:
         """Whether two runs may give other bits."""
@@ -101,13 +87,10 @@ class Operator:
         if name == "convolution":  # a transposed one runs the kernels of a backward pass
             return bool(self._argument("transposed", args, kwargs)) and not torch.backends.cudnn.deterministic
         if name == "cumsum":
-            return (
-                not isinstance(args[0], torch.Tensor) or args[0].is_floating_point() or args[0].is_complex()
-            )
+            return bool(args[0].is_floating_point() or args[0].is_complex())
         is_fill = name == "scatter" and "src" not in self._arguments
-        return (name in _RACING_ON_ACCELERATORS and not is_fill) or (
-            "backward" in name and not self.is_pointwise
-        )
+        is_gradient = "backward" in name and not self.is_pointwise
+        return is_gradient or (name in _RACING_ON_ACCELERATORS and not is_fill)
 
     def _argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return dict(zip(self._arguments, args, strict=False)).get(name, kwargs.get(name))

@@ -17,7 +17,7 @@ is_alias_of = torch._C._is_alias_of
 trees = _pytree  # it rebuilds the containers that libraries have registered with PyTorch
 
 # A storage is marked by making it copy-on-write with no second owner. Whoever then takes a writable pointer,
-# be it a kernel, NumPy or an extension, clears the mark and copies nothing. No public interface sees them all.
+# be it a kernel, NumPy or an extension, clears the mark and copies nothing. Nothing public sees them all.
 lazy_clone = torch._lazy_clone
 is_marked = torch._C._is_cow_tensor
 

@@ -1,11 +1,11 @@
 """Carrying out a plan's instructions on a table of slots.
 
-An instruction is only advice. What it needs and does not find is brought back from a page, or by rerunning the
-calls that made it, and a slot is dropped only if it could return. So a result never rests on the plan being
-right, and a step that leaves its plan goes on at the same table.
+An instruction is only advice. What it needs and does not find is brought back from a page, or by rerunning
+the calls that made it, and a slot is dropped only if it could return. So a result never rests on the plan
+being right, and a step that leaves its plan goes on at the same table.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -30,9 +30,9 @@ from remat_opt.torch.runtime.slots import (
 )
 from remat_opt.torch.runtime.table import Table
 from remat_opt.torch.seals import are_equal, checksum
-from remat_opt.torch.tensors import flat
+from remat_opt.torch.tensors import Layout, flat
 
-_Tensor = torch.Tensor
+_Tensor, _detach = torch.Tensor, torch.Tensor.detach
 
 
 class Interpreter:
@@ -108,7 +108,7 @@ class Interpreter:
                     self._table.drop(slot)
 
     def _read_ahead(self, slot: Slot) -> None:
-        """Its memory counts from now. One that has no page, or finds no room, comes back when it is needed."""
+        """Its memory counts from now. Without a page or without room, it comes back when it is needed."""
         table = self._table
         if table.hold(slot) or slot.page is None or slot.arrival is not None:
             return
@@ -122,11 +122,8 @@ class Interpreter:
         if slot.held is None:
             assert slot.page is not None
             layout, page = slot.page
-            slot.held, slot.seal, slot.arrival = (
-                layout.view((slot.arrival or page.fetch()).wait()),
-                None,
-                None,
-            )
+            slot.held = layout.view((slot.arrival or page.fetch()).wait())
+            slot.seal = slot.arrival = None
             self._table.count(slot)
         return slot
 
@@ -141,7 +138,7 @@ class Interpreter:
             if optional:
                 return
             raise TraceError(
-                f"{label(waiting.name)} must be rerun, and the storage of a weight that it read has been freed. "
+                f"{label(waiting.name)} must be rerun, and a weight that it read has been freed. "
                 "Shard the model with FSDP, or wrap each sharded part by itself."
             )
         if len(calls) > 1:
@@ -164,7 +161,7 @@ class Interpreter:
                 slot.pins -= 1
 
     def _missing(self, targets: Sequence[Slot]) -> tuple[list[Call], list[Slot]]:
-        """The calls to rerun, in the order of the forward pass, and the slots that they read, in that order."""
+        """The calls to rerun, in the order of the forward pass, and the slots that each reads."""
         found: dict[int, Call] = {}
         pending: list[tuple[Slot, Call | None]] = [(slot, None) for slot in targets]
         while pending:
@@ -240,9 +237,7 @@ class Interpreter:
             kwargs = dict(zip(kwargs, built(list(kwargs.values()), self._scope), strict=True))
         if call.seeds is None and not call.has_history:
             conditions = call.conditions
-            result = (
-                call.func(*args, **kwargs) if conditions is None else conditions.run(call.func, args, kwargs)
-            )
+            result = conditions.run(call.func, args, kwargs) if conditions else call.func(*args, **kwargs)
             return (result,) if type(result) is _Tensor else flat(result)
         with nullcontext() if call.seeds is None else call.seeds.replayed():
             return outputs_of(call.func, args, kwargs, call.conditions, has_history=call.has_history)
@@ -257,14 +252,9 @@ class Interpreter:
                 else:
                     slot.held = original.new_empty(0).set_(original.untyped_storage().clone())
             written = {x: writable(x.build(self._scope)) for x in call.written}
-            values = [
-                written.get(x, x) if type(x) is View else x for x in (*call.args, *call.kwargs.values())
-            ]
-            values = built(values, self._scope)
-            args, kwargs = (
-                values[: len(call.args)],
-                dict(zip(call.kwargs, values[len(call.args) :], strict=True)),
-            )
+            given, count = (*call.args, *call.kwargs.values()), len(call.args)
+            values = built([written.get(x, x) if type(x) is View else x for x in given], self._scope)
+            args, kwargs = values[:count], dict(zip(call.kwargs, values[count:], strict=True))
             with nullcontext() if call.seeds is None else call.seeds.replayed():
                 outputs = outputs_of(call.func, args, kwargs, call.conditions, has_history=call.has_history)
             return [*(x.data for x in written.values()), *outputs]
@@ -275,14 +265,14 @@ class Interpreter:
 
 def outputs_of(
     func: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Any,
+    kwargs: Any,
     conditions: Conditions | None,
     *,
     has_history: bool,
-    note: Callable[[torch.Tensor], Any] = torch.Tensor.detach,
+    note: Any = _detach,
 ) -> list[Any]:
-    """What the call returns, and then a `note` of each tensor that autograd saves in it. None has a history."""
+    """What the call returns, with no history, and then a `note` of each tensor that autograd saves in it."""
     saved: list[Any] = []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(note(x)), _never_unpacked)
     with hooks if has_history else nullcontext():
@@ -320,41 +310,33 @@ def _is_ready(call: Call, moment: object) -> bool:
 
 def _is_spent(slot: Slot, call: Call) -> bool:
     is_last_read = slot.pins % IN_USE <= call.inputs.count(slot) and not slot.is_wanted
-    return (
-        is_last_read
-        and slot.call is not None
-        and slot.page is None
-        and (slot.held is None or is_sole_holder(slot.held))
-    )
+    is_own = slot.page is None and (slot.held is None or is_sole_holder(slot.held))
+    return is_last_read and slot.call is not None and is_own
 
 
 def _is_freed(slot: Slot) -> bool:
     """FSDP frees a weight's storage between its uses."""
     held = slot.held
-    return (
-        slot.number == GIVEN and held is not None and not held.untyped_storage().nbytes() and held.numel() > 0
-    )
+    is_given = slot.number == GIVEN and held is not None
+    return is_given and not held.untyped_storage().nbytes() and held.numel() > 0
 
 
 def _verify(call: Call, slot: Slot, tensor: Any) -> None:
     layout = slot.layout
-    is_alike = layout is None or (
-        tensor is not None
-        and (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()) == layout[:4]
-    )
-    if not is_alike or (
-        call.checksums and not are_equal(checksum(tensor), call.checksums[slot.number - call.numbers[0]])
-    ):
+    is_alike = layout is None or (tensor is not None and Layout.of(tensor) == layout)
+    if is_alike and call.checksums:
+        is_alike = are_equal(checksum(tensor), call.checksums[slot.number - call.numbers[0]])
+    if not is_alike:
         call.on_mismatch()
         raise TraceError(
-            f"{label(call.name)} gave another result when it was rerun, so it depends on more than its arguments. "
-            "Run the step again: this wrapper will now keep its results."
+            f"{label(call.name)} gave another result when it was rerun, so it depends on more than its "
+            "arguments. Run the step again: this wrapper will now keep its results."
         )
 
 
 def _changed_error(reader: Call | None) -> TraceError:
     return TraceError(
-        f"{'An operation' if reader is None else label(reader.name)} must be rerun, and a tensor that it read "
-        "has since been modified by an inplace operation. Change it after the backward pass, or change a "
-        "clone. An optimizer that steps in a gradient hook is such a change."
+        f"{label(reader.name) if reader else 'An operation'} must be rerun, and a tensor that it read has "
+        "since been modified by an inplace operation. Change it after the backward pass, or change a clone. "
+        "An optimizer that steps in a gradient hook is such a change."
     )

@@ -50,9 +50,8 @@ class Table:
     def track(self, storage: torch.UntypedStorage) -> Block:
         block = Block(storage, self._on_free)
         block.slot, block.tensor, block.watch = None, GONE, UNMARKED
-        block.size = size = (
-            block_bytes(storage.nbytes(), self.device) if self._is_padded else storage.nbytes()
-        )
+        size = storage.nbytes()
+        block.size = size = block_bytes(size, self.device) if self._is_padded else size
         block.key = key = id(storage)
         self.blocks[key] = block
         self.live += size

@@ -27,25 +27,25 @@ class _Gradient(NamedTuple):
 Pricing = Callable[[Node, NodeCall, Sequence[Saved]], tuple[NodeCost, bool]]
 
 
+class Storing(NamedTuple):
+    """Which parameters need no room for a new gradient."""
+
+    is_sharded: bool  # none does, since FSDP's buffers are counted apart
+    adds_to_existing: bool  # those that have one
+    hooks_free: bool  # those whose hook takes the optimizer's step
+
+
 class Predictor:
-    """If `adds_to_existing`, a parameter that has a gradient needs no room for another.
-
-    If `hooks_free`, nor does one whose hook takes the optimizer's step.
-    """
-
     def __init__(
         self,
         graph: AutogradGraph,
         price: Pricing,
         layer_of: Callable[[int], str],
         device: torch.device,
-        *,
-        is_sharded: bool,
-        adds_to_existing: bool,
-        hooks_free: bool,
+        storing: Storing,
     ) -> None:
         self._graph, self._price, self._layer_of, self._device = graph, price, layer_of, device
-        self._is_sharded, self._adds, self._hooks_free = is_sharded, adds_to_existing, hooks_free
+        self._is_sharded, self._adds, self._hooks_free = storing
         self._ranks = {number: rank for rank, number in enumerate(sorted(graph.nodes))}
         self._backward = Backward()
         self._waiting: dict[Node, dict[int, _Gradient]] = {}
@@ -59,9 +59,8 @@ class Predictor:
             layout = self._expected(root.grad_fn, root.output_nr)
             if layout is not None:
                 backward.arriving.append(self._allocate_for(layout))
-                self._waiting.setdefault(root.grad_fn, {})[root.output_nr] = _Gradient(
-                    backward.arriving[-1], layout
-                )
+                gradient = _Gradient(backward.arriving[-1], layout)
+                self._waiting.setdefault(root.grad_fn, {})[root.output_nr] = gradient
         owners = graph.saved_by(saved)
         backward.unreached = set(_unpacked(owners.get(None, ())))
         for number in graph.in_order():
@@ -72,16 +71,11 @@ class Predictor:
     def _run(self, number: int, node: Node, saved: Sequence[Saved]) -> None:
         slots, edges, sizes = self._waiting.pop(node, {}), self._graph.edges[number], self._backward.sizes
         incoming = [slots.get(slot) for slot in range(len(self._inputs_of(node)))]
-        call = NodeCall(
-            node.name(),
-            options_of(node),
-            tuple([x and x.layout for x in incoming]),
-            tuple(map(_layout, saved)),
-            tuple([None if target is None else self._expected(target, slot) for target, slot in edges]),
-        )
-        cost, is_guess = (
-            self._price(node, call, saved) if slots else (NodeCost(0, 0, 0, [], [None] * len(edges)), False)
-        )
+        arriving = tuple([x and x.layout for x in incoming])
+        leaving = tuple([None if target is None else self._expected(target, slot) for target, slot in edges])
+        call = NodeCall(node.name(), options_of(node), arriving, tuple(map(_layout, saved)), leaving)
+        idle = NodeCost(0, 0, 0, [], [None] * len(edges))
+        cost, is_guess = self._price(node, call, saved) if slots else (idle, False)
         first = len(sizes)
         sizes += cost.sizes
         reads = [x.storage for x in slots.values()]
@@ -106,13 +100,8 @@ class Predictor:
             workspace = made + max(cost.workspace, summed - freed) - sum(sizes[x] for x in makes)
             earlier = [x for x in dict.fromkeys(reads) if x < first]
             ordinals = [x.ordinal for x in saved if x.slot is not None]
-            figures = (
-                self._ranks[number],
-                self._name(number, call.name),
-                cost.seconds,
-                cost.launch,
-                max(0, workspace),
-            )
+            name = self._name(number, call.name)
+            figures = self._ranks[number], name, cost.seconds, cost.launch, max(0, workspace)
             kind = not has_no_effects(node), call if is_guess else None
             point = Point(*figures, unpacked, ordinals, earlier, makes, *kind)
             self._backward.points.append(point)

@@ -1,7 +1,7 @@
 """Running one call by its line: noting it if it may be rerun, and giving slots to what it makes and saves."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,17 +15,17 @@ from remat_opt.torch.private.modes import unseen_by_dynamo, without_function_mod
 from remat_opt.torch.private.tensors import is_alias_of, is_plain, mark, version_of
 from remat_opt.torch.runtime.slots import GONE, MARKED, SHARED, Call, Slot, View
 from remat_opt.torch.seals import checksum, mark_again, marked, unmarked
-from remat_opt.torch.tape.functions import options_of, plain_tensors, with_tensors
+from remat_opt.torch.tape.functions import options_of, with_tensors
 from remat_opt.torch.tape.saved import Saved
 from remat_opt.torch.tape.scribe import Scribe
 from remat_opt.torch.tape.tape import Tape, Unusual
-from remat_opt.torch.tensors import flat, tensors_in
+from remat_opt.torch.tensors import flat, plain_tensors, tensors_in
 
 Keywords = Mapping[str, Any]
 Made = list[tuple[Slot, torch.Tensor]]
 
 _Tensor, _ref = torch.Tensor, weakref.ref
-_OFF = Line(None, None, None, ("", "", 0))  # no call matches it
+_AGAIN: Any = object()
 
 
 class Caller:
@@ -36,8 +36,9 @@ class Caller:
 
     def __init__(self, tape: Tape, scribe: Scribe, follower: Any, program: Program | None) -> None:
         self._tape, self._table, self._scribe, self._follower = tape, tape.table, scribe, follower
-        self._lines, self._position, self._room = program and list(program.lines), 0, tape.table.room()
+        self._lines, self._position, self._room = program and program.lines, 0, tape.table.room()
         self._storages, self._stream = tape.table.storages, scribe.stream
+        self.on_departure: Callable[[], None] | None = None
         self.pending: list[Saved] | None = None  # saved inside the running call
         self._needs_all = False  # of those, and not only the ones that get a slot
         self.is_below = False  # calls are now operators, below autograd
@@ -55,15 +56,14 @@ class Caller:
             with without_function_modes():
                 self._scribe.resume(lines)
             self._tape.is_following = False
+            if self.on_departure is not None:
+                self.on_departure()
 
     def end(self) -> None:
         if self._lines:
             line = self._lines[self._position]
-            if (
-                line.func
-                or line is _OFF
-                or any(self._storages.get(x, GONE)() is not None for x in line.let_go)
-            ):
+            is_held = any(self._storages.get(x, GONE)() is not None for x in line.let_go)
+            if line.func or is_held:
                 self.depart()
             else:
                 self._table.skip_to(len(self._sizes))
@@ -75,9 +75,8 @@ class Caller:
         """
         if self._lines:
             line = self._lines[self._position]
-            if line.func is key and (
-                line.options == options_of(args, kwargs) if line.options else not kwargs
-            ):
+            options = line.options
+            if line.func is key and (options == options_of(args, kwargs) if options else not kwargs):
                 for number in line.let_go:
                     if self._storages.get(number, GONE)() is not None:
                         break
@@ -93,9 +92,8 @@ class Caller:
         table = self._table
         if table.leaving:
             table.let_go_of_written()
-        return self._scribe.is_on_its_stream() and (
-            not table.leaving or table.tidy_to(self._room - line.need)
-        )
+        has_room = not table.leaving or table.tidy_to(self._room - line.need)
+        return has_room and self._scribe.is_on_its_stream()
 
     def run_bare(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
         """Most calls of a known step take this path. All that it keeps is a weak reference."""
@@ -111,8 +109,8 @@ class Caller:
             self.depart()
             if not self._table.run_short(line.need):
                 raise
-            result = _OFF  # tried again below, once no traceback holds the first try's tensors
-        result = func(*args, **kwargs) if result is _OFF else result
+            result = _AGAIN  # tried again below, once no traceback holds the first try's tensors
+        result = func(*args, **kwargs) if result is _AGAIN else result
         self.depart()
         for tensor in plain_tensors(result):
             self._tape.slot_of(tensor)
@@ -121,7 +119,8 @@ class Caller:
     def run_plain(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
         """A bare call whose result then gets a slot."""
         tape = self._tape
-        self.pending = pending = []
+        pending: list[Saved] = []
+        self.pending = pending
         try:
             result = self.run_bare(line, func, args, kwargs)
         except BaseException:
@@ -139,7 +138,7 @@ class Caller:
                 call.numbers = (number,)
                 if call.conditions and call.conditions.modes:
                     self._attach(call, line, [(slot, result)])
-                elif mark(result):
+                elif slot.block is not None and mark(result):
                     slot.call, slot.block.watch = call, MARKED
             if fate := tape.fates[number]:
                 tape.apply(slot, result, fate)
@@ -171,10 +170,11 @@ class Caller:
                 self.depart()
                 if written or not traits.may_rerun or not self._table.run_short(self._scribe.need_of(line)):
                     raise
-                result = _OFF  # tried again below, once no traceback holds the first try's tensors
-            if result is _OFF:
+                result = _AGAIN  # tried again below, once no traceback holds the first try's tensors
+            if result is _AGAIN:
                 self._let_go(pending)
-                seeds and seeds.restore()
+                if seeds is not None:
+                    seeds.restore()
                 result = func(*args, **kwargs)
         except BaseException:
             self._let_go(pending)
@@ -244,9 +244,8 @@ class Caller:
             views = [x for x in flat([*call.args, *call.kwargs.values()]) if isinstance(x, View)]
             tensors = plain_tensors((*args, *kwargs.values()))
             simple = [x for x in (*args, *kwargs.values()) if isinstance(x, _Tensor)]
-            call.written = [
-                v for x, v in zip(simple, views, strict=True) if any(x is tensors[i] for i in traits.written)
-            ]
+            changed = {id(tensors[i]) for i in traits.written}
+            call.written = [view for x, view in zip(simple, views, strict=True) if id(x) in changed]
         return call
 
     def _add_casts(self, line: Line, args: Any, kwargs: Keywords, pending: list[Saved], made: Made) -> Any:
@@ -291,8 +290,10 @@ class Caller:
             stop = min(stop, len(written) + len(outputs) - len(inner) + len(pending))
         else:
             old = [args[0].untyped_storage()] if args and isinstance(args[0], _Tensor) else []
+            slots = self._known.saved_slots
             outputs += [
-                x.tensor if self._known.saved_slots[x.ordinal] >= line.first else None for x in pending
+                x.tensor if x.ordinal < len(slots) and slots[x.ordinal] >= line.first else None
+                for x in pending
             ]
         for position, tensor in enumerate(outputs, len(written)):
             if isinstance(tensor, _Tensor):
@@ -342,9 +343,8 @@ class Caller:
         if self._lines:
             ordinal, most = saved.ordinal, self._known.saved_elements
             if ordinal >= len(most) or tensor.numel() > most[ordinal]:
-                self._lines[self._position] = _OFF
-                return tape.save(saved, None)
-            if not self._slotted[ordinal]:
+                self.depart()
+            elif not self._slotted[ordinal]:
                 return tape.save(saved, None)
         slot = tape.slot_of(tensor) if is_plain(tensor) else None
         if not self._lines:

@@ -45,10 +45,8 @@ class Catalog:
         self, key: Hashable, signature: Signature, trial: Trial, make_room: Callable[[float], None]
     ) -> Priced:
         """`make_room` is told how much a trial may allocate, if one is needed."""
-        family, kind = (
-            {} if self.table is None else self.table.family(signature.family),
-            (trial.custom or trial.func, signature.family),
-        )
+        family = {} if self.table is None else self.table.family(signature.family)
+        kind = trial.custom or trial.func, signature.family
         traits, most = self._traits.get(kind), signature.most_bytes(family)
         if traits is None or self.table is None:
             make_room(math.inf)

@@ -3,9 +3,9 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,7 +16,7 @@ from remat_opt.core.result import Result
 from remat_opt.engine.verdict import TRY_REORDERING
 from remat_opt.errors import NoPlanError, RematError, TraceError
 from remat_opt.frontends.planner import LEAST, Planner, without_flags
-from remat_opt.torch.costs import CostTable, cost_table
+from remat_opt.torch.costs import cost_table
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.planning.floor import advice_on_start, explain_floor
 from remat_opt.torch.planning.memo import Look
@@ -32,6 +32,8 @@ from remat_opt.torch.tape.start import Start, Starts
 from remat_opt.torch.tape.step import Step
 from remat_opt.torch.tape.step_planner import StepPlanner
 from remat_opt.torch.tensors import leaves_of
+
+Model: TypeAlias = torch.nn.Module | None  # None for a function
 
 _MARGIN = 0.03  # of the room, while it is not known what else the step will read
 _LARGEST_UNDO = 2**20  # a larger buffer is not copied just in case that the step has no plan
@@ -57,7 +59,7 @@ class TapeExecutor:
         self._splitter = Splitter(settings.split, wants_least=planner.budget == LEAST)
         self._planner = StepPlanner(planner, settings, self._splitter)
         self._limits, self._memo = self._planner.limits, self._planner.memo
-        self._catalogs: dict[tuple[CostTable | None, torch.device], Catalog] = {}
+        self._catalog = cache(Catalog)  # one for each table of costs and device
         self._latest: Program | None = None
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._credit: float = _STEPS_PER_DEPARTURE
@@ -71,16 +73,8 @@ class TapeExecutor:
     def graph(self) -> Graph | None:
         return None if self._latest is None else self._latest.lowered.graph
 
-    def run(
-        self,
-        model: torch.nn.Module | None,
-        forward: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        *,
-        is_rehearsal: bool = False,
-    ) -> Any:
-        """`model` is None for a function. A rehearsal restores buffers, arguments and generators."""
+    def run(self, model: Model, forward: Any, args: Any, kwargs: Any, *, is_rehearsal: bool = False) -> Any:
+        """A rehearsal restores buffers, arguments and generators."""
         abandoned = 0  # the highest peak of a try that found no plan
         while True:
             try:
@@ -111,21 +105,13 @@ class TapeExecutor:
             message = message.replace(f", or {without_flags(TRY_REORDERING)}", "")
         return NoPlanError(f"{message} {floor} {self._splitter.obstacle}".rstrip())
 
-    def _run(
-        self,
-        model: torch.nn.Module | None,
-        forward: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        is_rehearsal: bool,
-    ) -> Any:
+    def _run(self, model: Model, forward: Any, args: Any, kwargs: Any, is_rehearsal: bool) -> Any:
         leaves = leaves_of((args, kwargs))
         start = self._starts.of(model, forward, leaves)
         start.top, footprint = id(sys._getframe()), start.footprint
         peers = [x for x in self._followers if not x.is_finished] if self._limits.is_absolute else []
-        start.budget = self._limits.absolute(
-            start.device, footprint.resident + footprint.gradients + sum(x.table.live for x in peers)
-        )
+        held = footprint.resident + footprint.gradients + sum(x.table.live for x in peers)
+        start.budget = self._limits.absolute(start.device, held)
         call = partial(forward, *args, **kwargs)
         room = None if start.budget is None else start.budget - footprint.total
         catcher = self._splitter.for_step(start.parameters, leaves, room)
@@ -152,11 +138,9 @@ class TapeExecutor:
         if catcher is not None:
             step.before_custom = catcher.settle
         try:
-            return (
-                self._record(start, step, call, is_rehearsal)
-                if step.is_whole
-                else self._follow(start, step, call, is_watched)
-            )
+            if step.is_whole:
+                return self._record(start, step, call, is_rehearsal)
+            return self._follow(start, step, call, is_watched)
         finally:
             step.catalog.settle()
 
@@ -169,10 +153,8 @@ class TapeExecutor:
 
     def _suits(self, start: Start, program: Program, capacity: float) -> bool:
         """Not where a plan of its own would be better, and there is time to make one."""
-        is_wasteful = (
-            self._memo.uses_of_others(start.look) >= _USES_FOR_OWN_PLAN
-            or capacity > _MORE_ROOM * program.capacity
-        )
+        is_habit = self._memo.uses_of_others(start.look) >= _USES_FOR_OWN_PLAN
+        is_wasteful = is_habit or capacity > _MORE_ROOM * program.capacity
         if not program.can_be_followed or (is_wasteful and self._planner.plans.has_time):
             return False
         return program.peak <= capacity and self._memo.is_near(start.look, program)
@@ -240,9 +222,7 @@ class TapeExecutor:
     ) -> Step:
         """`look` is the guide's."""
         costs = None if self._settings.costs == "estimate" else cost_table(start.device)
-        catalog = self._catalogs.get((costs, start.device)) or self._catalogs.setdefault(
-            (costs, start.device), Catalog(costs, start.device)
-        )
+        catalog = self._catalog(costs, start.device)
         table = Table(start.device, Pager(self._settings.page_directory, self._channels))
         table.inputs, table.may_page = start.footprint.inputs, follows or start.budget is not None
         table.on_shortage = partial(self._plan_with_less, start.footprint.total)

@@ -39,9 +39,7 @@ class Follower:
         self.stand_in: Callable[[Saved], torch.Tensor] | None = None  # it unpacks until there is a plan
         self.peak = 0  # by its plan, beyond `fixed_ram`
         self.peers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._program: Program | None = (
-            None  # while the step keeps to it, and the table knows only part of it
-        )
+        self._program: Program | None = None  # while the step keeps to it, and the table knows only a part
         self._is_shared, self._directions, self._last = is_shared, _NONE, -1
         self._stream = stream_reader(table.device)
         self._own_stream = self._stream and self._stream()
@@ -64,11 +62,8 @@ class Follower:
     def catch_up(self) -> None:
         """From here on the table counts all that the step holds, and can evict it."""
         if (program := self._program) is not None:
-            self._program, self._last, tape = (
-                None,
-                len(self._directions.stops) - 1,
-                Tape(self.table, self.footprint, self.saved),
-            )
+            self._program, self._last = None, len(self._directions.stops) - 1
+            tape = Tape(self.table, self.footprint, self.saved)
             self.interpreter.distrust()
             with unrecorded():
                 self.table.skip_to(len(program.fates))
@@ -94,16 +89,14 @@ class Follower:
 
     def rebuild_kept(self) -> None:
         """What a first step has dropped comes back now, while no gradient takes room."""
-        missing = [
-            x for x in self.interpreter.alive(self._directions.kept) if x.held is None and x.page is None
-        ]
+        missing = [x for x in self.interpreter.alive(self._directions.kept) if x.held is None and not x.page]
         with neutral():
             self.interpreter.restore([x for x in missing if x.call is not None], optional=True, holds=False)
         self.table.make_room(self._directions.first_need)
         self.table.excess = 0  # the backward pass reports its own
 
-    def watch_unknown(self, nodes: Sequence[Any], observer: Callable[[Stop, float], Any]) -> None:
-        """`observer` begins to count what a node allocates, given its room, and returns the way to end that."""
+    def watch_unknown(self, nodes: Sequence[Any], observer: Callable[[Stop, Table], Any]) -> None:
+        """`observer` begins to count what a node allocates, and returns the way to end that."""
         for position, stop in enumerate(self._directions.stops):
             if stop.unknown is not None:
                 ends: list[Any] = []
@@ -161,23 +154,19 @@ class Follower:
         self._pass, self._position, self.is_waiting = current, -1, keeps_graph()
         table.stored_gradients = (current, directions.stored)
         if self._is_shared and not self.footprint.is_sharded and (table.peers or self._program is None):
-            pending = [
-                size for peer in table.peers for call, size in [peer.stored_gradients] if call == current
-            ]
-            self._others = max([0, *pending]) + max(
-                0, self.footprint.existing_gradients() - self.footprint.gradients
-            )
+            pending = [x.stored_gradients[1] for x in table.peers if x.stored_gradients[0] == current]
+            stored = self.footprint.existing_gradients() - self.footprint.gradients
+            self._others = max(pending, default=0) + max(0, stored)
         if torch.is_grad_enabled():
             self._has_warned = True  # an excess is then that graph's, which no budget covers
             warn(
-                "create_graph=True builds a graph that the budget does not cover. To cover it, wrap a function "
-                "that takes this gradient and returns the whole loss."
+                "create_graph=True builds a graph that the budget does not cover. To cover it, wrap a "
+                "function that takes this gradient and returns the whole loss."
             )
         elif self._program is not None and not self.is_waiting and not self.peers:
             interpreter.trusts_plan = interpreter.forgets = True
-        if not interpreter.trusts_plan and not (
-            self._program and self._program.fits_as_it_is and not self.is_waiting
-        ):
+        fits = self._program is not None and self._program.fits_as_it_is and not self.is_waiting
+        if not (interpreter.trusts_plan or fits):
             for follower in (self, *self.peers):
                 follower.catch_up()
 
@@ -193,15 +182,12 @@ class Follower:
         if stop.instructions:
             with neutral():
                 interpreter.follow(stop.instructions)
-        saved = [
-            x for ordinal in stop.saved if (x := self.saved[ordinal]()) is not None and x.slot is not None
-        ]
-        if (
-            self._stream is not None
-            or stop.is_custom
-            or not interpreter.trusts_plan
-            or any(x.slot.held is None for x in saved)
-        ):
+        saved, is_plain = [], self._stream is None and interpreter.trusts_plan and not stop.is_custom
+        for ordinal in stop.saved:
+            if (each := self.saved[ordinal]()) is not None and each.slot is not None:
+                saved.append(each)
+                is_plain = is_plain and each.slot.held is not None
+        if not is_plain:
             self._prepare(stop, [x.slot for x in saved if x.slot is not None])
         if not self.is_waiting:  # the node's own references now free each tensor on time
             for each in saved:
@@ -248,9 +234,8 @@ class Follower:
         if self.table.excess > 0 and not self._has_warned and running_pass() >= 0 and self.stand_in is None:
             self._has_warned = True
             cause = ", with the other forward passes that it covers" if self.table.peers else ""
-            warn(
-                f"A backward pass goes {format_bytes(self.table.excess)} over its budget{cause}. Raise the budget."
-            )
+            excess = format_bytes(self.table.excess)
+            warn(f"A backward pass goes {excess} over its budget{cause}. Raise the budget.")
 
 
 def _view(saved: Saved, slot: Any) -> torch.Tensor:

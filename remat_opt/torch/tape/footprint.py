@@ -23,12 +23,7 @@ class Footprint:
     """It grows as the step reads tensors that were there before it."""
 
     def __init__(
-        self,
-        members: Members,
-        device: torch.device,
-        settings: Settings,
-        *,
-        notices_gradients: bool,
+        self, members: Members, device: torch.device, settings: Settings, notices_gradients: bool
     ) -> None:
         self._members, self._device, self._settings = members, device, settings
         self._counted: set[int] = set()  # ids of tensors, and of storages
@@ -119,11 +114,5 @@ class Footprint:
         gradients = 0 if settings.accumulate_gradients else self.gradients  # or they are reserved
         if self.is_sharded:
             gradients = self.trained + _UNITS_IN_FLIGHT * max(self._unit_weights.values())
-        self.total = (
-            self.resident
-            + self.late
-            + self._parallel
-            + gradients
-            + settings.reserved_bytes(self.trained)
-            + library_bytes(self._device)
-        )
+        reserved = settings.reserved_bytes(self.trained) + library_bytes(self._device)
+        self.total = self.resident + self.late + self._parallel + gradients + reserved

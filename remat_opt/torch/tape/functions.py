@@ -12,7 +12,7 @@ from torch.nn import functional
 from remat_opt.torch.private.autograd import SET_GRAD_MODE
 from remat_opt.torch.private.operators import OPERATOR_TYPES
 from remat_opt.torch.private.tensors import is_plain
-from remat_opt.torch.tensors import Layout, flat
+from remat_opt.torch.tensors import Layout
 
 # PASS: it allocates nothing, or makes a tensor that is taken as given.
 # READ: it shows values to Python, and may take a pointer for that.
@@ -30,8 +30,8 @@ _DESCRIPTIONS = """size dim ndimension numel nelement stride storage_offset elem
     is_floating_point is_complex get_device __hash__ requires_grad_ register_hook retain_grad is_inference
     const_data_ptr untyped_storage storage is_conj is_neg is_pinned result_type device
     tensor as_tensor asarray new_tensor from_numpy"""
-_VIEWS = """view view_as transpose permute unsqueeze squeeze expand expand_as split chunk unbind narrow select t
-    detach unflatten movedim swapaxes as_strided split_with_sizes diagonal __iter__"""
+_VIEWS = """view view_as transpose permute unsqueeze squeeze expand expand_as split chunk unbind narrow select
+    t detach unflatten movedim swapaxes as_strided split_with_sizes diagonal __iter__"""
 _MEMBERS = [x for owner in Tensor.__mro__ for x in vars(owner).values() if type(x) is GetSetDescriptorType]
 
 RULES: dict[Any, int] = {
@@ -69,10 +69,8 @@ def is_basic(index: Any) -> bool:
 def options_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Those of a call's arguments that can change what it does, such as whether it draws or writes."""
     values = (*args, *kwargs.values()) if kwargs else args
-    return [
-        *kwargs,
-        *[x if type(x) in (bool, str) else x == 0 if type(x) is float else x is None for x in values],
-    ]
+    flags = [x if type(x) in (bool, str) else x == 0 if type(x) is float else x is None for x in values]
+    return [*kwargs, *flags]
 
 
 class Arguments:
@@ -96,10 +94,6 @@ class Arguments:
             return "slice", x.start, x.stop, x.step
         self.oddities.append(x)
         return type(x).__name__
-
-
-def plain_tensors(value: Any) -> list[Tensor]:
-    return [x for x in flat(value) if isinstance(x, Tensor) and is_plain(x)]
 
 
 def with_tensors(args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Iterator[Any]) -> tuple[Any, Any]:

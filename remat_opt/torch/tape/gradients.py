@@ -4,6 +4,7 @@ import math
 import time
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,9 @@ from remat_opt.torch.private.modes import DispatchMode, unseen_by_dynamo
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.signatures import Signature, dense_strides, strides_like
 from remat_opt.torch.tape.autograd_graph import Node
-from remat_opt.torch.tensors import Layout, flat, resident_bytes, storage_bytes
+from remat_opt.torch.tensors import Layout, flat, plain_tensors, resident_bytes, storage_bytes
+
+Gradients = Sequence[torch.Tensor | None]
 
 _MOST_SLOWDOWN = 100  # over a roofline
 _OWN_OPTIONS = "remat_opt_options"  # of a custom node of this package, whose tensors are its first inputs
@@ -123,9 +126,7 @@ def measure(node: Node, call: NodeCall, meter: Meter) -> Cost | None:
         return run
 
     try:
-        seconds, peak, (sizes, gradients), launch = meter.measure(
-            call.name, prepare, lambda x: _summary(call, *x)
-        )
+        seconds, peak, (sizes, gradients), launch = meter.measure(call.name, prepare, partial(_summary, call))
     except NoPlanError:
         raise
     except Exception:
@@ -133,9 +134,8 @@ def measure(node: Node, call: NodeCall, meter: Meter) -> Cost | None:
     return Cost(seconds, max(0, peak - sum(sizes)), sizes, gradients, launch)
 
 
-def _summary(
-    call: NodeCall, made: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]
-) -> tuple[list[int], list[Any]]:
+def _summary(call: NodeCall, tensors: tuple[Gradients, Gradients]) -> tuple[list[int], list[Any]]:
+    made, incoming = tensors
     given = [(i, x.untyped_storage()) for i, x in enumerate(incoming) if x is not None and is_plain(x)]
     sources = {id(storage): -1 - i for i, storage in given if call.incoming[i] is not None}
     sizes: list[int] = []
@@ -179,22 +179,18 @@ class Observer(DispatchMode):
         del self._live[key]
         self._bytes -= size
 
-    def finish(self, made: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]) -> Cost:
+    def finish(self, made: Gradients, incoming: Gradients) -> Cost:
         for finalizer in list(self._live.values()):
             finalizer.detach()
-        sizes, gradients = _summary(self._call, made, incoming)
+        sizes, gradients = _summary(self._call, (made, incoming))
         seconds, peak = _now(self._device) - self._started, self._peak
         if self._device.type != "cpu":
             peak = peak_since(self._before, self._device)
         elif "Compiled" in self._call.name:  # it allocates past the dispatcher, about as much as it saved
             peak = max(peak, sum(sizes) + sum(x.extent * x.dtype.itemsize for x in self._call.saved if x))
         # A first run also compiles and tunes, so its time says little.
-        return Cost(
-            min(seconds, _MOST_SLOWDOWN * estimate(self._call).seconds),
-            max(0, peak - sum(sizes)),
-            sizes,
-            gradients,
-        )
+        seconds = min(seconds, _MOST_SLOWDOWN * estimate(self._call).seconds)
+        return Cost(seconds, max(0, peak - sum(sizes)), sizes, gradients)
 
 
 def _now(device: torch.device) -> float:
@@ -204,5 +200,4 @@ def _now(device: torch.device) -> float:
 
 
 def _storages(values: Any) -> dict[int, torch.Tensor]:
-    tensors = (x for x in flat(values) if isinstance(x, torch.Tensor) and is_plain(x))
-    return {id(x.untyped_storage()): x for x in tensors}
+    return {id(x.untyped_storage()): x for x in plain_tensors(values)}

@@ -76,11 +76,8 @@ def observer_for(catalog: Catalog) -> Callable[[Stop, Table], Callable[[Any, Any
         costs, signature = catalog.table, stop.unknown.signature
         assert costs is not None
         seen = signature.nearest(costs.family(signature.family))
-        need = (
-            _CAUTION * max(stop.unknown.sizes, default=0)
-            if seen is None
-            else seen.workspace + sum(seen.sizes)
-        )
+        guess = _CAUTION * max(stop.unknown.sizes, default=0)
+        need = guess if seen is None else seen.workspace + sum(seen.sizes)
         table.reduce_to(table.room() - need, may_page=False)
         room, observer = table.capacity - table.gradients - table.used(), Observer(stop.unknown, table.device)
         push_dispatch_mode(observer)  # the engine removes it if the node fails

@@ -14,20 +14,10 @@ from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.seals import mark_again, unmarked
 from remat_opt.torch.tape.calls import Caller
-from remat_opt.torch.tape.functions import (
-    ENTER,
-    INDEX,
-    OPEN,
-    PASS,
-    READ,
-    RULES,
-    SHARE,
-    is_basic,
-    plain_tensors,
-)
+from remat_opt.torch.tape.functions import ENTER, INDEX, OPEN, PASS, READ, RULES, SHARE, is_basic
 from remat_opt.torch.tape.scribe import Scribe
 from remat_opt.torch.tape.tape import Tape
-from remat_opt.torch.tensors import flat
+from remat_opt.torch.tensors import flat, plain_tensors
 
 _USUAL_TYPES = ((torch.Tensor,), (torch.nn.Parameter,))
 _NO_KEYWORDS: Mapping[str, Any] = {}

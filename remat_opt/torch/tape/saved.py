@@ -12,9 +12,9 @@ from remat_opt.torch.tensors import Layout
 
 
 class Saved:
-    """Either a slot and a layout, or the tensor itself. Under hooks, autograd leaves checking versions to us."""
+    """A slot and a layout, or the tensor itself. Under hooks, autograd leaves checking versions to us."""
 
-    __slots__ = ("__weakref__", "__dict__", "tensor", "counter", "version", "sequence", "follower")
+    __slots__ = ("__dict__", "__weakref__", "counter", "follower", "sequence", "tensor", "version")
 
     tensor: Any  # with a slot, it is set just before its node runs
     slot: Slot | None = None

@@ -13,7 +13,7 @@ import torch
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import note_stream
-from remat_opt.torch.planning.records import HELD, SPARE, Entry, Line, Recording
+from remat_opt.torch.planning.records import DROP, HELD, SPARE, Entry, Line, Recording
 from remat_opt.torch.private.allocator import stream_reader
 from remat_opt.torch.private.autograd import is_transformed, next_sequence_number, top_hooks
 from remat_opt.torch.private.modes import Modes
@@ -22,12 +22,13 @@ from remat_opt.torch.runtime.slots import GIVEN, Call, Name, Slot
 from remat_opt.torch.seals import LARGEST_COPY, mark_again, unmarked
 from remat_opt.torch.signatures import Signature
 from remat_opt.torch.tape.catalog import Catalog, Priced
-from remat_opt.torch.tape.functions import Arguments, may_try, options_of, plain_tensors
+from remat_opt.torch.tape.functions import Arguments, may_try, options_of
 from remat_opt.torch.tape.members import Layer, Members
 from remat_opt.torch.tape.saved import Saved
 from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tape.traits import Traits
 from remat_opt.torch.tape.trial import Trial
+from remat_opt.torch.tensors import plain_tensors
 
 _OPENED = Traits(is_opened=True)
 _OF_A_LIBRARY = Line(None, _OPENED, None, ("", "", 0))  # DDP's or FSDP's own call, which is not recorded
@@ -153,10 +154,8 @@ class Scribe:
         if self._may_try(key, custom, arguments, is_below):
             if whole not in self._catalog.calls:
                 trial = Trial(func, custom, args, kwargs, tensors, may_copy, device, *state)
-                signature, watched = (
-                    Signature.of(f"{_title(key)}{state}{flags}", arguments.described),
-                    unmarked(tensors),
-                )
+                signature = Signature.of(f"{_title(key)}{state}{flags}", arguments.described)
+                watched = unmarked(tensors)
                 self._catalog.add(whole, signature, trial, self._make_room)
                 mark_again(watched)
             priced = self._catalog.calls[whole]
@@ -164,9 +163,7 @@ class Scribe:
             operator = operator_of(func)
             changed = plain_tensors(operator.written(args, kwargs))
             traits = Traits(operator.name, str(func), may_rerun=False, communicates=operator.communicates)
-            firsts = {
-                id(x.untyped_storage()): i for i, x in enumerate(tensors) if any(x is y for y in changed)
-            }
+            firsts = {id(x.untyped_storage()): i for i, x in enumerate(tensors) if id(x) in map(id, changed)}
             traits.written, traits.takes_pointers = sorted(firsts.values()), True
             return Priced(traits, _NO_COST, 0 if changed else sum(x.nbytes for x in tensors))
         return priced
@@ -188,14 +185,11 @@ class Scribe:
         if table.used() > limit and not table.reduce_to(limit, may_page=False) and table.may_page:
             cost = self._priced.cost
             real = need if need < math.inf else 0
-            table.reduce_to(
-                min(self.limit - self._tape.footprint.total, table.ceiling)
-                - min(real, 2 * (sum(cost.sizes) + cost.workspace)),
-                may_page=True,
-            )
+            room = min(self.limit - self._tape.footprint.total, table.ceiling)
+            table.reduce_to(room - min(real, 2 * (sum(cost.sizes) + cost.workspace)), may_page=True)
 
     def set_aside(self, slots: Sequence[Slot | None]) -> None:
-        """What another stream makes or reads stays where it is, since a rerun would not wait for that stream."""
+        """What another stream makes or reads stays put, since a rerun would not wait for that stream."""
         self.recording.is_regular = False
         if self.stream is not None:
             for stream in (self.own_stream, self.stream()):
@@ -213,17 +207,15 @@ class Scribe:
         """Its slots begin with so many `casts`, and end with so many values that are `kept` in any case."""
         priced, traits, layer, end = self._priced, line.traits, line.name[0], len(slots) - kept
         for slot in slots[:casts]:
-            cost = Cost(
-                LAUNCH_SECONDS + estimate_seconds(0, 3 * slot.size), 0, [], None, priced.cost.launch / 2
-            )
+            seconds = LAUNCH_SECONDS + estimate_seconds(0, 3 * slot.size)
+            cost = Cost(seconds, 0, [], launch=priced.cost.launch / 2)
             self._enter_slots(self._name(layer, "_to_copy"), [slot], slot.call, "aten._to_copy.default", cost)
         cost = priced.cost._replace(workspace=priced.cost.workspace + sum(x.size for x in slots[end:]))
         if slots or cost.workspace:
             self._enter_slots(line.name, slots[casts:end], call, traits.kernels, cost)
         if kept:
-            self._enter_slots(
-                self._name(layer, f"{traits.name}_state"), slots[end:], None, traits.kernels, _NO_COST
-            )
+            name = self._name(layer, f"{traits.name}_state")
+            self._enter_slots(name, slots[end:], None, traits.kernels, _NO_COST)
         if self._is_aside:
             self.set_aside(slots)
         made = sum(priced.cost.sizes) if traits.written else sum(slot.size for slot in slots)
@@ -245,33 +237,16 @@ class Scribe:
         first = slots[0].number if slots else self._entered
         self._enter_unseen(first)
         may_rerun = call is not None and all(slot.call is call for slot in slots)
-        reads = call.inputs if call is not None and may_rerun else ()
+        reads, writes = (call.inputs, call.written) if call is not None and may_rerun else ((), ())
         inputs = tuple([x.number for x in reads if x.number != GIVEN])
-        written = (
-            tuple([x.slot.number for x in call.written if x.slot.number != GIVEN])
-            if call and may_rerun
-            else ()
-        )
+        written = tuple([x.slot.number for x in writes if x.slot.number != GIVEN])
         fates = self._guide.get(name, ())
         for offset, slot in enumerate(slots):
             slot.call = call if may_rerun else None
-            self._fates[slot.number] = (
-                (fates[offset] or SPARE * self.keeps_spares) if offset < len(fates) else SPARE
-            )
-        self._append(
-            Entry(
-                name,
-                first,
-                first + len(slots),
-                kernels,
-                cost.seconds,
-                cost.launch,
-                cost.workspace,
-                inputs,
-                written,
-                may_rerun,
-            )
-        )
+            fate = fates[offset] if offset < len(fates) else SPARE
+            self._fates[slot.number] = SPARE if fate == DROP and self.keeps_spares else fate
+        figures = kernels, cost.seconds, cost.launch, cost.workspace
+        self._append(Entry(name, first, first + len(slots), *figures, inputs, written, may_rerun))
 
     @property
     def _entered(self) -> int:
@@ -289,10 +264,8 @@ class Scribe:
 
     def note_saved(self, ordinal: int, tensor: torch.Tensor, slot: Slot | None) -> None:
         recording = self.recording
-        for values, value in (
-            (recording.saved_slots, GIVEN if slot is None else slot.number),
-            (recording.saved_elements, tensor.numel()),
-        ):
+        number = GIVEN if slot is None else slot.number
+        for values, value in ((recording.saved_slots, number), (recording.saved_elements, tensor.numel())):
             values += [GIVEN] * (ordinal + 1 - len(values))
             values[ordinal] = value
 
@@ -308,12 +281,6 @@ class Scribe:
 
 
 def _title(key: Any) -> str:
-    """For the costs that other processes use. All compiled functions have one name, so theirs serve only here."""
-    name = f"{getattr(key, '__module__', '')}.{getattr(key, '__qualname__', key)}"
-    return (
-        f"{name}{id(key)}{os.getpid()}"
-        if name.endswith("CompiledFunction")
-        else name
-        if isinstance(key, type)
-        else f"{name}{getattr(key, '__name__', '')}"
-    )
+    """For the costs that processes share. All compiled functions have one name, so theirs are not shared."""
+    name = "".join(getattr(key, part, "") or "" for part in ("__module__", "__qualname__", "__name__"))
+    return f"{name}{id(key)}{os.getpid()}" if name.endswith("CompiledFunction") else name or str(key)

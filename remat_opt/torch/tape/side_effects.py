@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -24,15 +25,11 @@ class PythonState:
         forward = function and inspect.unwrap(function.forward)
         if not isinstance(forward, FunctionType) or str(function.__module__).startswith("torch."):
             return
-        names = forward.__code__.co_names
+        names, scope = forward.__code__.co_names, forward.__globals__
         owners = [function, *(x for x in (*args, *kwargs.values()) if not isinstance(x, torch.Tensor))]
-        for name in forward.__globals__.keys() & names:
-            owners.append(value := forward.__globals__[name])
-            self._watch(
-                value,
-                lambda k=name: forward.__globals__[k],
-                lambda x, k=name: forward.__globals__.update({k: x}),
-            )
+        for name in scope.keys() & names:
+            owners.append(value := scope[name])
+            self._watch(value, partial(scope.get, name), partial(scope.__setitem__, name))
         for cell in forward.__closure__ or ():
             with suppress(ValueError):  # it is empty
                 owners.append(cell.cell_contents)
@@ -53,9 +50,8 @@ class PythonState:
             self._containers.append((value, value.copy()))
 
     def has_changed(self) -> bool:
-        return any(read() is not value and read() != value for read, _, value in self._numbers) or any(
-            _identities(live) != _identities(old) for live, old in self._containers
-        )
+        has_counted = any(read() is not value and read() != value for read, _, value in self._numbers)
+        return has_counted or any(_identities(live) != _identities(old) for live, old in self._containers)
 
     def restore(self) -> None:
         for read, write, value in self._numbers:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from remat_opt.torch.devices import device_of
 from remat_opt.torch.planning.memo import Look
@@ -52,40 +53,28 @@ class Starts:
         if not members.parameters and device.type == "cpu":
             device = _device_in_use()
         if device not in self._footprints:
-            self._footprints[device] = Footprint(
-                members, device, self._settings, notices_gradients=self._notices_gradients
-            )
+            self._footprints[device] = Footprint(members, device, self._settings, self._notices_gradients)
         footprint = self._footprints[device].with_arguments(arguments)
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         state = model is not None and (model.training, footprint.trained), is_transformed()
         look = Look.of(leaves, (device, autocast, state, method), has_gradients=footprint.gradients > 0)
         name = method if model is None else type(model).__name__
-        return Start(
-            name, members, self._parameters, device, footprint, footprint.total, look, next_sequence_number()
-        )
+        sequence = next_sequence_number()
+        return Start(name, members, self._parameters, device, footprint, footprint.total, look, sequence)
 
     def _current(self, model: torch.nn.Module | None, candidates: list[Any]) -> Members:
         members = self._members
         given = [x for x in candidates if isinstance(x, torch.nn.Module)]
-        is_known = members is not None and all(
-            id(x) in members.layers for x in (given if model is None else [model])
-        )
-        if (
-            members is None
-            or not is_known
-            or self._state is None
-            or not members.is_unchanged()
-            or self._state != _state_of(members)
-        ):
+        modules = given if model is None else [model]
+        is_known = members and self._state is not None and all(id(x) in members.layers for x in modules)
+        if not (members and is_known and members.is_unchanged() and self._state == _state_of(members)):
             earlier = members.roots if members is not None and model is None else []
             members = self._members = Members(model, self._forget)
             for module in (*given, *earlier):
                 if id(module) not in members.layers:
                     members.add(module)
             tensors = (*members.parameters.values(), *members.buffers.values())
-            is_simple = not members.is_distributed and all(
-                not torch.nn.parameter.is_lazy(x) and is_plain(x) for x in tensors
-            )
+            is_simple = not members.is_distributed and all(not is_lazy(x) and is_plain(x) for x in tensors)
             self._state = _state_of(members) if is_simple else None
             self._parameters, self._footprints = list(members.parameters.values()), {}
             self._devices = list({x.device: x for x in self._parameters}.values())

@@ -20,6 +20,7 @@ from remat_opt.torch.planning.solving import warn
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
+from remat_opt.torch.tape.backward import Storing
 from remat_opt.torch.tape.pricing import observer_for
 from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.step import Step
@@ -40,13 +41,8 @@ class StepPlanner:
         program = self.memo.by_tape(key)
         if program is None or _has_been_seen(program.lowered.backward, step):
             pages, backward = self._planner.pages, self._predict(start, step, graph)
-            lowered = lower(
-                recording,
-                backward,
-                start.name,
-                pages=pages,
-                pages_gradients=pages and not self._planner.channels,
-            )
+            pages_gradients = pages and not self._planner.channels
+            lowered = lower(recording, backward, start.name, pages=pages, pages_gradients=pages_gradients)
             program = self._plan_anew(start, step, lowered, step.guide)
         if start.budget is None and step.scribe.peak > program.capacity:
             budget = self.limits.relative(program.lowered, step.scribe.peak)
@@ -75,9 +71,8 @@ class StepPlanner:
         capacity = -math.inf if start.budget is None else start.budget - start.footprint.total
         # A relative budget grows by the gradients that are kept, so they do not change its plan.
         adds = start.budget is not None and self._planner.saved is None
-        backward = step.predict(
-            graph, capacity, adds_to_existing=adds, hooks_free=self._settings.optimizer_in_backward
-        )
+        storing = Storing(start.footprint.is_sharded, adds, self._settings.optimizer_in_backward)
+        backward = step.predict(graph, capacity, storing)
         step.catalog.is_exact = False
         step.catalog.settle()
         return backward
@@ -103,9 +98,8 @@ class StepPlanner:
         with suppress(NoPlanError) if step.guide else nullcontext():
             return within(self.limits.most(graph))
         program = within(LEAST)
-        warn(
-            f"A step of {start.name} cannot meet its share, and takes {format_bytes(program.plan.peak_ram or 0)}."
-        )
+        peak = format_bytes(program.plan.peak_ram or 0)
+        warn(f"A step of {start.name} cannot meet its share, and takes {peak}. Raise the budget.")
         return program
 
 
@@ -120,9 +114,8 @@ def _hand_over(
     start: Start, step: Step, graph: AutogradGraph, directions: Directions, capacity: float, *, rebuilds: bool
 ) -> None:
     if (excess := step.scribe.peak - capacity) > 0 and not step.table.ceiling < math.inf:
-        warn(
-            f"The forward pass of {start.name} went {format_bytes(excess)} over its budget. Raise the budget."
-        )
+        amount = format_bytes(excess)
+        warn(f"The forward pass of {start.name} went {amount} over its budget. Raise the budget.")
     if step.scribe.recording.has_other_hooks:
         warn(
             f"{start.name} uses checkpointing or saved-tensor hooks of its own, and the budget does not "

@@ -34,7 +34,7 @@ class Unusual(Exception):
 
 
 class Tape:
-    """A tensor that the step did not make is *given*. Each read of one gets a slot of its own, with a seal."""
+    """A tensor that the step did not make is *given*. A read of one gets a slot of its own, with a seal."""
 
     def __init__(self, table: Table, footprint: Footprint, saved: list["weakref.ref[Saved]"]) -> None:
         self.table, self.footprint, self.saved = table, footprint, saved
@@ -57,7 +57,8 @@ class Tape:
         self, arguments: Iterable[Any], inputs: list[Slot], as_views: bool, grads: bool
     ) -> list[Any]:
         """Arguments for a rerun. With `grads`, a view needs a gradient if its tensor does now."""
-        found, blocks = [], self.table.blocks
+        found: list[Any] = []
+        blocks = self.table.blocks
         for x in arguments:
             if isinstance(x, _Tensor):
                 block = blocks.get(id(x.untyped_storage()))
@@ -188,11 +189,8 @@ class Tape:
         self._copy_given(storage)
         unmarked([tensor])
         if self.undo_limit and id(storage) not in self.undo:
-            copy = (
-                self._counted(bytes_of(storage).clone(), is_given=False)
-                if storage.nbytes() <= self.undo_limit
-                else None
-            )
+            is_small = storage.nbytes() <= self.undo_limit
+            copy = self._counted(bytes_of(storage).clone(), is_given=False) if is_small else None
             self.undo[id(storage)] = storage, None if copy is None else copy.untyped_storage()
         return None
 
@@ -282,10 +280,8 @@ class Tape:
         tensor = saved.tensor
         saved.version = version_of(tensor)
         if slot is None:
-            base = base_of(tensor)  # holding a result as it is would make a cycle with its node
-            saved.counter = saved.tensor = (
-                tensor if (tensor if base is None else base).is_leaf else tensor.detach()
-            )
+            # Holding a result as it is would make a cycle with its node.
+            saved.counter = saved.tensor = tensor if _base(tensor).is_leaf else tensor.detach()
             return
         assert slot.block is not None
         base = base_of(tensor)
@@ -297,7 +293,7 @@ class Tape:
             self.table.spares[slot.number] = None
 
     def catch_up(self) -> None:
-        """Count what bare calls have made, and what autograd holds as it is. It cannot be rebuilt, only paged."""
+        """Count what bare calls have made, and what autograd holds as it is. That can only be paged."""
         table = self.table
         for reference in list(table.storages.values()):
             if (storage := strongly(reference())) is not None and id(storage) not in table.blocks:
@@ -307,9 +303,8 @@ class Tape:
             if saved is None or saved.slot is not None or saved.counter is None:
                 continue
             saved.ordinal, tensor, version = ordinal, saved.tensor, saved.version
-            is_given = (
-                not is_plain(tensor) or isinstance(_base(tensor), _Parameter) or self.footprint.counts(tensor)
-            )
+            is_given = not is_plain(tensor) or isinstance(_base(tensor), _Parameter)
+            is_given = is_given or self.footprint.counts(tensor)
             if not is_given and tensor.device == table.device:
                 block = table.blocks.get(id(tensor.untyped_storage()))
                 self.save(saved, (block and block.slot) or self.add(tensor, block))

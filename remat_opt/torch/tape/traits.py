@@ -11,8 +11,8 @@ from remat_opt.torch.private import switches
 from remat_opt.torch.private.modes import DispatchMode, unseen_by_dynamo
 from remat_opt.torch.private.operators import Operator, operator_of
 from remat_opt.torch.private.switches import Switch
-from remat_opt.torch.tape.functions import plain_tensors, with_tensors
-from remat_opt.torch.tensors import Layout, flat
+from remat_opt.torch.tape.functions import with_tensors
+from remat_opt.torch.tensors import Layout, flat, plain_tensors
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
 _BOOKKEEPING = ("clone", "copy_", "_to_copy", "fill_", "zero_")
@@ -56,7 +56,7 @@ class Inspector(DispatchMode):
     """Lists the kernels of a call on `tensors`, of which it may write those at the positions `copied`."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], copied: Sequence[int], *, is_trusted: bool) -> None:
-        """Compiled code `is_trusted` to write only its own buffers, which it allocates past the dispatcher."""
+        """Compiled code `is_trusted` to write only its own buffers, which no dispatcher sees it make."""
         super().__init__()
         self._tensors, self._is_trusted = tensors, is_trusted
         self._positions = {id(x.untyped_storage()): i for i, x in enumerate(tensors)}

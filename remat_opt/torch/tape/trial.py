@@ -18,10 +18,10 @@ from remat_opt.torch.measuring import Meter
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.runtime.interpreter import outputs_of, writable
 from remat_opt.torch.seals import are_equal, checksum
-from remat_opt.torch.tape.functions import plain_tensors, with_tensors
+from remat_opt.torch.tape.functions import with_tensors
 from remat_opt.torch.tape.side_effects import PythonState
 from remat_opt.torch.tape.traits import Inspector, Traits, Untriable
-from remat_opt.torch.tensors import span_of, storage_bytes
+from remat_opt.torch.tensors import plain_tensors, span_of, storage_bytes
 
 # A call is opened if autograd saves this many values inside it, each at least half as large as its result.
 _MOST_HIDDEN = 3
@@ -85,10 +85,7 @@ class Trial:
         return stack
 
     def _stand_ins(self, copied: Sequence[int]) -> list[torch.Tensor]:
-        return [
-            span_of(x).clone().as_strided(x.shape, x.stride()) if i in copied else x.data
-            for i, x in enumerate(self.tensors)
-        ]
+        return [_copy_of(x) if i in copied else x.data for i, x in enumerate(self.tensors)]
 
     def _run(self, tensors: list[torch.Tensor], *, has_history: bool, **note: Any) -> list[Any]:
         if has_history:
@@ -101,10 +98,8 @@ class Trial:
 
     def _inspect(self, written: list[int], *, has_history: bool) -> tuple[Inspector, list[Any]]:
         """A custom kernel may write through any pointer, so it gets copies, which are then compared."""
-        is_opaque = self.custom is not None or getattr(self.func, "namespace", "aten") not in (
-            "aten",
-            "remat_opt",
-        )
+        namespace = getattr(self.func, "namespace", "aten")
+        is_opaque = self.custom is not None or namespace not in ("aten", "remat_opt")
         tensors = self._stand_ins(range(len(self.tensors)) if is_opaque else written)
         is_compiled = getattr(self.custom, "__name__", "") == "CompiledFunction"
         inspector = Inspector(tensors, written, is_trusted=is_compiled)
@@ -160,20 +155,18 @@ class Trial:
         """A rerun swaps a written tensor for a copy, which takes it to stand once, and in no list."""
         tensor, values = self.tensors[position], (*self.args, *self.kwargs.values())
         is_alone = sum(x.untyped_storage() is tensor.untyped_storage() for x in self.tensors) == 1
-        return (
-            self.may_copy[position] and is_alone and tensor.numel() > 0 and any(x is tensor for x in values)
-        )
+        is_direct = any(x is tensor for x in values)
+        return self.may_copy[position] and is_alone and is_direct and tensor.numel() > 0
 
     def _repeat(self, traits: Traits, seeds: Seeds) -> None:
-        """Find the outputs of a custom kernel that differ between two runs, as by atomics or left unwritten."""
+        """Find the outputs of a custom kernel that differ between runs, as by atomics or left unwritten."""
 
         def outputs() -> list[torch.Tensor | None]:
             tensors = self._stand_ins(traits.written)
             with seeds.replayed():
-                made = [
-                    *(tensors[i] for i in traits.written),
-                    *self._run(tensors, has_history=traits.needs_history),
-                ]
+                made = [tensors[i] for i in traits.written] + self._run(
+                    tensors, has_history=traits.needs_history
+                )
             return [x if isinstance(x, torch.Tensor) and is_plain(x) else None for x in made]
 
         first, second = ([None if x is None else checksum(x) for x in outputs()] for _ in range(2))
@@ -184,18 +177,20 @@ class Trial:
 
 def _drifts(outputs: Callable[[], list[Any]]) -> bool:
     """Whether results differ by more than rounding, with memory that is left unwritten set to NaN."""
-    was_on, warns = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        runs = [
-            [x.float().nan_to_num() for x in plain_tensors(outputs()) if x.is_floating_point()]
-            for _ in range(2)
-        ]
+        runs = [[x.float().nan_to_num() for x in _floats(outputs())] for _ in range(2)]
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=warns)
-    return any(
-        a.shape == b.shape and (a - b).norm() > _ROUNDING * a.norm() for a, b in zip(*runs, strict=True)
-    )
+    pairs = zip(*runs, strict=True)
+    return any(a.shape == b.shape and (a - b).norm() > _ROUNDING * a.norm() for a, b in pairs)
+
+
+def _floats(outputs: list[Any]) -> list[torch.Tensor]:
+    return [x for x in plain_tensors(outputs) if x.is_floating_point()]
+
+
+def _copy_of(x: torch.Tensor) -> torch.Tensor:
+    return span_of(x).clone().as_strided(x.shape, x.stride())
