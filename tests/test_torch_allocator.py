@@ -222,6 +222,43 @@ def test_a_step_after_a_failed_one(device):
     assert max(true_peak(wrapped, x, retried) for _ in range(3)) <= budget
 
 
+GROWING = {
+    "a wider dtype": lambda y, is_late: (
+        y.to(torch.float64 if is_late else torch.bfloat16).sin().sin().float()
+    ),
+    "a slice of more": lambda y, is_late: y.repeat(1, 4 if is_late else 1)[:, : y.shape[1]].sin(),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("growth", GROWING)
+def test_a_step_that_no_longer_fits_as_it_is(device, growth):
+    is_late = [False]
+    model, x = Layers(lambda _, y: GROWING[growth](y, is_late[0]), 16).to(device), rows(device)
+    budget = int(1.2 * true_peak(model, x))
+    wrapped = rt.wrap(model, budget, **QUICK)
+    for is_late[0] in (False, False, False, True, True, True):
+        assert true_peak(wrapped, x) <= budget
+
+
+def test_a_rerun_that_gives_a_view_can_be_dropped_again():
+    """A linear layer with a bias gives one, for an input of three dimensions."""
+    model, x = Layers(depth=16), rows("cpu").view(4, 128, -1)
+    budget = int(0.35 * true_peak(model, x))
+    wrapped, step = rt.wrap(model, budget, **QUICK), lambda model, x, _: (model(x) + model(x)).backward()
+    assert max(true_peak(wrapped, x, step) for _ in range(3)) <= budget
+
+
+def test_a_node_is_given_room_in_pieces(monkeypatch):
+    def fragmented(size, device):
+        if size > 32 * MIB:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "UntypedStorage", fragmented)
+    assert devices.can_allocate(96 * MIB, 32 * MIB, CUDA)
+    assert not devices.can_allocate(96 * MIB, 48 * MIB, CUDA)
+
+
 _countdown = [0]
 
 

@@ -1,5 +1,6 @@
 """A rerun gives what the first run gave, or it does not happen."""
 
+import collections
 import contextlib
 import ctypes
 import itertools
@@ -21,9 +22,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import remat_opt as ro
 import remat_opt.torch as rt
+from remat_opt.torch import devices
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.private.operators import operator_of
-from remat_opt.torch.tape import follower, scribe
+from remat_opt.torch.seals import Seal
+from remat_opt.torch.tape import catalog, follower, scribe
 from remat_opt.torch.tensors import Layout
 from tests.support.torch_checks import assert_identical, gradients
 from tests.support.torch_devices import (
@@ -217,7 +220,9 @@ def test_dropout_inside_a_recurrent_layer(device):
         def forward(self, x):
             return super().forward(x) * self.lstm(x[:64].view(4, 16, WIDTH))[0].sum()
 
-    assert any("blocks" not in node for node in reruns(like_eager(Recurrent(), device, "min")))
+    assert any(
+        "bernoulli" in node or "dropout" in node for node in reruns(like_eager(Recurrent(), device, "min"))
+    )
 
 
 def test_a_cuda_generator_is_swapped_and_never_set(monkeypatch):
@@ -266,10 +271,10 @@ def test_what_another_stream_makes_is_kept(device, monkeypatch):
             other = y.detach().exp()
         return (y * other).cos().cos().cos()
 
+    monkeypatch.setattr(devices, "_streams", collections.defaultdict(set))
     side = torch.cuda.Stream() if device == "cuda" else None
     for module in (scribe, follower) if device == "cpu" else ():
         monkeypatch.setattr(module, "stream_reader", lambda device: lambda: current[0])
-        monkeypatch.setattr(scribe, "note_stream", lambda *_: None)
     found = reruns(like_eager(Layers(action), device, "min"))
     assert found
     assert not any("exp" in node or "addmm" in node for node in found)
@@ -363,6 +368,107 @@ def test_custom_kernels_are_rerun_whole(device, kind):
     wrapped = like_eager(model, device, "45%")
     assert any(name in node for node in reruns(wrapped) for name in ("Fused", "InPlace", "Compiled"))
     assert true_peak(wrapped, x) <= wrapped.plan.budget
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, is_on):
+        context.mark_dirty(x.clamp_(-0.5, 0.5) if is_on[0] else x)
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, None
+
+
+class Noise(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, is_on):
+        return x + torch.randn_like(x) if is_on[0] else x + 0
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, None
+
+
+def in_half(product, *tensors):
+    with torch.autocast(tensors[0].device.type, torch.bfloat16):
+        return product(*(x.view(-1, 1, WIDTH, WIDTH) for x in tensors)).float().view_as(tensors[0]) / 8
+
+
+def self_then_cross_attention(y, is_late):
+    other, attend = y.cos(), functional.scaled_dot_product_attention
+    return in_half(attend, y, y, y) + in_half(attend, y, other, other)
+
+
+def another_operand_is_detached(y, is_late):
+    a, b = y.tanh(), y.cos()
+    return in_half(torch.matmul, *((a.detach(), b) if is_late else (a, b.detach())))
+
+
+def an_index_that_numpy_refills(y, is_late):
+    order = np.roll(np.arange(len(y)), 1)
+    result = y.detach()[order if is_late else torch.tensor(order)].cos() * y
+    order[:] = 0
+    return result
+
+
+LATER = {
+    "a write": lambda y, is_late: Clip.apply(y * 3, (is_late,)),
+    "noise": lambda y, is_late: Noise.apply(y, (is_late,)),
+    "dropout that drew nothing": lambda y, is_late: functional.dropout(y, 0.5 if is_late else 1.0),
+    "dropout of an integer": lambda y, is_late: functional.dropout(y, 0.5 if is_late else 0),
+    "two results": lambda y, is_late: y / (y.detach().max(0)[0] if is_late else y.detach().max()),
+    **{x.__name__: x for x in (self_then_cross_attention, another_operand_is_detached)},
+    "NumPy's index": an_index_that_numpy_refills,
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("change", LATER)
+@pytest.mark.filterwarnings("ignore::remat_opt.BudgetWarning")
+def test_a_call_that_does_more_than_when_it_was_recorded(device, change):
+    is_late = [False]
+
+    def step(model, x, number):
+        is_late[0] = number >= 3
+        model(x).backward()
+
+    model = Layers(lambda _, y: LATER[change](y, is_late[0]).cos().cos())
+    assert reruns(like_eager(model, device, "min", step, steps=6, time_limit=0.3))
+
+
+@on_each_device
+def test_a_cast_of_a_weight_that_has_since_changed_is_refused(device):
+    model, x = Layers().to(device), rows(device)
+    with torch.autocast(device, torch.bfloat16):
+        model(x)
+        model.blocks[3].weight.data.mul_(2)
+        with pytest.raises(ro.TraceError, match="inside one autocast block"):
+            rt.wrap(model, "50%", **QUICK)(x)
+
+
+@pytest.mark.parametrize("width", [32, 122, 1000])
+def test_a_seal_sees_rows_that_have_moved(width):
+    x = torch.randn(1024, width)
+    seal = Seal(x)
+    assert not seal.is_broken(x)
+    assert seal.is_broken(x.copy_(x.flip(0)))
+
+
+@on_each_device
+def test_a_convolution_that_each_thread_tunes_for_itself(device, monkeypatch):
+    def action(block, y):
+        return functional.conv2d(y.view(-1, WIDTH, 4, 4), block.shift[..., None, None]).view_as(y).cos() / 8
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(catalog, "is_tuned", lambda device: True)
+    found = reruns(like_eager(Layers(action), device, "min"))
+    if device == "cpu":
+        assert any("convolution" in node for node in found)
+        monkeypatch.setattr(catalog.Trial, "agrees_across_threads", lambda trial: False)
+        assert not any("convolution" in node for node in reruns(like_eager(Layers(action), device, "min")))
 
 
 def test_a_custom_function_that_counts_its_calls_is_never_rerun():

@@ -17,6 +17,7 @@ _CUDA_BLOCK = 512
 _MOST_CUBLAS, _MOST_CUBLAS_LT = 32 * _MIB, _MIB  # by default, for a PyTorch that cannot be asked
 _THREADS = 2  # of the forward pass and of the backward pass
 _LEAST_PROBE = 16 * _MIB  # a smaller request finds a gap
+_MOST_PIECES = 8
 _streams: defaultdict[torch.device, set[object]] = defaultdict(set)
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (
@@ -62,11 +63,17 @@ def library_bytes(device: torch.device) -> int:
     return _THREADS * streams * sum(block_bytes(size, device) for size in sizes)
 
 
-def can_allocate(size: int, device: torch.device) -> bool:
-    """Asks the allocator, since free memory may be in fragments. A CPU's never refuses."""
+def is_tuned(device: torch.device) -> bool:
+    """Whether cuDNN picks each convolution's algorithm by timing them."""
+    return device.type == "cuda" and torch.backends.cudnn.benchmark
+
+
+def can_allocate(size: int, piece: int, device: torch.device) -> bool:
+    """In pieces of about that size. It asks, since free memory may be in fragments. A CPU never refuses."""
     try:
         if device.type != "cpu" and size >= _LEAST_PROBE:
-            torch.UntypedStorage(size, device=device)
+            piece = max(piece, size // _MOST_PIECES)
+            _held = [torch.UntypedStorage(min(piece, size - x), device=device) for x in range(0, size, piece)]
     except torch.OutOfMemoryError:
         return False
     return True

@@ -18,7 +18,7 @@ from remat_opt.torch.tensors import Layout, bytes_of
 
 LARGEST_COPY = 2**20  # of a tensor from before the step that is copied just in case
 _LARGEST_CRC = 2**15  # summing is quicker beyond it
-_ROW_BYTES = 8 * 61  # a prime number of words, so that moving values about changes the columns' sums
+_ROW_BYTES = 8 * 509  # a prime number of words, so that moving values about changes the columns' sums
 _VOLATILE = "remat_opt_is_volatile"
 
 
@@ -37,7 +37,7 @@ def checksum(tensor: torch.Tensor) -> Any:
     last = stop - (stop - first) % _ROW_BYTES
     parts = [data[first:last].view(-1, _ROW_BYTES).view(torch.int64).sum(0)] if last > first else []
     parts += [data[a:b].clone() for a, b in ((start, first), (last, stop)) if b > a]
-    return tuple(x.tolist() for x in parts) if tensor.is_cpu else parts
+    return tuple(zlib.crc32(x.numpy()) for x in parts) if tensor.is_cpu else parts
 
 
 def are_equal(one: Any, other: Any) -> bool:
@@ -93,7 +93,7 @@ class Seal:
             return False
         sealed = bytes_of(tensor.untyped_storage()) if self._is_whole else tensor
         if are_equal(checksum(sealed), self._checksum):
-            self._checked = moment
+            self._checked, self._mark = moment, self._mark and _mark_of(tensor)
             return False
         if tensor.nbytes <= LARGEST_COPY:
             vars(tensor.untyped_storage())[_VOLATILE] = True

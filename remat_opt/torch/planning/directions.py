@@ -20,6 +20,7 @@ class Stop(NamedTuple):
     need: int  # what its node adds
     later_need: int  # what the nodes up to the next stop add
     freed: int  # the bytes of `frees`, which are gone by then unless the graph is retained
+    largest: int  # of the gradients that its node makes
     is_custom: bool
     rank: int
     unknown: Any
@@ -77,7 +78,8 @@ def directions_for(backward: Backward, sizes: Sequence[int], work: Work) -> Dire
         frees = read(point.slots)
         own = [x for item in reversed(work.get(label(point.name), ())) for x in instructions(item)]
         bytes_ = in_flight, stored, need, later_peak - in_flight - stored, sum(sizes[x] for x in frees)
-        stops.append(Stop(own[::-1], point.saved, frees, *bytes_, point.is_custom, point.rank, point.unknown))
+        node = max((backward.sizes[x] for x in point.makes), default=0), point.is_custom, point.rank
+        stops.append(Stop(own[::-1], point.saved, frees, *bytes_, *node, point.unknown))
         later_peak = 0
 
     stops.reverse()

@@ -68,10 +68,10 @@ class Program:
         return [x >= 0 and (pages or x in self.noted or i in setting_off) for i, x in enumerate(saved)]
 
     @cached_property
-    def most_elements(self) -> list[int]:
+    def most_bytes(self) -> list[int]:
         """By ordinal: the largest tensor that may be saved as it is."""
-        pairs = zip(self.slotted, self.lowered.recording.saved_elements, strict=True)
-        return [-1 if has_slot else elements for has_slot, elements in pairs]
+        pairs = zip(self.slotted, self.lowered.recording.saved_bytes, strict=True)
+        return [-1 if has_slot else size for has_slot, size in pairs]
 
     @cached_property
     def saved_as_they_are(self) -> set[int]:

@@ -33,6 +33,7 @@ class Line:
     clock: int = 0  # the entries before it
     way: int = IN_FULL  # how a step that follows it runs it
     let_go: Any = ()  # the slots whose memory is free by now
+    roles: Any = None  # of its tensors, where autocast casts some
     noted_casts: Any = ()  # the slots of those of autocast's casts in it that are noted
 
 
@@ -87,7 +88,7 @@ class Recording:
     sizes: list[int] = field(default_factory=list)  # by slot
     releases: list[int] = field(default_factory=list)  # by slot: the entries before the model let go of it
     saved_slots: list[int] = field(default_factory=list)  # by ordinal; negative for a given tensor
-    saved_elements: list[int] = field(default_factory=list)
+    saved_bytes: list[int] = field(default_factory=list)
     pinned: set[int] = field(default_factory=set)  # slots that must stay, though their call could be rerun
     reread: set[int] = field(default_factory=set)  # slots that a backward pass inside it unpacked
     resident: int = 0  # the bytes that were there before it

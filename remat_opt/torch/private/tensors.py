@@ -25,6 +25,11 @@ _use_count = torch._C._storage_Use_Count
 _NOTHING = torch.empty(0, device="cpu")
 
 
+def whole_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if (base := tensor._base) is None else base
+
+
 def mark(tensor: torch.Tensor) -> bool:
     """False where the memory is not PyTorch's own, as for a NumPy array or a mapped file."""
     try:

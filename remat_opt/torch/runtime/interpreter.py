@@ -14,7 +14,7 @@ import torch
 from remat_opt.errors import TraceError
 from remat_opt.torch.conditions import Conditions
 from remat_opt.torch.private.autograd import apply_plainly
-from remat_opt.torch.private.tensors import is_sole_holder
+from remat_opt.torch.private.tensors import base_of, is_sole_holder
 from remat_opt.torch.runtime.slots import (
     COMPUTE,
     GIVEN,
@@ -212,9 +212,10 @@ class Interpreter:
             if slot is None or slot.held is not None or slot.call is None:
                 continue
             if slot.is_wanted or slot.pins or number in self.spared:
-                tensor = outputs[position] if position < len(outputs) else None
+                tensor: Any = outputs[position] if position < len(outputs) else None
                 _verify(call, slot, tensor)
-                slot.held, slot.seal, slot.arrival = tensor, None, None
+                is_view = type(tensor) is _Tensor and base_of(tensor) is not None  # a second holder
+                slot.held, slot.seal, slot.arrival = tensor.data if is_view else tensor, None, None
                 if not self.trusts_plan:
                     table.count(slot)
                     self.drop_if_idle(slot)

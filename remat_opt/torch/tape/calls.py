@@ -12,19 +12,19 @@ from remat_opt.torch.planning.program import Program
 from remat_opt.torch.planning.records import Line
 from remat_opt.torch.private.autograd import next_sequence_number
 from remat_opt.torch.private.modes import unseen_by_dynamo, without_function_modes
-from remat_opt.torch.private.tensors import is_alias_of, is_plain, mark, version_of
-from remat_opt.torch.runtime.slots import GONE, MARKED, SHARED, Call, Slot, View
+from remat_opt.torch.private.tensors import base_of, is_alias_of, is_plain, mark, version_of
+from remat_opt.torch.runtime.slots import GONE, MARKED, SHARED, Call, View
 from remat_opt.torch.seals import checksum, mark_again, marked, unmarked
-from remat_opt.torch.tape.functions import options_of, with_tensors
-from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tape.casts import Made, add_casts
+from remat_opt.torch.tape.functions import options_of, roles_of, with_tensors
+from remat_opt.torch.tape.saved import Saved, bytes_kept
 from remat_opt.torch.tape.scribe import Scribe
 from remat_opt.torch.tape.tape import Tape, Unusual
 from remat_opt.torch.tensors import flat, plain_tensors, tensors_in
 
 Keywords = Mapping[str, Any]
-Made = list[tuple[Slot, torch.Tensor]]
 
-_Tensor, _ref = torch.Tensor, weakref.ref
+_Tensor, _STRIDED, _ref = torch.Tensor, torch.strided, weakref.ref
 _AGAIN: Any = object()
 
 
@@ -42,7 +42,7 @@ class Caller:
         self.pending: list[Saved] | None = None  # saved inside the running call
         self._needs_all = False  # of those, and not only the ones that get a slot
         self.is_below = False  # calls are now operators, below autograd
-        self._most_elements: Iterator[int] = iter(program.most_elements if program else ())
+        self._most_bytes: Iterator[int] = iter(program.most_bytes if program else ())
         if program is not None:
             self._known = program.lowered.recording
             tape.is_following, tape.fates, tape.trusted = True, program.fates, program.saved_as_they_are
@@ -52,7 +52,7 @@ class Caller:
 
     def depart(self) -> None:
         if self._lines:
-            lines, self._lines, self._most_elements = self._lines[: self._position], None, iter(())
+            lines, self._lines, self._most_bytes = self._lines[: self._position], None, iter(())
             with without_function_modes():
                 self._scribe.resume(lines)
             self._tape.is_following = False
@@ -100,11 +100,13 @@ class Caller:
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
             if (number := line.result) < 0:
-                if (args and result is args[0]) or line.first < line.stop or _is_view(result, args):
+                if (args and result is args[0]) or _new_bytes(result, args, self._table.device) <= line.need:
                     return result
-            elif (storage := result.untyped_storage()).nbytes() <= self._sizes[number]:
-                self._storages[number] = _ref(storage)
-                return result
+            elif isinstance(result, _Tensor) and result.layout is _STRIDED:
+                storage = result.untyped_storage()
+                if storage.nbytes() <= self._sizes[number]:
+                    self._storages[number] = _ref(storage)
+                    return result
         except torch.OutOfMemoryError:
             self.depart()
             if not self._table.run_short(line.need):
@@ -148,16 +150,17 @@ class Caller:
 
     def run(self, line: Line, func: Any, args: Any, kwargs: Keywords) -> Any:
         traits, tape, slots, is_noted = line.traits, self._tape, self._table.slots, line.is_noted
-        call = seeds = watched = None
+        call = seeds = None
         if self._lines is not None:
             self._table.skip_to(line.first)
         written: Sequence[tuple[Any, torch.Tensor]] = ()
-        if traits.takes_pointers or traits.written or self._lines is None:
-            tensors = plain_tensors((*args, *kwargs.values()))
-            if traits.written:
-                call, is_noted = self._note(line, func, args, kwargs) if is_noted else None, False
-                written = [(tape.before_writing(tensors[i]), tensors[i]) for i in traits.written]
-            watched = unmarked(tensors) if traits.takes_pointers else marked(tensors)
+        tensors = plain_tensors((*args, *kwargs.values()))
+        if traits.written:
+            call, is_noted = self._note(line, func, args, kwargs) if is_noted else None, False
+            written = [(tape.before_writing(tensors[i]), tensors[i]) for i in traits.written]
+        watched = unmarked(tensors) if traits.takes_pointers else marked(tensors)
+        read = (x for i, x in enumerate(tensors) if i not in traits.written and not x.is_inference())
+        versions = [(x, version_of(x)) for x in read] if traits.is_custom else ()
         if traits.draws:
             generator = next((x for x in (*args, *kwargs.values()) if type(x) is torch.Generator), None)
             seeds = Seeds(self._table.device, generator, everything=traits.draws_elsewhere)
@@ -181,15 +184,22 @@ class Caller:
             raise
         finally:
             self.pending, self._needs_all = None, False
+        is_foreseen = not line.roles or line.roles == roles_of(tensors)
+        if self._lines and (len(tape.saved) != line.saved or len(slots) != line.first):
+            is_foreseen = False
+        if moved := [x.untyped_storage() for x, old in versions if version_of(x) != old]:
+            is_foreseen = traits.may_rerun = False  # its trial saw no write, so the marks must tell of it
+            watched = [x for x in watched if x.untyped_storage() not in moved]
         if watched:
             traits.takes_pointers |= mark_again(watched)
-        if self._lines is not None and (len(tape.saved) != line.saved or len(slots) != line.first):
+        if not is_foreseen:  # the line's traits are another call's
             self.depart()
-            is_noted, call = False, None  # the line's traits are another call's
+            is_noted, call = False, None
 
         made: Made = []
-        if traits.casts and not written:
-            args, kwargs = self._add_casts(line, args, kwargs, pending, made)
+        if traits.casts and is_foreseen and not written:
+            made = add_casts(tape, line, tensors, pending)
+            args, kwargs = with_tensors(args, kwargs, iter(tensors)) if is_noted else (args, kwargs)
         if is_noted:
             call = self._note(line, func, args, kwargs)
         first, casts = len(slots), len(made)
@@ -248,27 +258,6 @@ class Caller:
             call.written = [view for x, view in zip(simple, views, strict=True) if id(x) in changed]
         return call
 
-    def _add_casts(self, line: Line, args: Any, kwargs: Keywords, pending: list[Saved], made: Made) -> Any:
-        """A cast that autograd saves can return without the product. It takes its argument's place."""
-        table, tensors = self._table, plain_tensors((*args, *kwargs.values()))
-        for ordinal, (position, dtype) in line.traits.casts.items():
-            source, cast = tensors[position], pending[ordinal].tensor if ordinal < len(pending) else None
-            if cast is None or source.dtype == dtype or (cast.dtype, cast.device) != (dtype, table.device):
-                continue
-            if id(storage := cast.untyped_storage()) not in table.blocks:
-                call = Call()
-                if self._lines is None or len(table.slots) in line.noted_casts:
-                    call.func, call.name, call.inputs = _Tensor.to, (line.name[0], "_to_copy", 0), []
-                    call.args = self._tape.described((source, dtype), call.inputs, False, False)
-                slot = table.add(table.track(storage))
-                slot.call, call.numbers, call.need = call if call.inputs else None, [slot.number], slot.size
-                made.append((slot, cast))
-            is_dense = source.is_contiguous() or source.is_contiguous(memory_format=torch.channels_last)
-            if line.is_noted and is_dense and storage.nbytes() == source.numel() * dtype.itemsize:
-                stand_in = cast.data.as_strided(source.shape, source.stride(), 0)
-                tensors[position] = stand_in.requires_grad_(source.requires_grad)
-        return with_tensors(args, kwargs, iter(tensors)) if line.is_noted else (args, kwargs)
-
     def _add_outputs(
         self, line: Line, call: Call | None, given: Any, written: Any, result: Any, pending: Any, made: Made
     ) -> tuple[list[int], list[torch.Tensor]]:
@@ -325,8 +314,9 @@ class Caller:
         saved = Saved()
         saved.sequence, saved.follower = next_sequence_number(), self._follower
         self._tape.saved.append(_ref(saved))
-        if tensor.numel() <= next(self._most_elements, -1) and not self._needs_all:
-            saved.counter = saved.tensor = tensor if tensor.is_leaf else tensor.detach()
+        whole = tensor if (base := base_of(tensor)) is None else base
+        if whole.numel() * whole.itemsize <= next(self._most_bytes, -1) and not self._needs_all:
+            saved.counter = saved.tensor = tensor if whole.is_leaf else tensor.detach()
             saved.version = version_of(tensor)
             return saved
         saved.tensor, saved.counter, saved.ordinal = tensor, None, len(self._tape.saved) - 1
@@ -341,8 +331,8 @@ class Caller:
     def _save(self, saved: Saved) -> None:
         tape, tensor = self._tape, saved.tensor
         if self._lines:
-            ordinal, most = saved.ordinal, self._known.saved_elements
-            if ordinal >= len(most) or tensor.numel() > most[ordinal]:
+            ordinal, most = saved.ordinal, self._known.saved_bytes
+            if ordinal >= len(most) or bytes_kept(tensor) > most[ordinal]:
                 self.depart()
             elif not self._slotted[ordinal]:
                 return tape.save(saved, None)
@@ -357,8 +347,7 @@ class Caller:
             self._tape.save(pending.pop(), None)
 
 
-def _is_view(result: Any, args: Sequence[Any]) -> bool:
-    """Or anything else that is no new tensor."""
-    if not isinstance(result, _Tensor) or not args or not isinstance(args[0], _Tensor):
-        return True
-    return result.device != args[0].device or is_alias_of(result, args[0])
+def _new_bytes(result: Any, args: Sequence[Any], device: torch.device) -> int:
+    """Of the results on the device that are no views of an argument."""
+    made = [x for x in plain_tensors(result) if x.device == device]
+    return sum(x.nbytes for x in made if not any(is_alias_of(x, y) for y in plain_tensors(args)))

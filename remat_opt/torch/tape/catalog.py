@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from remat_opt.errors import TraceError
 from remat_opt.torch.costs import Cost, CostTable
+from remat_opt.torch.devices import is_tuned
 from remat_opt.torch.generators import STATE_BYTES
 from remat_opt.torch.measuring import Meter
 from remat_opt.torch.planning.solving import showing
@@ -67,6 +68,9 @@ class Catalog:
             cost = trial.cost(traits, self.meter())
             self.table.add(signature.family, signature.dimensions, cost)
             most = sum(cost.sizes) + cost.workspace
+        if "convolution" in traits.kernels and is_tuned(self.device):
+            make_room(math.inf)
+            traits = traits if trial.agrees_across_threads() else replace(traits, may_rerun=False)
         if traits.draws:
             cost = cost._replace(workspace=cost.workspace + STATE_BYTES)
         if len(self.calls) > _MOST_CALLS:

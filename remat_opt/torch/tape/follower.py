@@ -205,7 +205,7 @@ class Follower:
         try:
             if not interpreter.trusts_plan:
                 table.make_room(need)
-            if not can_allocate(need, table.device):  # a node that runs out cannot be tried again
+            if not can_allocate(need, stop.largest, table.device):  # a node cannot be tried again
                 interpreter.distrust()
                 table.run_short(need)
         finally:

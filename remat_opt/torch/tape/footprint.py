@@ -8,7 +8,7 @@ import torch
 
 from remat_opt.torch.devices import block_bytes, library_bytes
 from remat_opt.torch.private.parallel import bucket_bytes, unreduced_sizes
-from remat_opt.torch.private.tensors import base_of, is_plain, local_part
+from remat_opt.torch.private.tensors import is_plain, local_part, whole_of
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.members import Members
 from remat_opt.torch.tensors import resident_bytes
@@ -57,7 +57,7 @@ class Footprint:
 
     def count_read(self, tensor: torch.Tensor, unit: str | None) -> None:
         if id(storage := tensor.untyped_storage()) not in self._counted:
-            base = tensor if base_of(tensor) is None else base_of(tensor)
+            base = whole_of(tensor)
             if not isinstance(base, torch.nn.Parameter):
                 self._count(tensor)
             elif unit is None:

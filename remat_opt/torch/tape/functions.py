@@ -52,6 +52,7 @@ RULES: dict[Any, int] = {
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, *OPERATOR_TYPES)
 _PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
+_NUMBERS = (bool, int, float)
 _INDICES = frozenset({int, slice, type(None), type(Ellipsis)})
 _VALUES = {int, float, bool, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
 _VALUES |= {type(None), type(Ellipsis), torch.Generator}
@@ -67,10 +68,17 @@ def is_basic(index: Any) -> bool:
 
 
 def options_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Those of a call's arguments that can change what it does, such as whether it draws or writes."""
-    values = (*args, *kwargs.values()) if kwargs else args
-    flags = [x if type(x) in (bool, str) else x == 0 if type(x) is float else x is None for x in values]
-    return [*kwargs, *flags]
+    """What of a call's arguments can change its traits: flags, and numbers like a probability of 0 or 1."""
+    found: list[Any] = [*kwargs]
+    for x in (*args, *kwargs.values()) if kwargs else args:
+        found.append(x if type(x) is str or (type(x) in _NUMBERS and x in (0, 1)) else (x is None,))
+    return found
+
+
+def roles_of(tensors: Sequence[Tensor]) -> list[Any]:
+    """What decides which tensors autocast casts and autograd saves. The last is the first of its aliases."""
+    storages = [id(x.untyped_storage()) for x in tensors]
+    return [(x.requires_grad, x.dtype, storages.index(key)) for x, key in zip(tensors, storages, strict=True)]
 
 
 class Arguments:

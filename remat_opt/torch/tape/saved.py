@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from remat_opt.torch.private.modes import unseen_by_dynamo
-from remat_opt.torch.private.tensors import version_of
+from remat_opt.torch.private.tensors import version_of, whole_of
 from remat_opt.torch.runtime.slots import Slot
 from remat_opt.torch.tensors import Layout
 
@@ -36,3 +36,9 @@ class Saved:
                 f"{version_of(counter)}; expected version {self.version} instead."
             )
         return self.follower.unpack(self) if self.tensor is None or self.follower.is_waiting else self.tensor
+
+
+def bytes_kept(tensor: torch.Tensor) -> int:
+    """What saving it keeps alive. Asking for its storage would take longer."""
+    whole = whole_of(tensor)
+    return whole.numel() * whole.itemsize

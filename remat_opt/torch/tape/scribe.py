@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Number
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.torch.costs import Cost
-from remat_opt.torch.devices import note_stream
+from remat_opt.torch.devices import is_tuned, note_stream
 from remat_opt.torch.planning.records import DROP, HELD, SPARE, Entry, Line, Recording
 from remat_opt.torch.private.allocator import stream_reader
 from remat_opt.torch.private.autograd import is_transformed, next_sequence_number, top_hooks
@@ -22,9 +23,9 @@ from remat_opt.torch.runtime.slots import GIVEN, Call, Name, Slot
 from remat_opt.torch.seals import LARGEST_COPY, mark_again, unmarked
 from remat_opt.torch.signatures import Signature
 from remat_opt.torch.tape.catalog import Catalog, Priced
-from remat_opt.torch.tape.functions import Arguments, may_try, options_of
+from remat_opt.torch.tape.functions import Arguments, may_try, options_of, roles_of
 from remat_opt.torch.tape.members import Layer, Members
-from remat_opt.torch.tape.saved import Saved
+from remat_opt.torch.tape.saved import Saved, bytes_kept
 from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tape.traits import Traits
 from remat_opt.torch.tape.trial import Trial
@@ -104,7 +105,8 @@ class Scribe:
         self.set_capacity()
         self._priced = priced = self._price(key, func, arguments, slots, is_below)
         traits, options = priced.traits, options_of(args, kwargs)
-        has_flags = any(type(x) is bool or (traits.is_composite and type(x) is float) for x in args)
+        is_arithmetic = key is func and not traits.is_composite  # so a number is only an operand
+        has_flags = any(type(x) is bool or (isinstance(x, Number) and not is_arithmetic) for x in args)
         line = Line(key, traits, options if kwargs or has_flags else None, (layer.path, "", 0))
         line.clock, line.reads = self._table.clock, [x.number for x in slots if x is not None]
         if traits.is_opened:
@@ -114,6 +116,9 @@ class Scribe:
         self._is_aside = not self.is_on_its_stream()
         if self._is_aside:
             self.set_aside(slots)
+            for stream in (self.own_stream, self.stream()) if self.stream and traits.is_composite else ():
+                note_stream(self._table.device, stream)
+        line.roles = roles_of(arguments.tensors) if traits.casts else None
         for position in traits.cached_casts:
             tape.footprint.count_cast(arguments.tensors[position])
         self._make_room(priced.need)
@@ -149,8 +154,8 @@ class Scribe:
         may_copy = [slot is not None or x.untyped_storage().nbytes() <= LARGEST_COPY for slot, x in pairs]
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         state = torch.is_grad_enabled(), autocast, is_below
-        flags = "".join(str(2 * x.requires_grad + y) for x, y in zip(tensors, may_copy, strict=True))
-        whole, priced = (key, state, flags, arguments.described), _UNPRICED
+        flags = str([(x[0], x[2], y) for x, y in zip(roles_of(tensors), may_copy, strict=True)])
+        whole, priced = (key, state, flags, arguments.described, is_tuned(device)), _UNPRICED
         if self._may_try(key, custom, arguments, is_below):
             if whole not in self._catalog.calls:
                 trial = Trial(func, custom, args, kwargs, tensors, may_copy, device, *state)
@@ -191,9 +196,6 @@ class Scribe:
     def set_aside(self, slots: Sequence[Slot | None]) -> None:
         """What another stream makes or reads stays put, since a rerun would not wait for that stream."""
         self.recording.is_regular = False
-        if self.stream is not None:
-            for stream in (self.own_stream, self.stream()):
-                note_stream(self._table.device, stream)
         for slot in filter(None, slots):
             self._tape.pin(slot, may_page=False)
 
@@ -227,7 +229,7 @@ class Scribe:
         if self._has_scalars or "," in traits.kernels:
             self._tape.footprint.count_scalar()
         self._peak = max(self._peak, self._table.used() + priced.cost.workspace + self._tape.footprint.late)
-        line.need, line.stop, line.saved = need, len(self._table.slots), len(self._tape.saved)
+        line = replace(line, need=need, stop=len(self._table.slots), saved=len(self._tape.saved))
         line.result, line.noted_casts = result, [x.number for x in slots[:casts]]
         self.recording.lines.append(line)
 
@@ -265,7 +267,7 @@ class Scribe:
     def note_saved(self, ordinal: int, tensor: torch.Tensor, slot: Slot | None) -> None:
         recording = self.recording
         number = GIVEN if slot is None else slot.number
-        for values, value in ((recording.saved_slots, number), (recording.saved_elements, tensor.numel())):
+        for values, value in ((recording.saved_slots, number), (recording.saved_bytes, bytes_kept(tensor))):
             values += [GIVEN] * (ordinal + 1 - len(values))
             values[ordinal] = value
 

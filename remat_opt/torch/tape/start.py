@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from remat_opt.torch.devices import device_of
+from remat_opt.torch.devices import device_of, is_tuned
 from remat_opt.torch.planning.memo import Look
 from remat_opt.torch.private.autograd import is_transformed, next_sequence_number
 from remat_opt.torch.private.tensors import is_plain
@@ -57,7 +57,10 @@ class Starts:
         footprint = self._footprints[device].with_arguments(arguments)
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         state = model is not None and (model.training, footprint.trained), is_transformed()
-        look = Look.of(leaves, (device, autocast, state, method), has_gradients=footprint.gradients > 0)
+        shapes = is_tuned(device) and tuple([x.shape for x in arguments])  # each has kernels of its own
+        look = Look.of(
+            leaves, (device, autocast, state, method, shapes), has_gradients=footprint.gradients > 0
+        )
         name = method if model is None else type(model).__name__
         sequence = next_sequence_number()
         return Start(name, members, self._parameters, device, footprint, footprint.total, look, sequence)

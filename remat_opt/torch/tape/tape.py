@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.planning.records import KEEP, KEEP_AND_PAGE, PAGE, SPARE
+from remat_opt.torch.private.autograd import next_sequence_number
 from remat_opt.torch.private.tensors import (
-    base_of,
     is_marked,
     is_plain,
     is_sole_holder,
@@ -18,6 +19,7 @@ from remat_opt.torch.private.tensors import (
     strongly,
     version_counter,
     version_of,
+    whole_of,
 )
 from remat_opt.torch.runtime.slots import GONE, IN_USE, MARKED, SHARED, UNMARKED, Block, Several, Slot, View
 from remat_opt.torch.runtime.table import Table
@@ -44,6 +46,7 @@ class Tape:
         self.trusted: Container[int] = ()  # slots that autograd holds as they are, and the caller does not
         self.pinned: set[int] = set()  # slots that must stay, though their call could be rerun
         self.copies = 0  # bytes of given values that were saved from being overwritten
+        self.first_node = next_sequence_number()
         self.unit: str | None = None  # of FSDP
         self.undo: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage | None]] = {}
         self.undo_limit: float = 0  # the largest storage to copy, so that the forward pass can be taken back
@@ -78,6 +81,8 @@ class Tape:
                     found.append(slot)
             elif type(x) is list or (type(x) is tuple and any(isinstance(y, _Tensor | list) for y in x)):
                 found.append(Several(type(x), self.described(x, inputs, as_views, grads)))
+            elif type(x) is np.ndarray:  # which may change unseen
+                raise Unusual
             else:
                 found.append(x)
         return found
@@ -101,7 +106,7 @@ class Tape:
         if block is None:
             if self.is_following or self.footprint.counts(tensor):
                 return None
-            if _base(tensor).grad_fn is not None and tensor.device == self.table.device:
+            if whole_of(tensor).grad_fn is not None and tensor.device == self.table.device:
                 return self.add(tensor)
             self.footprint.count_read(tensor, self.unit)
             return None
@@ -114,7 +119,7 @@ class Tape:
         return block.slot
 
     def _given_slot(self, tensor: torch.Tensor, *, is_shared: bool) -> Slot:
-        is_weight = type(tensor) is _Parameter or isinstance(_base(tensor), _Parameter)
+        is_weight = type(tensor) is _Parameter or isinstance(whole_of(tensor), _Parameter)
         key = id(tensor.untyped_storage())
         if (slot := self._weights.get((key, id(tensor)), GONE)()) is not None:
             return slot
@@ -241,7 +246,7 @@ class Tape:
 
     def expose(self, tensor: torch.Tensor, *, is_shared: bool) -> None:
         """The model is about to get a pointer. For a weight, which is large, its seal has to do."""
-        if isinstance(_base(tensor), _Parameter) and tensor.nbytes > LARGEST_COPY:
+        if isinstance(whole_of(tensor), _Parameter) and tensor.nbytes > LARGEST_COPY:
             return self._weights.clear()
         block = self.table.blocks.get(id(tensor.untyped_storage()))
         if block is not None:
@@ -281,11 +286,10 @@ class Tape:
         saved.version = version_of(tensor)
         if slot is None:
             # Holding a result as it is would make a cycle with its node.
-            saved.counter = saved.tensor = tensor if _base(tensor).is_leaf else tensor.detach()
+            saved.counter = saved.tensor = tensor if whole_of(tensor).is_leaf else tensor.detach()
             return
         assert slot.block is not None
-        base = base_of(tensor)
-        saved.slot, saved.tensor, saved.base = slot, None, _ref(tensor if base is None else base)
+        saved.slot, saved.tensor, saved.base = slot, None, _ref(whole_of(tensor))
         saved.layout = slot.layout if slot.block.tensor() is tensor else Layout.of(tensor)
         slot.saved = (*slot.saved, self.saved[saved.ordinal])
         if slot.held is None and (slot.call is None or self.fates[slot.number] == SPARE):
@@ -295,6 +299,9 @@ class Tape:
     def catch_up(self) -> None:
         """Count what bare calls have made, and what autograd holds as it is. That can only be paged."""
         table = self.table
+        for reference in table.slots:  # once the tape is closed, blocks no longer name their slots
+            if (slot := reference()) is not None and slot.block is not None and slot.held is not None:
+                slot.block.slot = slot.block.slot or slot
         for reference in list(table.storages.values()):
             if (storage := strongly(reference())) is not None and id(storage) not in table.blocks:
                 self.add(bytes_of(storage))
@@ -303,7 +310,7 @@ class Tape:
             if saved is None or saved.slot is not None or saved.counter is None:
                 continue
             saved.ordinal, tensor, version = ordinal, saved.tensor, saved.version
-            is_given = not is_plain(tensor) or isinstance(_base(tensor), _Parameter)
+            is_given = not is_plain(tensor) or isinstance(whole_of(tensor), _Parameter)
             is_given = is_given or self.footprint.counts(tensor)
             if not is_given and tensor.device == table.device:
                 block = table.blocks.get(id(tensor.untyped_storage()))
@@ -366,8 +373,3 @@ class Tape:
             if copy is not None and storage.nbytes() == copy.nbytes():
                 storage.copy_(copy)
         return True
-
-
-def _base(tensor: torch.Tensor) -> torch.Tensor:
-    base = base_of(tensor)
-    return tensor if base is None else base

@@ -58,6 +58,7 @@ class Trial:
                 return Traits(is_opened=True)
             traits.draws, traits.draws_elsewhere = traits.draws or bool(moved), bool(moved - {"own"})
             if traits.is_custom and traits.may_rerun:
+                traits.draws = True  # it may draw in a later step, as after a warm-up
                 self._repeat(traits, seeds)
             return traits
 
@@ -76,6 +77,20 @@ class Trial:
         with self._own_generators():
             seconds, peak, size, launch = meter.measure(traits.name, prepare, new_bytes)
         return Cost(seconds, max(0, peak - size), [size], None, launch)
+
+    def agrees_across_threads(self) -> bool:
+        """Each thread tunes cuDNN by itself, and reruns are on autograd's. This also tunes that one early."""
+
+        def checksums(_: Any = None) -> None:
+            runs.append([*map(checksum, plain_tensors(self._run(self._stand_ins(()), has_history=False)))])
+
+        runs: list[list[Any]] = []
+        with neutral(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
+            checksums()
+            anchor = torch.zeros((), device=self.device, requires_grad=True) + 1
+            anchor.register_hook(checksums)
+            anchor.backward()
+        return all(map(are_equal, *runs))
 
     def _own_generators(self) -> ExitStack:
         stack = ExitStack()
