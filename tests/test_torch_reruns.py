@@ -373,8 +373,11 @@ def test_custom_kernels_are_rerun_whole(device, kind):
 class Clip(torch.autograd.Function):
     @staticmethod
     def forward(context, x, is_on):
-        context.mark_dirty(x.clamp_(-0.5, 0.5) if is_on[0] else x)
-        return x
+        if is_on[0]:
+            x.clamp_(-0.5, 0.5)
+        if any(is_on):
+            context.mark_dirty(x)
+        return x if any(is_on) else x + 0
 
     @staticmethod
     def backward(context, gradient):
@@ -415,6 +418,7 @@ def an_index_that_numpy_refills(y, is_late):
 
 LATER = {
     "a write": lambda y, is_late: Clip.apply(y * 3, (is_late,)),
+    "a write that was always declared": lambda y, is_late: Clip.apply(y * 3, (is_late, True)),
     "noise": lambda y, is_late: Noise.apply(y, (is_late,)),
     "dropout that drew nothing": lambda y, is_late: functional.dropout(y, 0.5 if is_late else 1.0),
     "dropout of an integer": lambda y, is_late: functional.dropout(y, 0.5 if is_late else 0),

@@ -15,7 +15,7 @@ from remat_opt.torch.conditions import Conditions, neutral
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.measuring import Meter
-from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.private.tensors import is_plain, version_of
 from remat_opt.torch.runtime.interpreter import outputs_of, writable
 from remat_opt.torch.seals import are_equal, checksum
 from remat_opt.torch.tape.functions import with_tensors
@@ -47,6 +47,7 @@ class Trial:
     autocast: torch.dtype | None
     is_below: bool  # it is an operator, below autograd
     estimate: float = 0.0  # seconds, once it has been inspected
+    _dirty: Sequence[int] = ()  # the tensors that its latest run declared to be written
 
     def traits(self) -> Traits:
         """A call that cannot be tried is opened."""
@@ -109,7 +110,10 @@ class Trial:
         autocast = self.autocast and (self.device.type, self.autocast)
         conditions = Conditions(self.has_grad and (has_history or self.is_below), autocast, None, (), [])
         args, kwargs = with_tensors(self.args, self.kwargs, iter(tensors))
-        return outputs_of(self.func, args, kwargs, conditions, has_history=has_history, **note)
+        versions = [*map(version_of, tensors)]
+        outputs = outputs_of(self.func, args, kwargs, conditions, has_history=has_history, **note)
+        self._dirty = [i for i, x in enumerate(tensors) if version_of(x) != versions[i]]
+        return outputs
 
     def _inspect(self, written: list[int], *, has_history: bool) -> tuple[Inspector, list[Any]]:
         """A custom kernel may write through any pointer, so it gets copies, which are then compared."""
@@ -126,7 +130,8 @@ class Trial:
         with inspector:
             outputs = self._run(tensors, has_history=has_history, note=note)
         for i, pair in enumerate(zip(tensors, self.tensors, strict=True)) if is_opaque else ():
-            if i not in written and not torch.equal(*(span_of(x).view(torch.uint8) for x in pair)):
+            is_same = i not in self._dirty and torch.equal(*(span_of(x).view(torch.uint8) for x in pair))
+            if i not in written and not is_same:
                 raise Untriable(i)
         return inspector, outputs
 
