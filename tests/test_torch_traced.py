@@ -39,6 +39,7 @@ from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
 from remat_opt.torch.traced import whole
+from remat_opt.torch.traced.call import Request
 from tests.support.torch_checks import is_on_tape
 from tests.support.torch_models import MODELS
 
@@ -533,7 +534,8 @@ HARMLESS = {
     "messages": lambda m, y: print(y) or warnings.warn("running", FutureWarning, stacklevel=1) or y,
     "teacher": lambda m, y: y * m.outside[0].detach(),
     "outside": lambda m, y: y * m.outside[0],
-    "checkpoint": lambda m, y: checkpoint(lambda z: (z @ m.weight).sin(), y, use_reentrant=False),
+    "checkpoint": lambda m, y: checkpoint(lambda z: functional.dropout(z @ m.weight), y, use_reentrant=False),
+    "gradient": lambda m, y: torch.autograd.grad(y.sin().sum(), y, create_graph=True)[0],
     "parameters": lambda m, y: y.to(next(m.parameters()).dtype),
 }
 
@@ -688,6 +690,13 @@ def test_a_trace_that_stands_in_keeps_the_kernels():
     assert_like_eager(wrapped, model, x)
 
 
+def test_a_language_model_has_no_side_effect_that_stops_a_trace_from_standing_in():
+    model, batch = MODELS["llama"]()
+    capturer = whole.Whole(None)
+    capturer.inspect(Request(model, model, (), batch), lambda call: None)
+    assert not capturer.has_effects
+
+
 def recurrent(module, y):
     return y + module.cell(y[:2])[0].sum()
 
@@ -705,8 +714,9 @@ def test_a_trace_does_not_stand_in(first, options, caplog):
     model = Hoarding(first)
     model.cell = nn.GRU(4, 4)
     with caplog.at_level(logging.INFO, "remat_opt.torch"), pytest.raises(ro.NoPlanError):
-        rt.wrap(model, "45%", torch.randn(2048, 4), gap=0.05, **options)
+        rt.wrap(model, "45%", gap=0.05, **options)(torch.randn(2048, 4))
     assert "cannot stand in" in caplog.text
+    assert model.calls <= 1
 
 
 def test_a_meta_model_stands_for_a_device():

@@ -19,8 +19,8 @@ from remat_opt.torch.runner import Runner
 from remat_opt.torch.runtime.paging import measured_storage
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.backend import Backend
+from remat_opt.torch.traced.call import Request
 from remat_opt.torch.traced.executor import trace_step
-from remat_opt.torch.traced.whole import Request
 
 
 def trace(

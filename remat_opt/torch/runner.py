@@ -20,9 +20,10 @@ from remat_opt.torch.private.modules import tables_of
 from remat_opt.torch.private.tracing import FakeTensor
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.executor import TapeExecutor, TapeFailure
+from remat_opt.torch.traced.call import Request
 from remat_opt.torch.traced.executor import TracedExecutor
 from remat_opt.torch.traced.origins import Refusal
-from remat_opt.torch.traced.whole import Request, is_capturing
+from remat_opt.torch.traced.whole import is_capturing
 
 Model: TypeAlias = torch.nn.Module | None  # None for a function
 Forward = Callable[..., Any]
@@ -91,7 +92,7 @@ class Runner:
                 return self._tape.run(*request, is_rehearsal=is_rehearsal)
         except TapeFailure as error:
             failure = error.with_traceback(None)
-        if not self._trace_stands_in(request, failure):
+        if not self._trace_stands_in(request, failure, is_rehearsal):
             raise self._tape.error_for(failure)
         if not is_rehearsal and self.plan and (excess := failure.forward_peak - (self.plan.budget or 0)) > 0:
             remedy = "which only a trace can meet. Give wrap an example, to trace before it."
@@ -107,7 +108,7 @@ class Runner:
             self._settings.require_traceable()
         return must
 
-    def _trace_stands_in(self, request: Request, failure: TapeFailure) -> bool:
+    def _trace_stands_in(self, request: Request, failure: TapeFailure, is_rehearsal: bool) -> bool:
         """Only in a first step, and only where it gives eager's bits and can be had in time."""
         planner, settings = self._planner, self._settings
         limit = planner.options.get("time_limit") or math.inf
@@ -123,6 +124,8 @@ class Runner:
                 raise TraceError("it would exceed time_limit" if left <= 0 else "it would round differently")
             traced = TracedExecutor(planner, settings, stands_in=True)
             traced.run(request, is_rehearsal=True)
+            if traced.whole.has_effects and not is_rehearsal:
+                raise TraceError("it would repeat the side effects of the tape's try. Give wrap an example.")
         except RematError as error:
             logger.info("A trace cannot stand in: %s", error)
             return False

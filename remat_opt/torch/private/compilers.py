@@ -13,7 +13,7 @@ _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _ADDED_BY_TRANSFORMERS = ("warning_once", "info_once", "warning_advice")
 
 
-def dynamo_settings(*, most_traces: int, stands_in: bool) -> AbstractContextManager[None]:
+def dynamo_settings(most_traces: int) -> AbstractContextManager[None]:
     """Dynamo has no public settings. A release that lacks one of these goes without it."""
     from torch._dynamo import config
 
@@ -27,9 +27,8 @@ def dynamo_settings(*, most_traces: int, stands_in: bool) -> AbstractContextMana
         "ignore_logger_methods": messages | config.ignore_logger_methods,
         "suppress_errors": False,
         "verbose": True,  # which keeps the traceback that `refusal_in` reads
-        "allow_rnn": not stands_in,  # they would run other kernels than eager's
-        # The tape's try has had the code's effects already.
-        "side_effect_replay_policy": "error" if stands_in else "silent",
+        "allow_rnn": True,
+        "trace_autograd_ops": True,  # for a gradient that the model takes itself
     }
     return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
@@ -39,6 +38,18 @@ def objects_read() -> list[Any]:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return list(InstructionTranslator.current_tx().output.side_effects.keepalive)
+
+
+def has_effects() -> bool:
+    """In a backend: whether the code changes an object that outlives it.
+
+    Transformers sets a collector for the length of each call, and puts the old one back.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    sources = (repr(x.source) for x in changed if "Existing" in type(x.mutation_type).__name__)
+    return any("output_capturing" not in source for source in sources)
 
 
 def refusal_in(error: Exception) -> tuple[list[str], list[tuple[str, int]]] | None:

@@ -33,7 +33,7 @@ def new_symbol(environment: ShapeEnv, name: str, length: int) -> torch.SymInt:
     return environment.create_symintnode(symbol, hint=length)
 
 
-def original_formula(size: torch.SymInt) -> Any:
+def formula_of(size: torch.SymInt) -> Any:
     """The public one has had any symbol replaced that tracing found equal to another."""
     return size.node._expr
 

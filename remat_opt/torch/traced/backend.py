@@ -28,12 +28,12 @@ class Backend:
         return [executor.plan for executor in self._executors if executor.plan is not None]
 
     def __call__(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        source, executor = Source(graph, example_inputs), TracedExecutor(self._planner, self._settings)
+        source, executor = Source(graph, example_inputs, None), TracedExecutor(self._planner, self._settings)
         self._executors.append(executor)
         has_sequel = getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
 
         def run(*args: Any) -> Any:
-            call = Call(source, args, self._settings.device)
+            call = Call(source, args, self._settings.device, None)
             if not call.is_trained:
                 return graph(*args)
             if self._shared is None:

@@ -9,8 +9,8 @@ import torch
 from remat_opt.errors import RematError, TraceError
 from remat_opt.torch.private.modes import Modes
 from remat_opt.torch.private.tensors import version_of
-from remat_opt.torch.private.tracing import RECURRENT, pure_graph, traceable_kernels
-from remat_opt.torch.traced.call import Call, name_of
+from remat_opt.torch.private.tracing import pure_graph, traceable_kernels
+from remat_opt.torch.traced.call import Call
 from remat_opt.torch.traced.dropout import DECOMPOSITIONS
 from remat_opt.torch.traced.joint import Joint, Outline
 from remat_opt.torch.traced.origins import NOTHING_TO_TRAIN, Origins, Refusal
@@ -36,21 +36,14 @@ def capture(call: Call, sizes: Sizes, *, loss_only: bool, keeps_kernels: bool = 
         origins.mark_new_nodes()
         return _run_step(call, inputs, origins, outline, call.source.loss if loss_only else None)
 
-    recurrent = [node for node in call.source.module.graph.nodes if name_of(node) in RECURRENT]
     kernels = traceable_kernels(
-        is_recurrent=bool(recurrent),
-        has_dropout=any(type(x) is float and x > 0 for node in recurrent for x in node.args),
+        is_recurrent=bool(call.source.recurrent),
+        has_dropout=any(type(x) is float and x > 0 for node in call.source.recurrent for x in node.args),
         interpolates_whole=keeps_kernels or device.type != "cpu",  # saved plans for the CPU name its parts
     )
+    unseen = Modes(Modes.now().function).in_force()  # a caller's modes are not to meet the stand-ins
     try:
-        # A caller's modes are to see the step run, and not its stand-ins.
-        with (
-            TRACING_LOCK,
-            Modes(Modes.now().function).in_force(),
-            kernels,
-            sizes.mode,
-            torch.autograd.set_multithreading_enabled(False),
-        ):
+        with TRACING_LOCK, unseen, kernels, sizes.mode, torch.autograd.set_multithreading_enabled(False):
             placed = [(x.dtype, device if x.is_meta else x.device) for x in call.tensors]
             module = pure_graph(step, [sizes.stand_in(i, *x) for i, x in enumerate(placed)], DECOMPOSITIONS)
     except RematError:
@@ -62,15 +55,12 @@ def capture(call: Call, sizes: Sizes, *, loss_only: bool, keeps_kernels: bool = 
     return Joint(module, outline, call, sizes)
 
 
-def _run_step(
-    call: Call, inputs: Sequence[torch.Tensor], origins: Origins, outline: Outline, loss: int | None
-) -> list[Any]:
+def _run_step(call: Call, inputs: Sequence[Any], origins: Origins, outline: Outline, loss: int | None) -> Any:
     """Returns the results, the inputs as the model left them, the arriving gradients and the inputs'."""
     sources = [x.detach().requires_grad_(y.requires_grad) for x, y in zip(inputs, call.tensors, strict=True)]
     # A copy takes the model's in-place changes; those that take none are removed afterwards.
-    copies = [
-        x if isinstance(call.tensors[i], torch.nn.Parameter) else x.clone() for i, x in enumerate(sources)
-    ]
+    is_weight = [isinstance(x, torch.nn.Parameter) for x in call.tensors]
+    copies = [x if is_weight[i] else x.clone() for i, x in enumerate(sources)]
     returned = origins.run(*call.arguments(copies), initial_env=dict(call.items))
     results = [x for x in returned if isinstance(x, torch.Tensor)]
     roots = {i: x for i, x in enumerate(results) if x.requires_grad and (loss is None or x is returned[loss])}

@@ -29,10 +29,9 @@ def _dropout(x: torch.Tensor, rate: float, train: bool | None) -> Any:
     return _apply(x, mask, 1 - rate), mask
 
 
-def _dropout_backward(gradient: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
-    return (
-        _apply(gradient, mask, 1 / scale) if gradient.device.type == "cpu" and scale > 1 else NotImplemented
-    )
+def _backward(gradient: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
+    is_ours = gradient.device.type == "cpu" and scale > 1
+    return _apply(gradient, mask, 1 / scale) if is_ours else NotImplemented
 
 
 def _apply(x: torch.Tensor, mask: torch.Tensor, kept: float) -> torch.Tensor:
@@ -40,7 +39,4 @@ def _apply(x: torch.Tensor, mask: torch.Tensor, kept: float) -> torch.Tensor:
     return x * (mask.view(torch.uint8) * (torch.ones((), dtype=x.dtype) / kept))
 
 
-DECOMPOSITIONS: dict[Any, Any] = {
-    aten.native_dropout.default: _dropout,
-    aten.native_dropout_backward.default: _dropout_backward,
-}
+DECOMPOSITIONS = {aten.native_dropout.default: _dropout, aten.native_dropout_backward.default: _backward}

@@ -15,7 +15,7 @@ from remat_opt.errors import NoPlanError, PlanError, TraceError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner, carried_over
 from remat_opt.torch.planning.solving import logger, plan_graph, showing
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.traced.call import Call
+from remat_opt.torch.traced.call import Call, Request
 from remat_opt.torch.traced.capture import capture
 from remat_opt.torch.traced.function import Invocation
 from remat_opt.torch.traced.joint import Joint
@@ -24,7 +24,7 @@ from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.renaming import for_graph
 from remat_opt.torch.traced.segments import SPARE, fuse
 from remat_opt.torch.traced.sizes import Sizes, Values
-from remat_opt.torch.traced.whole import MOST_TRACES, Request, Whole
+from remat_opt.torch.traced.whole import MOST_TRACES, Whole
 
 _HEADROOM = 1.25  # a length that has grown is planned for as this much longer, if that fits
 
@@ -38,10 +38,10 @@ class _Trace(NamedTuple):
 def trace_step(request: Request, settings: Settings) -> Graph:
     def graph_of(call: Call) -> Graph:
         joint = capture(call, Sizes(call.tensors), loss_only=settings.loss_only)
-        return Lowered(joint, call, settings, Planner(None, None, {})).graph
+        return Lowered(joint, call, settings, Planner(None, None, {}), (), 0).graph
 
     with showing(f"tracing and measuring {type(request.model).__name__}"):
-        return Whole(settings).inspect(request, graph_of)
+        return Whole(settings.device).inspect(request, graph_of)
 
 
 class TracedExecutor:
@@ -51,7 +51,7 @@ class TracedExecutor:
         self._planner, self._settings, self._stands_in = planner, settings, stands_in
         # Symbols make a trace slow, which pays where they spare a compilation for each length.
         self._lengths_vary = settings.compile and planner.saved is None
-        self._whole = Whole(settings, lengths_vary=self._lengths_vary, stands_in=stands_in)
+        self.whole = Whole(settings.device, lengths_vary=self._lengths_vary)
         self._traces: list[_Trace] = []  # the latest used comes first
         self._waiting: weakref.WeakSet[Invocation] = weakref.WeakSet()
         self.plan: Result | None = None
@@ -59,11 +59,9 @@ class TracedExecutor:
 
     def run(self, request: Request, *, is_rehearsal: bool = False) -> Any:
         """A rehearsal traces and plans, and changes nothing."""
-        return (
-            self._whole.inspect(request, self.ready)
-            if is_rehearsal
-            else self._whole.run(request, self.run_graph)
-        )
+        if is_rehearsal:
+            return self.whole.inspect(request, self.ready)
+        return self.whole.run(request, self.run_graph)
 
     def run_graph(self, call: Call) -> Any:
         program, values = self.ready(call)
@@ -102,11 +100,8 @@ class TracedExecutor:
         trace.joint.require_apart(call)
         extra = sum(call.tensors[i].nbytes for i in trace.joint.sizes.misfits(call.tensors))
         extra += self._kept_gradients(call) if counts_gradients else 0
-        covering = [
-            x
-            for x in trace.graphs
-            if bool(extra) == bool(x.extra) and all(map(int.__le__, (extra, *values), (x.extra, *x.values)))
-        ]
+        alike = (x for x in trace.graphs if bool(extra) == bool(x.extra) and extra <= x.extra)
+        covering = [x for x in alike if all(map(int.__le__, values, x.values))]
         if not covering:
             with showing(f"measuring {type(call.model).__name__}"):
                 trace.graphs.append(Lowered(trace.joint, call, self._settings, self._planner, values, extra))
@@ -117,12 +112,12 @@ class TracedExecutor:
             joint = capture(call, sizes, loss_only=self._settings.loss_only, keeps_kernels=self._stands_in)
             return _Trace(key, joint, [])
 
+        if self._stands_in and call.source.recurrent:
+            raise TraceError("A traced recurrent layer would round differently.")
         logger.info("Tracing %s%s", type(call.model).__name__, " again" if self._traces else "")
         with showing(f"tracing {type(call.model).__name__}"):
             if self._lengths_vary and call.source.varying:
-                sizes = Sizes(
-                    call.tensors, [(call.source.positions.index(i), dim) for i, dim in call.source.varying]
-                )
+                sizes = Sizes(call.tensors, call.source.varying)
                 with suppress(TraceError):  # code that cannot take a symbolic size may still take a number
                     trace, values = traced(sizes), sizes.values_for(call.tensors)
                     if values is not None and not sizes.orders.keys() & trace.joint.updates:
@@ -158,6 +153,5 @@ class TracedExecutor:
     def _solved(self, call: Call, graph: Graph) -> Result:
         resident, saved = call.unread_bytes + sum(x.nbytes for x in call.tensors), self._planner.saved
         planner = self._planner if saved is None else replace(self._planner, saved=for_graph(saved, graph))
-        return plan_graph(
-            planner, graph, call.device, resident=resident, spare=SPARE * self._settings.compile
-        )
+        spare = SPARE * self._settings.compile
+        return plan_graph(planner, graph, call.device, resident=resident, spare=spare)

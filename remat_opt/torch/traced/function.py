@@ -17,6 +17,8 @@ from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.run import Run
 from remat_opt.torch.traced.sizes import Values
 
+_MODIFIED = "A parameter, argument or result was modified by an inplace operation before backward."
+
 
 class Invocation:
     """A call, from its forward pass to its last backward pass.
@@ -25,15 +27,9 @@ class Invocation:
     tensors. That is called before a backward pass, and then names a program to make them again by.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        values: Values,
-        *,
-        is_strict: bool = False,
-        make_room: Callable[[], Program | None] | None = None,
-    ) -> None:
-        self.program, self._values, self._is_strict, self._make_room = program, values, is_strict, make_room
+    def __init__(self, program: Program, values: Values, *, is_strict: bool = False) -> None:
+        self.program, self._values, self._is_strict = program, values, is_strict
+        self.make_room: Callable[[], Program | None] | None = None
         self.run: Run | None = None  # also once it has given up
         self.is_finished = False
 
@@ -50,16 +46,20 @@ class Invocation:
         return returned
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        program, updates = self.program, self.program.joint.updates
-        if self._make_room is not None:
+        program = self.program
+        if self.make_room is not None:
             self._seeds = Seeds(program.lowered.device, everything=True)
-            self._inputs = [x.clone() if i in updates else x for i, x in enumerate(inputs)]
+            self._inputs = self._apart(inputs)
             self._inputs_moved = _watch(self._inputs)
         self.run = run = Run(program, self._values)
         results = run.forward(inputs)
         shared = program.read_later & program.lowered.held.union(node.name for node in program.joint.inputs)
         self._shared_moved = _watch(x for name in shared if (x := run.slots[name].held) is not None)
         return results
+
+    def _apart(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """With a copy of each that a forward pass changes."""
+        return [x.clone() if i in self.program.joint.updates else x for i, x in enumerate(inputs)]
 
     def give_up(self) -> None:
         has_generator = any(isinstance(x, torch.Generator) for x in self.program.joint.constants.values())
@@ -68,22 +68,16 @@ class Invocation:
 
     def backward(self, arrived: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
         if self._shared_moved() or (self.run is None and self._inputs_moved()):
-            raise RuntimeError(
-                "A parameter, argument or result was modified by an inplace operation before backward."
-            )
-        if self._make_room is not None and (program := self._make_room()) is not None:
+            raise RuntimeError(_MODIFIED)
+        if self.make_room is not None and (program := self.make_room()) is not None:
             self.program, self.run = program, Run(program, self._values)
             with self._seeds.replayed():
-                self.run.forward(
-                    [x.clone() if i in program.joint.updates else x for i, x in enumerate(self._inputs)]
-                )
+                self.run.forward(self._apart(self._inputs))
         run, lowered = self.run, self.program.lowered
         assert run is not None
         if run.set_aside and not lowered.settings.accumulate_gradients:
             leftover = sum(lowered.graph.node(x).cost_ram for x in set(lowered.gradients))
-            self.warn_of(
-                leftover, "The gradients of an earlier backward pass", "Pass accumulate_gradients=True"
-            )
+            self.warn_of(leftover, "A backward pass's gradients", "Pass accumulate_gradients=True")
         if keeps_graph():
             self.warn_of(0 if self.program.pages else run.bytes, "retain_graph=True", "Raise the budget")
             return run.fork().backward(arrived)

@@ -28,24 +28,14 @@ def join(parts: Sequence[Part], fixed_ram: int) -> Graph:
     for index, (graph, takers) in enumerate(parts):
         # An arriving gradient goes with its call's backward pass, and one that is passed on with the taker's.
         lasts = {x.id: index for x in graph.nodes if x.produced_by == TURN} | takers
-        nodes = [
-            replace(
-                x,
-                id=_name(index, x.id),
-                produced_by=None if x.produced_by is None else _name(index, x.produced_by),
-                output=x.output and x.id not in lasts,
-            )
-            for x in graph.nodes
-        ]
+        nodes = [_renamed(index, replace(x, output=x.output and x.id not in lasts)) for x in graph.nodes]
         turn = graph.tensor_index(TURN)
         forward += [*nodes[:turn], Node(_name(index, _STOP), 0, 0, recomputable=False)]
         backward[:0] = nodes[turn:]
         edges += [(_name(index, u), _name(index, _STOP if v == TURN else v)) for u, v in graph.edges]
         edges += [(_name(index, tensor), _name(last, END)) for tensor, last in lasts.items()]
-    name = f"{len(parts)} graphs"
-    return Graph(
-        forward + backward, dict.fromkeys(edges), name=name, fixed_ram=fixed_ram, seconds_per_cost=1.0
-    )
+    nodes, name = forward + backward, f"{len(parts)} graphs"
+    return Graph(nodes, dict.fromkeys(edges), name=name, fixed_ram=fixed_ram, seconds_per_cost=1.0)
 
 
 def divide(plan: Result, parts: Sequence[Part], fixed_ram: int) -> list[Result]:
@@ -61,11 +51,10 @@ def divide(plan: Result, parts: Sequence[Part], fixed_ram: int) -> list[Result]:
         index = int(number)
         if index in stopped and action not in ("free", "page_out"):
             resumed.add(index)
+        is_handed_over = action == "free" and name != _STOP and parts[index].graph.node(name).output
         if name == _STOP:
             stopped.add(index)
-        elif (action, name) != ("compute", TURN) and (
-            action != "free" or not parts[index].graph.node(name).output
-        ):
+        elif (action, name) != ("compute", TURN) and not is_handed_over:
             waits = index in resumed or (index in stopped and name in returned[index])
             (backwards if waits else forwards)[index].append(Step(action, name))
     plans, before = [], fixed_ram
@@ -80,11 +69,12 @@ def divide(plan: Result, parts: Sequence[Part], fixed_ram: int) -> list[Result]:
 
 def left_behind(part: Part, now: int) -> int:
     """A finished call's bytes while call `now` runs: its results, and the gradients not yet taken."""
-    return sum(
-        x.cost_ram
-        for x in part.graph.nodes
-        if x.output and x.produced_by != TURN and (x.id not in part.takers or part.takers[str(x.id)] < now)
-    )
+    outputs = (x for x in part.graph.nodes if x.output and x.produced_by != TURN)
+    return sum(x.cost_ram for x in outputs if part.takers.get(str(x.id), -1) < now)
+
+
+def _renamed(index: int, x: Node) -> Node:
+    return replace(x, id=_name(index, x.id), produced_by=x.produced_by and _name(index, x.produced_by))
 
 
 def _name(index: int, node: object) -> str:

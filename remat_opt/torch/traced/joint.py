@@ -1,6 +1,7 @@
 """The forward and the backward pass as one graph, and what its nodes stand for."""
 
-import operator
+from collections import Counter
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,13 +39,10 @@ class Joint:
         self.updates = {i: finals[i] for i, copy in copies.items() if copy}  # their new values
         self.tangents = {i: next(rest) for i in outline.roots}  # the gradients that arrive
         self.gradients = {i: node for i, node in zip(outline.wanted, rest, strict=True) if node is not None}
-        output.args = (
-            [*self.results, *self.updates.values(), *self.tangents.values(), *self.gradients.values()],
-        )
+        named = (self.updates, self.tangents, self.gradients)
+        output.args = ([*self.results, *(node for nodes in named for node in nodes.values())],)
         self.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
-        self.constants = {
-            x: operator.attrgetter(x.target)(module) for x in self.graph.find_nodes(op="get_attr")
-        }
+        self.constants = {x: attrgetter(x.target)(module) for x in self.graph.find_nodes(op="get_attr")}
         # For each node that depends on arriving gradients, the results that they are for.
         self.feeds = {node: frozenset([position]) for position, node in self.tangents.items()}
         for node in self.graph.nodes:
@@ -70,15 +68,11 @@ class Joint:
     def require_apart(self, call: Call) -> None:
         """A trace treats its inputs as separate, so one would not see a change to another's memory."""
         spans = [*map(_span, call.tensors)] if self.updates else []
-        sharing: dict[int, list[tuple[int, int]]] = {}
-        for storage, start, stop in spans:
-            sharing.setdefault(storage, []).append((start, stop))
-        for position, node in self.updates.items():
-            storage, start, stop = spans[position]
-            if sum(max(start, a) < min(stop, b) for a, b in sharing[storage]) > 1:
-                problem = (
-                    f"the code changes {call.name_of(position)}, which shares memory with another tensor"
-                )
+        sharers = Counter(storage for storage, _, _ in spans)
+        for i, node in self.updates.items():
+            own, start, stop = spans[i]
+            if sharers[own] > 1 and sum(x == own and max(start, a) < min(stop, b) for x, a, b in spans) > 1:
+                problem = f"the code changes {call.name_of(i)}, which shares memory with another tensor"
                 raise site_of(node).refusal(problem, "Clone one of them")
 
 

@@ -33,13 +33,7 @@ class Lowered:
     """A trace's graph for calls up to the sizes `values`, with `extra` bytes set aside."""
 
     def __init__(
-        self,
-        joint: Joint,
-        call: Call,
-        settings: Settings,
-        planner: Planner,
-        values: Values = (),
-        extra: int = 0,
+        self, joint: Joint, call: Call, settings: Settings, planner: Planner, values: Values, extra: int
     ) -> None:
         self.joint, self.device, self.settings = joint, call.device, settings
         self.values, self.extra = values, extra
@@ -107,33 +101,25 @@ class Lowered:
         if planner.pages:  # paging out what the caller holds would free nothing
             fixed_ram += sum(node.cost_ram for node in tensors if node.id in self.held)
             tensors = [replace(node, cost_ram=0) if node.id in self.held else node for node in tensors]
-        return Graph(
-            tensors, edges, name=type(call.model).__name__, fixed_ram=fixed_ram, seconds_per_cost=1.0
-        )
+        name = type(call.model).__name__
+        return Graph(tensors, edges, name=name, fixed_ram=fixed_ram, seconds_per_cost=1.0)
 
     def _operation(self, node: fx.Node, cost: Cost, *, backward: bool, reorders: bool) -> list[Node]:
-        results, site, is_on_cpu = self.results[node.name], site_of(node), self.device.type == "cpu"
-        if (
-            backward and is_random(node) and "attention" not in str(node.target)
-        ):  # whose gradient reuses a seed
-            problem = f"the backward pass draws random numbers ({node.target}), as under checkpointing"
-            raise site.refusal(problem, "Switch the model's own checkpointing off")
+        results, site, on_accelerator = self.results[node.name], site_of(node), self.device.type != "cpu"
+        if backward and is_random(node) and "attention" not in str(node.target):  # which reuses a seed
+            problem = f"the backward pass draws random numbers ({node.target})"
+            raise site.refusal(problem, "Draw them in the forward pass")
         once = node in self.joint.snapshots or not self.held.isdisjoint(results)
         # A rerun replays the generator's state, but first runs must draw in their order.
         once |= has_effect(node) and (reorders or not may_draw(node) or not results)
-        once |= not backward and operator_of(node.target).races(
-            node.args, node.kwargs, on_accelerator=not is_on_cpu
-        )
+        races = operator_of(node.target).races(node.args, node.kwargs, on_accelerator=on_accelerator)
         size, *sizes = cost.sizes or [0]
         workspace = cost.workspace + (STATE_BYTES if may_draw(node) else 0)
-        first = _node(
-            node.name, site.layer, size, backward=backward, workspace=workspace, recomputable=not once
-        )
+        first = _node(node.name, site.layer, size, backward=backward, workspace=workspace)
+        extra, once = {"op": str(node.target), **first.extra}, once or (races and not backward)
         others = zip([*filter(None, results)][1:], sizes, strict=True)
-        return [
-            replace(first, cost_cpu=cost.seconds, extra={"op": str(node.target), **first.extra}),
-            *(_node(name, site.layer, n, backward=backward, produced_by=node.name) for name, n in others),
-        ]
+        rest = [_node(name, site.layer, n, backward=backward, produced_by=node.name) for name, n in others]
+        return [replace(first, cost_cpu=cost.seconds, recomputable=not once, extra=extra), *rest]
 
 
 def _node(name: str, layer: str, size: int = 0, **fields: Any) -> Node:

@@ -9,20 +9,12 @@ from torch import fx
 
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import Step
-from remat_opt.torch.runtime.slots import (
-    COMPUTE,
-    PAGE_IN,
-    PAGE_OUT,
-    Argument,
-    Call,
-    Instruction,
-    Several,
-    built,
-)
+from remat_opt.torch.runtime import slots
+from remat_opt.torch.runtime.slots import Argument, Call, Instruction, Several, built
 from remat_opt.torch.traced.joint import may_draw
 from remat_opt.torch.traced.lowering import END, TURN, Lowered
 
-_ACTIONS = {"compute": COMPUTE, "page_out": PAGE_OUT, "page_in": PAGE_IN}
+_ACTIONS = {"compute": slots.COMPUTE, "page_out": slots.PAGE_OUT, "page_in": slots.PAGE_IN}
 
 
 class _Value(Argument):
@@ -73,10 +65,8 @@ class Program:
         self.lowered, self.joint, self.plan, self.is_fused = lowered, lowered.joint, plan, False
         steps, operations = list(plan.schedule or ()), lowered.operations
         self.pages = plan.storage is not None or any(step.action == "page_out" for step in steps)
-        names = [
-            *(x.id for x in lowered.graph.nodes),
-            *(x.name for x in (*self.joint.inputs, *self.joint.constants)),
-        ]
+        given = (*self.joint.inputs, *self.joint.constants)
+        names = [*(x.id for x in lowered.graph.nodes), *(x.name for x in given)]
         self.numbers = {str(name): number for number, name in enumerate(names)}
         self.calls: dict[int, Call] = {}  # by slot
         self._values: dict[fx.Node, _Value] = {}
@@ -88,7 +78,7 @@ class Program:
             [x for x in part if x.node not in idle or (x.action == "compute" and x.node in operations)]
             for part in (steps[:turn], steps[turn:])
         ]
-        self.forward, self.backward = map(self.instructions, self.passes)
+        self.forward, self.backward = ([*map(self.instruction, x)] for x in self.passes)
         runs = Counter(str(name) for action, name in steps if action == "compute")
         self.replayed = [name for name, node in operations.items() if runs[name] > 1 and may_draw(node)]
         later = (operations[str(name)] for action, name in self.passes[1] if action == "compute")
@@ -118,12 +108,9 @@ class Program:
         for number in call.numbers:
             self.calls.setdefault(number, call)
 
-    def instructions(self, steps: Iterable[Step]) -> list[Instruction]:
-        found = []
-        for action, name in steps:
-            number = self.numbers[str(name)]
-            slots = self.calls[number].numbers if action == "compute" else [number]
-            found.append(
-                Instruction(COMPUTE, (), slots) if action == "free" else Instruction(_ACTIONS[action], slots)
-            )
-        return found
+    def instruction(self, step: Step) -> Instruction:
+        number = self.numbers[str(step.node)]
+        if step.action == "free":
+            return Instruction(slots.COMPUTE, (), [number])
+        numbers = self.calls[number].numbers if step.action == "compute" else [number]
+        return Instruction(_ACTIONS[step.action], numbers)

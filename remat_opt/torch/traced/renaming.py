@@ -1,13 +1,15 @@
 """Reading a saved plan for a trace of the same operations whose nodes are numbered otherwise."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import Schedule, Step
+from remat_opt.frontends.planner import carried_over
+from remat_opt.torch.traced.lowering import TURN
 
 
 def for_graph(plan: Result, graph: Graph) -> Result:
@@ -22,22 +24,14 @@ def for_graph(plan: Result, graph: Graph) -> Result:
     if theirs.keys() != ours.keys():
         return plan
     names = {name: ours[key] for key, name in theirs.items()}
-    tangents = sorted({str(x) for _, x in plan.schedule if str(x).partition(".")[0] not in names}, key=_parts)
-    own_tangents = sorted(
-        (str(x.id) for x in graph.nodes if str(x.id).partition(".")[0] not in ours.values()), key=_parts
-    )
-    names |= dict(zip(tangents, own_tangents, strict=False))
+    # What is left are the gradients that arrive.
+    left = {str(x) for _, x in plan.schedule if str(x).partition(".")[0] not in names}
+    own = [str(x.id) for x in graph.nodes if x.produced_by == TURN]
+    names |= dict(zip(sorted(left, key=_parts), own, strict=False))
     parts = ((action, *str(node).partition(".")) for action, node in plan.schedule)
     steps = [Step(action, names.get(name, name) + dot + part) for action, name, dot, part in parts]
-    return replace(
-        plan,
-        schedule=Schedule(steps),
-        fingerprint=None,
-        status="feasible",
-        lower_bound=None,
-        bound_class=None,
-        covers=None,
-    )
+    renamed = carried_over(replace(plan, schedule=Schedule(steps)), graph, None)
+    return plan if renamed is None else replace(renamed, budget=plan.budget)
 
 
 def _parts(name: str) -> tuple[str, int]:
@@ -46,10 +40,5 @@ def _parts(name: str) -> tuple[str, int]:
 
 
 def _ranked(names: Iterable[str]) -> dict[tuple[str, int], str]:
-    counts: Counter[str] = Counter()
-    found = {}
-    for name in sorted(set(names), key=_parts):
-        kind = _parts(name)[0]
-        found[kind, counts[kind]] = name
-        counts[kind] += 1
-    return found
+    kinds = groupby(sorted(set(names), key=_parts), lambda name: _parts(name)[0])
+    return {(kind, rank): name for kind, group in kinds for rank, name in enumerate(group)}

@@ -42,9 +42,7 @@ class Run:
 
     def tensor(self, name: str) -> Any:
         slot = self.slots[name]
-        return (
-            slot.held if slot.held is not None or slot.page is None else self._interpreter.arrived(slot).held
-        )
+        return (self._interpreter.arrived(slot) if slot.page else slot).held
 
     def value(self, node: fx.Node) -> Any:
         return self.program.argument(node).build(self)
@@ -84,14 +82,12 @@ class Run:
     def fork(self) -> "Run":
         """A copy for a backward pass that is not the last. With a storage, this one pages what it holds."""
         lowered, leaving = self.program.lowered, list[Slot]()
-        for name in (
-            str(x.id) for x in lowered.graph.nodes if self.program.pages and x.id not in lowered.held
-        ):
-            if (slot := self.slots[name]).held is not None or slot.arrival is not None:
-                x = self.tensor(name)
-                leaving += (
-                    [slot] if x.device == lowered.device and is_plain(x) and self.table.write(slot) else []
-                )
+        for name in map(str, (x.id for x in lowered.graph.nodes) if self.program.pages else ()):
+            slot = self.slots[name]
+            x = self.tensor(name) if slot.arrival else slot.held
+            is_own = x is not None and name not in lowered.held and x.device == lowered.device
+            if is_own and is_plain(x) and self.table.write(slot):
+                leaving.append(slot)
         twin = Run(self.program, self.values, map(copy.copy, self.slots.values()))
         for slot in leaving:
             self.table.drop(slot)
@@ -117,9 +113,7 @@ def _new_slots(program: Program) -> Iterable[Slot]:
         yield slot
 
 
-def _drawn_alike(
-    read: Callable[..., Seeds], first: list[Seeds], func: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _drawn_alike(read: Any, first: list[Seeds], func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A random operation's first run draws afresh, and its reruns draw the same."""
     if not first:
         first.append(read(kwargs.get("generator")))

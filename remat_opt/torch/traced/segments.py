@@ -32,19 +32,18 @@ def fuse(program: Program, tensors: Sequence[torch.Tensor], values: Values) -> b
     if lowered.settings.compile and not program.is_fused and all(map(is_plain, tensors)):
         with showing(f"compiling {lowered.graph.name}"), Meter(lowered.device) as meter:
             cutter = _Cutter(program, program.joint.sizes.as_traced(tensors), meter)
-            forward = program.instructions(cutter.cut(program.passes[0]))
+            forward = [*map(program.instruction, cutter.cut(program.passes[0]))]
             cutter.resident |= {node.name for node in program.joint.tangents.values()}
-            program.forward, program.backward = forward, program.instructions(cutter.cut(program.passes[1]))
-        program.is_fused = True
+            backward = [*map(program.instruction, cutter.cut(program.passes[1]))]
+        program.forward, program.backward, program.is_fused = forward, backward, True
     return program.joint.sizes.allow(values)
 
 
 class _Cutter:
     def __init__(self, program: Program, tensors: Sequence[torch.Tensor], meter: Meter) -> None:
         self._program, self._lowered, self._meter, joint = program, program.lowered, meter, program.joint
-        self._given = {
-            node.name: x for node, x in (*zip(joint.inputs, tensors, strict=True), *joint.constants.items())
-        }
+        given = dict(zip(joint.inputs, tensors, strict=True)) | joint.constants
+        self._given = {node.name: x for node, x in given.items()}
         self.resident: set[Any] = set()
         self._moving: set[Step] = set()
 
@@ -57,10 +56,9 @@ class _Cutter:
         """A segment can wait for a transfer only before it starts, so one starts where the plan waits."""
         start, lowered = 0, self._lowered
         for position, (action, name) in enumerate(steps if self._program.plan.channels else ()):
-            reads = (
-                lowered.reads(lowered.operations[str(name)].all_input_nodes) if action == "compute" else ()
-            )
-            awaited = {Step("page_out", name)} if action == "free" else {Step("page_in", x) for x in reads}
+            sources = lowered.operations[str(name)].all_input_nodes if action == "compute" else ()
+            awaited = {Step("page_in", x) for x in lowered.reads(sources)}
+            awaited |= {Step("page_out", name)} if action == "free" else set()
             if action in ("page_out", "page_in"):
                 self._moving.add(Step(action, name))
             elif awaited & self._moving:
@@ -83,21 +81,17 @@ class _Cutter:
             if action == "free":
                 self.resident.discard(name)
             elif action != "page_out":
-                self.resident.update(
-                    filter(None, self._lowered.results[str(name)]) if action == "compute" else [name]
-                )
+                self.resident.update(self._lowered.results[str(name)] if action == "compute" else [name])
         return steps
 
     def _fitted(self, steps: list[Step]) -> list[Step]:
-        program, graph = self._program, self._lowered.graph
-        work = {
-            i: self._lowered.operations[str(x.node)] for i, x in enumerate(steps) if x.action == "compute"
-        }
+        program, graph, operations = self._program, self._lowered.graph, self._lowered.operations
+        work = {i: operations[str(x.node)] for i, x in enumerate(steps) if x.action == "compute"}
         if len(work) < 2 or not any(map(is_fusible, work.values())):
             return self._as_they_are(steps)
         compiled, key = program.joint.compiled, tuple(steps)
         segment = compiled[key] = compiled.get(key) or Segment(program, steps)
-        used = graph.fixed_ram + sum(graph.node(name).cost_ram for name in self.resident)
+        used = graph.fixed_ram + sum(graph.node(name).cost_ram for name in self.resident - {None})
         excess = used + self._added_by(segment) - (program.plan.budget or program.plan.peak_ram or 0)
         if excess <= 0:
             self._as_they_are(steps)
@@ -113,21 +107,19 @@ class _Cutter:
 
     def _added_by(self, segment: Segment) -> int:
         """The most that it allocates on top of what is resident before it, on made-up values."""
-        size, made_up = self._program.joint.sizes.bound_to(self._lowered.values), dict[str, int]()
-        layouts = {
-            name: Layout(x.dtype, tuple(map(size, x.shape)), tuple(map(size, x.stride())), 0, x.device)
-            for name, x in segment.inputs.items()
-        }
-        lent = {
-            name: x for name, x in self._given.items() if name in layouts and x.shape == layouts[name].shape
-        }
+        size, layouts, made_up = self._program.joint.sizes.bound_to(self._lowered.values), {}, {}
+        for name, x in segment.inputs.items():
+            layout = Layout(x.dtype, tuple(map(size, x.shape)), tuple(map(size, x.stride())), 0, x.device)
+            if name not in self._given or self._given[name].shape != layout.shape:
+                layouts[name] = layout
 
         def run(integers: int) -> None:
-            tensors = {
-                name: lent[name] if name in lent else x.made_up(integers) for name, x in layouts.items()
-            }
-            made_up.update((name, storage_bytes(x)) for name, x in tensors.items() if name not in lent)
-            arguments = [*segment.header(self._lowered.values, frozenset()), *tensors.values()]
+            tensors = self._given | {name: layout.made_up(integers) for name, layout in layouts.items()}
+            made_up.update({name: storage_bytes(tensors[name]) for name in layouts})
+            arguments = [
+                *segment.header(self._lowered.values, frozenset()),
+                *map(tensors.get, segment.inputs),
+            ]
             tensors = {name: x for name, x in tensors.items() if name not in segment.freed}
             segment.kernel(arguments)
 

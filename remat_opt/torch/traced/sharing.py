@@ -7,6 +7,7 @@ the steps to come. Until then each call gives up its tensors when the next begin
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -66,7 +67,8 @@ class SharedBudget:
             program = self._alone(members, len(members) - 1, is_rerun=False)
         if program.joint is not lowered.joint or not lowered.joint.sizes.allow(values):
             return self.run(executor, call, has_sequel=has_sequel)  # compiling has assumed more of the sizes
-        invocation = Invocation(program, values, make_room=lambda: self._make_room(member))
+        invocation = Invocation(program, values)
+        invocation.make_room = lambda: self._make_room(member)
         executor.plan, member.invocation = program.plan, weakref.ref(invocation)
         self._members, self._has_turned = members, False
         results = invocation.apply(call.tensors)
@@ -101,13 +103,12 @@ class SharedBudget:
         resident += sum(member.live.bytes for member in members if member.live)
         graph, spare = join(parts, fixed_ram), SPARE * self._settings.compile
         try:
-            plans = divide(
-                plan_graph(self._planner, graph, device, resident=resident, spare=spare), parts, fixed_ram
-            )
+            whole = plan_graph(self._planner, graph, device, resident=resident, spare=spare)
         except NoPlanError:
             if self._planner.is_in_bytes:
                 return []
             raise
+        plans = divide(whole, parts, fixed_ram)
         for member, plan in zip(members, plans, strict=False):
             member.executor.plan = plan
         return [Program(member.lowered, plan) for member, plan in zip(members, plans, strict=False)]
@@ -124,20 +125,14 @@ class SharedBudget:
         for program in known:
             if not isinstance(budget, int) or (program.plan.peak_ram or 0) <= budget:
                 return program
+        solve = partial(plan_graph, graph=lowered.graph, device=lowered.device, resident=0)
         try:
-            plan = plan_graph(
-                replace(self._planner, budget=budget), lowered.graph, lowered.device, resident=0
-            )
+            plan = solve(replace(self._planner, budget=budget))
         except NoPlanError as error:
             if isinstance(budget, int):
-                others = (
-                    f"The step's other graphs take {format_bytes(taken)} of the budget. " if taken else ""
-                )
+                others = f"The step's other graphs take {format_bytes(taken)} of the budget. " * bool(taken)
                 raise NoPlanError(f"{others}{error}") from None
-            # A share is of the whole step, which is not known yet.
-            plan = plan_graph(
-                replace(self._planner, budget="100%"), lowered.graph, lowered.device, resident=0
-            )
+            plan = solve(replace(self._planner, budget="100%"))  # a share is of the whole step, not yet known
         known.append(Program(lowered, plan))
         return known[-1]
 
@@ -173,10 +168,7 @@ def _makers(members: Sequence[_Member]) -> Iterator[tuple[Lowered, dict[int, int
     """For each call's inputs that an earlier one has seen, the call that made it, or None if it took it."""
     seen: dict[StorageWeakRef, int | None] = {}
     for index, member in enumerate(members):
-        yield (
-            member.lowered,
-            {position: seen[x] for position, (x, _) in enumerate(member.inputs) if x in seen},
-        )
+        yield member.lowered, {i: seen[x] for i, (x, _) in enumerate(member.inputs) if x in seen}
         seen = dict.fromkeys(member.results, index) | dict.fromkeys(dict(member.inputs)) | seen
 
 
@@ -187,9 +179,8 @@ def _key(members: Sequence[_Member]) -> tuple[Hashable, ...]:
 def _parts(members: Sequence[_Member]) -> list[Part]:
     parts = []
     for lowered, makers in _makers(members):
-        owners = [
-            (x, makers.get(i)) for i, node in lowered.joint.gradients.items() for x in lowered.reads([node])
-        ]
+        gradients = lowered.joint.gradients.items()
+        owners = [(x, makers.get(i)) for i, node in gradients for x in lowered.reads([node])]
         stored = {tensor for tensor, maker in owners if maker is None} | lowered.held
         passed = ((x, maker) for x, maker in owners if maker is not None and x not in stored)
         parts.append(Part(lowered.graph, dict(sorted(passed, reverse=True))))

@@ -10,13 +10,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from remat_opt.torch.private.tensors import trees
-from remat_opt.torch.private.tracing import (
-    FakeTensor,
-    FakeTensorMode,
-    evaluated,
-    new_symbol,
-    original_formula,
-)
+from remat_opt.torch.private.tracing import FakeTensor, FakeTensorMode, evaluated, formula_of, new_symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -81,7 +75,7 @@ class Sizes:
 
     def bound_to(self, values: Sequence[Any]) -> Binding:
         """`values` are numbers, or the symbolic inputs of a graph that is being built."""
-        known = dict(zip(map(original_formula, self.symbols), values, strict=True))
+        known = dict(zip(map(formula_of, self.symbols), values, strict=True))
         value_of = cache(lambda formula: evaluated(formula, known))
         return lambda size: value_of(size.node.expr) if isinstance(size, SYMBOLIC) else size
 

@@ -10,16 +10,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from itertools import count
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
-from remat_opt.torch.private.compilers import dynamo_settings, forget_traces, objects_read, refusal_in
+from remat_opt.torch.private.compilers import (
+    dynamo_settings,
+    forget_traces,
+    has_effects,
+    objects_read,
+    refusal_in,
+)
 from remat_opt.torch.private.modes import Modes
-from remat_opt.torch.settings import Settings
-from remat_opt.torch.tensors import tensors_in
-from remat_opt.torch.traced.call import Call, Source, the_loss
+from remat_opt.torch.traced.call import Call, Request, Source, the_loss
 from remat_opt.torch.traced.origins import NOTHING_TO_TRAIN, Refusal, Site, layers_of
 
 MOST_TRACES = 32
@@ -32,18 +36,6 @@ class _Running(threading.local):
 
 
 _running = _Running()
-
-
-class Request(NamedTuple):
-    """A call of `forward`, which uses the parameters and buffers of `model`."""
-
-    model: torch.nn.Module
-    forward: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-
-    def tensors(self) -> list[torch.Tensor]:
-        return [*self.model.parameters(), *self.model.buffers(), *tensors_in((self.args, self.kwargs))]
 
 
 class _Stop(BaseException):
@@ -67,27 +59,27 @@ def _entry(forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 class Whole:
     """With `lengths_vary`, an axis whose length has changed becomes symbolic."""
 
-    def __init__(self, settings: Settings, *, lengths_vary: bool = False, stands_in: bool = False) -> None:
-        self._device, self._lengths_vary, self._stands_in = settings.device, lengths_vary, stands_in
-        self._entry: Any = None
+    def __init__(self, device: torch.device | str | None, *, lengths_vary: bool = False) -> None:
+        self._device, self._dynamic, self.has_effects = device, None if lengths_vary else False, False
         self._traces, self._name = 0, f"step_{next(_numbers)}"  # Dynamo notes varying lengths by it
+        self._compiled: Any = None
         self._watched: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
     def run(self, request: Request, run: Callable[[Call], Any]) -> Any:
         """`run` stands in for the graph."""
 
-        if self._entry is None or self._traces > MOST_TRACES or self._is_stale():
+        if self._compiled is None or self._traces > MOST_TRACES or self._is_stale():
             self._start_afresh()
         modes, before = Modes.now().dispatch, (_running.request, _running.on_graph)
 
         def on_graph(source: Source, *inputs: Any) -> Any:
-            call = Call(source, inputs, self._device, request.model, request.tensors)
+            call = Call(source, inputs, self._device, request)
             with _dispatching_by(modes):
                 return run(call) if call.is_trained else source.module(*inputs)
 
         _running.request, _running.on_graph = request, on_graph
         try:
-            with dynamo_settings(most_traces=2 * MOST_TRACES, stands_in=self._stands_in), _dispatching_by(()):
+            with dynamo_settings(2 * MOST_TRACES), _dispatching_by(()):
                 return self._compiled(*request[1:])
         except Exception as error:
             if (place := refusal_in(error)) is None:
@@ -116,26 +108,23 @@ class Whole:
         return any((x := ref()) is not None and _unguarded(x) != seen for ref, seen in self._watched.values())
 
     def _start_afresh(self) -> None:
-        """Dynamo keeps traces with a function's code, so each wrapper has a copy of it."""
-        if self._entry is not None:
-            forget_traces(self._entry)
+        """Dynamo keeps traces with a function's code and globals, so each wrapper has a copy of both."""
         torch.compiler.allow_in_graph(the_loss)
         for function in (is_capturing, logging.getLogger):
             torch.compiler.assume_constant_result(function)
-        self._entry = FunctionType(_entry.__code__.replace(co_name=self._name), globals())
+        entry = FunctionType(_entry.__code__.replace(co_name=self._name), dict(globals()))
         self._traces, self._watched, whole = 0, {}, weakref.proxy(self)
-        weakref.finalize(self, forget_traces, self._entry).atexit = False
 
         def backend(module: fx.GraphModule, args: Sequence[Any]) -> Callable[..., Any]:
-            source = Source(module, args, _running.request.tensors())
-            seen = {
-                id(x): (weakref.ref(x), part) for x in objects_read() if (part := _unguarded(x)) is not None
-            }
-            whole._traces, whole._watched = whole._traces + 1, whole._watched | seen
+            source = Source(module, args, _running.request)
+            parts = ((x, _unguarded(x)) for x in objects_read())
+            whole._watched |= {id(x): (weakref.ref(x), part) for x, part in parts if part is not None}
+            whole._traces, whole.has_effects = whole._traces + 1, has_effects()
             return lambda *inputs: _running.on_graph(source, *inputs)
 
-        dynamic = None if self._lengths_vary else False
-        self._compiled = torch.compile(self._entry, backend=backend, fullgraph=True, dynamic=dynamic)
+        self._compiled = torch.compile(entry, backend=backend, fullgraph=True, dynamic=self._dynamic)
+        # Its cache is hidden from the garbage collector, so it is emptied when its owner goes.
+        weakref.finalize(self._compiled, forget_traces, entry).atexit = False
 
 
 def _dispatching_by(modes: Sequence[Any]) -> AbstractContextManager[None]:
