@@ -13,6 +13,7 @@ need_module("transformers")
 
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.nn import functional
 
 import remat_opt.torch as rt
@@ -27,6 +28,13 @@ pytestmark = [
     pytest.mark.filterwarnings("error::remat_opt.BudgetWarning"),
     pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="Inductor needs C++"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiler():
+    """Vector headers take most of the C++ compiler's time, and change nothing that is tested here."""
+    with inductor_config.patch({"cpp.simdlen": 0, "cpp.vec_isa_ok": False}):
+        yield
 
 
 @pytest.fixture
@@ -119,7 +127,7 @@ def test_code_that_cannot_be_traced_runs_on_the_tape_with_a_warning():
 
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+    with inductor_config.patch({"cpp.cxx": (None, "no-such-compiler")}):
         wrapped = rt.wrap(Stack(lambda _, hidden: hidden.cosh(), depth=1), "1GiB", compile=True)
         with pytest.raises(ro.OptionError, match=r"C\+\+ compiler.*Leave compile out"):
             wrapped(batch())

@@ -33,23 +33,15 @@ def dynamo_settings(most_traces: int) -> AbstractContextManager[None]:
     return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
-def objects_read() -> list[Any]:
-    """In a backend: the Python objects that the captured code has reached. Dynamo's guards are opaque."""
+def captured_objects() -> tuple[list[Any], bool]:
+    """In a backend: the Python objects that the code has reached, and whether it changes any of them."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return list(InstructionTranslator.current_tx().output.side_effects.keepalive)
-
-
-def has_effects() -> bool:
-    """In a backend: whether the code changes an object that outlives it.
-
-    Transformers sets a collector for the length of each call, and puts the old one back.
-    """
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
-    sources = (repr(x.source) for x in changed if "Existing" in type(x.mutation_type).__name__)
-    return any("output_capturing" not in source for source in sources)
+    effects = InstructionTranslator.current_tx().output.side_effects
+    changed = (x for x in effects._get_modified_vars() if "Existing" in type(x.mutation_type).__name__)
+    # Transformers sets context variables for the length of a call, and puts their old values back.
+    kinds = {type(getattr(x, "value", None)).__name__ for x in changed}
+    return list(effects.keepalive), bool(kinds - {"CompileableContextVar"})
 
 
 def refusal_in(error: Exception) -> tuple[list[str], list[tuple[str, int]]] | None:

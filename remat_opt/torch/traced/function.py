@@ -77,7 +77,7 @@ class Invocation:
         assert run is not None
         if run.set_aside and not lowered.settings.accumulate_gradients:
             leftover = sum(lowered.graph.node(x).cost_ram for x in set(lowered.gradients))
-            self.warn_of(leftover, "A backward pass's gradients", "Pass accumulate_gradients=True")
+            self.warn_of(leftover, "Gradients of an earlier pass", "Pass accumulate_gradients=True")
         if keeps_graph():
             self.warn_of(0 if self.program.pages else run.bytes, "retain_graph=True", "Raise the budget")
             return run.fork().backward(arrived)

@@ -116,10 +116,8 @@ class _Cutter:
         def run(integers: int) -> None:
             tensors = self._given | {name: layout.made_up(integers) for name, layout in layouts.items()}
             made_up.update({name: storage_bytes(tensors[name]) for name in layouts})
-            arguments = [
-                *segment.header(self._lowered.values, frozenset()),
-                *map(tensors.get, segment.inputs),
-            ]
+            arguments = segment.header(self._lowered.values, frozenset())
+            arguments += map(tensors.get, segment.inputs)
             tensors = {name: x for name, x in tensors.items() if name not in segment.freed}
             segment.kernel(arguments)
 

@@ -15,13 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat_opt.torch.private.compilers import (
-    dynamo_settings,
-    forget_traces,
-    has_effects,
-    objects_read,
-    refusal_in,
-)
+from remat_opt.torch.private.compilers import captured_objects, dynamo_settings, forget_traces, refusal_in
 from remat_opt.torch.private.modes import Modes
 from remat_opt.torch.traced.call import Call, Request, Source, the_loss
 from remat_opt.torch.traced.origins import NOTHING_TO_TRAIN, Refusal, Site, layers_of
@@ -116,10 +110,9 @@ class Whole:
         self._traces, self._watched, whole = 0, {}, weakref.proxy(self)
 
         def backend(module: fx.GraphModule, args: Sequence[Any]) -> Callable[..., Any]:
-            source = Source(module, args, _running.request)
-            parts = ((x, _unguarded(x)) for x in objects_read())
-            whole._watched |= {id(x): (weakref.ref(x), part) for x, part in parts if part is not None}
-            whole._traces, whole.has_effects = whole._traces + 1, has_effects()
+            source, (read, whole.has_effects) = Source(module, args, _running.request), captured_objects()
+            whole._watched |= {id(x): (weakref.ref(x), y) for x in read if (y := _unguarded(x)) is not None}
+            whole._traces += 1
             return lambda *inputs: _running.on_graph(source, *inputs)
 
         self._compiled = torch.compile(entry, backend=backend, fullgraph=True, dynamic=self._dynamic)
