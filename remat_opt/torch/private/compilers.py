@@ -40,7 +40,7 @@ def captured_objects() -> tuple[list[Any], bool]:
     effects = InstructionTranslator.current_tx().output.side_effects
     changed = (x for x in effects._get_modified_vars() if "Existing" in type(x.mutation_type).__name__)
     # Transformers sets context variables for the length of a call, and puts their old values back.
-    kinds = {type(getattr(x, "value", None)).__name__ for x in changed}
+    kinds = {type(vars(x).get("value")).__name__ for x in changed}
     return list(effects.keepalive), bool(kinds - {"CompileableContextVar"})
 
 

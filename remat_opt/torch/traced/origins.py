@@ -39,7 +39,7 @@ class Site(NamedTuple):
         return Refusal(f"In {where}: {problem}. {remedy}")
 
     def untraceable(self, error: Exception) -> Refusal:
-        lines = [x.strip() for x in str(error).strip().splitlines()[:2]] or [type(error).__name__]
+        lines = [x.strip(" .:") for x in str(error).strip().splitlines()[:2]] or [type(error).__name__]
         return self.refusal(
             f"the code cannot be traced ({'. '.join(filter(None, lines))[:300]})",
             "Check that it runs on these arguments, that no branch or shape depends on a tensor's values, "
