@@ -1,16 +1,13 @@
 import json
 import math
 import os
-import signal
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import remat_opt as ro
-from remat_opt._support.garbage import pausing_collection
 from remat_opt.core.problem import Problem, Rules
 from remat_opt.encodings.runs import given_runs
 from remat_opt.heuristics.annealing.annealer import Annealer
@@ -118,38 +115,6 @@ def test_progress_only_improves():
     costs, bounds, seconds = np.array([step for step in seen if step.cost is not None]).T
     assert (np.diff([-costs, bounds, seconds]) >= 0).all()
     assert (costs[-1], bounds[-1]) == (result.cost, result.lower_bound)
-
-
-@pytest.mark.parametrize("method", ["adaptive", "search"])
-def test_ctrl_c_keeps_the_best_plan_and_the_command_saves_it(method, cli, tmp_path, monkeypatch):
-    seen = []
-
-    def interrupt_once(progress):
-        if not seen and progress.cost is not None and progress.seconds > 0:
-            seen.append(progress)
-            signal.setitimer(signal.ITIMER_REAL, 0.5)
-
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    monkeypatch.setattr("remat_opt.cli.planning.live_progress", lambda: nullcontext(interrupt_once))
-    try:
-        arguments = (
-            "--budget",
-            12,
-            "--method",
-            method,
-            "--time-limit",
-            600,
-            "--output",
-            tmp_path / "plan.json",
-        )
-        # Python drops an interrupt that lands in a callback of the collector, and Hypothesis adds one.
-        with pausing_collection():
-            status, _, _ = cli("solve", "example:chain:200", *arguments)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
-    plan = ro.read_plan(tmp_path / "plan.json")
-    assert (status, plan.status, plan.interrupted) == (0, "feasible", True)
-    assert plan.cost <= seen[0].cost
 
 
 def test_an_error_in_the_progress_callback_reaches_the_caller():

@@ -1,13 +1,17 @@
 import math
+from dataclasses import dataclass
+from types import SimpleNamespace
 
+import highspy
 import pyomo.environ as pyo
 import pytest
 from pyomo.contrib.solver.common.factory import SolverFactory
 
 import remat_opt as ro
+from remat_opt._support.clock import Clock
 from remat_opt.formulations import Checkmate
 from remat_opt.formulations.staged import require_inputs
-from remat_opt.solvers import SOLVERS
+from remat_opt.solvers import SOLVERS, Request
 from tests.support.checks import assert_consistent, need_solver
 from tests.support.graphs import random_case, small
 from tests.support.oracle import staged_optimum
@@ -89,9 +93,9 @@ def test_a_solver_that_is_stopped_proves_nothing(name, limit):
 
 
 def test_cbc_is_not_believed_at_its_time_limit():
-    infeasible = pyo.TerminationCondition.infeasible
-    endings = [SOLVERS["cbc"].read_ending(infeasible, "", timed_out) for timed_out in (False, True)]
-    assert endings == [infeasible, pyo.TerminationCondition.unknown]
+    cbc = SimpleNamespace(_log="")
+    endings = [SOLVERS["cbc"].read_ending("infeasible", cbc, timed_out) for timed_out in (False, True)]
+    assert endings == ["infeasible", "unknown"]
 
 
 LICENCE_MESSAGES = {
@@ -189,3 +193,100 @@ def test_a_deadline_during_the_build_is_quiet_and_keeps_the_warm_start(capfd, ca
         0,
     )
     assert (capfd.readouterr(), caplog.text) == (("", ""), "")
+
+
+@dataclass(frozen=True)
+class Mistaken(ro.formulations.Formulation):
+    name = "mistaken"
+    is_unbounded: bool = False
+
+    def build(self, block, problem):
+        block.x, block.y = pyo.Var(within=pyo.Binary), pyo.Var()
+        block.row = pyo.Constraint(expr=block.x >= (block.y if self.is_unbounded else 2))
+        block.cost = pyo.Objective(expr=block.x + block.y if self.is_unbounded else block.x)
+
+    def decode(self, block, problem):
+        return []
+
+
+@pytest.mark.parametrize("verdict", ["infeasible", "unbounded"])
+def test_a_solvers_verdict_on_ones_own_model_is_passed_on(solver, verdict):
+    model = ro.build_model("example:chain:8", "80%", Mistaken(verdict == "unbounded"))
+    result = model.solve(solver)
+    assert result.status == "no_solution"
+    assert result.message.startswith(f"The solver {solver!r} finds the model")
+    assert verdict in result.message
+    assert ("unbounded" in result.message) == (verdict == "unbounded")
+    if verdict == "infeasible":
+        assert model.relax(solver).status == "infeasible"
+    else:
+        with pytest.raises(ro.SolverError, match="unbounded"):
+            model.relax(solver)
+
+
+def test_an_unbounded_objective_proves_nothing_about_schedules(solver):
+    model = ro.build_model("example:chain:4", 4, "checkmate")
+    block = model.pyomo
+    block.credit = pyo.Var(within=pyo.NonNegativeReals)
+    next(block.component_data_objects(pyo.Objective)).expr -= block.credit
+    message = model.solve(solver).message
+    assert "unbounded" in message
+    assert "No staged schedule" not in message
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1, 2e15, 1e30])
+def test_a_row_means_the_same_in_any_unit(unit):
+    def limited(unit):
+        model = ro.build_model("example:chain:6", 4, "checkmate")
+        runs = sum(x for x in model.pyomo.R.values() if not x.fixed)
+        model.pyomo.many = pyo.Constraint(expr=unit * runs >= unit * 9)
+        return model
+
+    plain, scaled = limited(1), limited(unit)
+    assert scaled.solve().cost == plain.solve().cost > ro.solve("example:chain:6", 4, "checkmate").cost
+    assert scaled.relax().duals["many"] * unit == pytest.approx(plain.relax().duals["many"])
+
+
+@pytest.mark.parametrize(("weight", "cause"), [(math.nan, "not a finite number"), (1e-10, "so small")])
+def test_a_row_that_highs_would_misread_is_refused_by_name(weight, cause):
+    model = ro.build_model("example:chain:4", 4, "checkmate")
+    block = model.pyomo
+    block.flag, block.size = pyo.Var(within=pyo.Binary), pyo.Var(bounds=(0, 1e12))
+    block.mine = pyo.Constraint(expr=block.flag + weight * block.size >= 2)
+    with pytest.raises(ro.SolverError, match=f"mine has .*{cause}"):
+        model.solve()
+
+
+def test_a_failure_of_the_solver_is_named_and_proves_nothing(monkeypatch):
+    monkeypatch.setattr(highspy.Highs, "getModelStatus", lambda _: highspy.HighsModelStatus.kSolveError)
+    result = ro.solve("example:chain:8", 4, "checkmate")
+    assert (result.status, result.lower_bound) == ("feasible", ro.examples.chain(8).base_cost)
+    assert "'highs' failed (Solve error)" in result.message
+
+
+def test_controls_beyond_a_solvers_range_are_cut_to_it(solver):
+    threads = {} if solver == "glpk" else {"threads": 128}
+    result = ro.solve(
+        "example:chain:4", 4, "checkmate", solver=solver, time_limit=1e30, seed=2**31 - 2, **threads
+    )
+    assert (result.status, result.cost) == ("optimal", 11)
+
+
+def test_cbc_is_never_seeded_by_the_time_of_day():
+    seeds = [
+        SOLVERS["cbc"].options_for(Request(clock=Clock(), gap=0, seed=n), 1)["randomCbcSeed"]
+        for n in range(3)
+    ]
+    assert len(set(seeds) - {0}) == 3
+
+
+def test_a_seed_varies_glpks_search_repeatably():
+    need_solver("glpk")
+
+    def plan(seed):
+        method = Checkmate(bare=True)
+        return tuple(ro.solve("example:chain:7", 4, method, solver="glpk", seed=seed, gap=0.5).schedule)
+
+    plans = [plan(seed) for seed in range(4)]
+    assert len(set(plans)) > 1
+    assert plan(2) == plans[2]

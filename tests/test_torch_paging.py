@@ -102,6 +102,12 @@ def late(monkeypatch):
     return log
 
 
+def files_in(folder):
+    """With those that this process has open there, and that have no name."""
+    opened = [os.path.realpath(path) for path in Path("/proc/self/fd").glob("*")]
+    return [*folder.iterdir(), *(path for path in opened if path.startswith(str(folder)))]
+
+
 def pages(wrapped):
     return [node for action, node in wrapped.plan.schedule if action == "page_out"]
 
@@ -139,7 +145,7 @@ def test_results_are_eagers_within_the_budget(either, channels, late, tmp_path):
     assert wrapped.plan.channels == channels
     assert is_on_tape(wrapped) == ("constraints" not in either)
     assert step_peak(wrapped, batch()) <= budget
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
 
 
 def test_retain_graph(either, late, tmp_path):
@@ -147,7 +153,7 @@ def test_retain_graph(either, late, tmp_path):
     wrapped = compare(Stack(), budget, steps(run=thrice), accumulate_gradients=True, **either)
     assert pages(wrapped)
     assert step_peak(wrapped, batch(), thrice) <= budget
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
 
 
 def test_the_tape_runs_just_the_transfers_and_reruns_of_its_plan(options, monkeypatch):
@@ -290,7 +296,7 @@ def test_a_backend_pages_across_a_graph_break(options, late, tmp_path):
         assert_trains_like_eager(compiled, model)
     assert ("began", READS) in {entry[:2] for entry in late}
     assert step_peak(compiled, batch()) <= bytes_for(0.55, model, batch())
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
 
 
 @pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="Inductor needs C++")
@@ -322,16 +328,16 @@ def test_a_full_disk_is_an_error_and_leaves_no_file(either, channels, room, tmp_
         with pytest.raises(ro.FileError, match=r"No space left.*another page_directory") as caught:
             train_step(wrapped, batch())
     assert str(tmp_path) in str(caught.value)  # whose traceback still holds the step
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
     assert_trains_like_eager(wrapped, model)
 
 
-def test_a_page_that_was_deleted_is_an_error(either, tmp_path, late):
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_pages_have_no_name_that_a_killed_process_would_leave(either, tmp_path):
     loss = planned(Stack(), either)(batch())
-    for path in tmp_path.glob("*/*"):
-        path.write_bytes(b"")
-    with pytest.raises(ro.FileError, match="missing or cut short"):
-        loss.backward()
+    assert files_in(tmp_path)
+    assert not list(tmp_path.iterdir())
+    loss.backward()
 
 
 def test_steps_that_end_early_leave_nothing(either, late, tmp_path):
@@ -351,7 +357,7 @@ def test_steps_that_end_early_leave_nothing(either, late, tmp_path):
             with pytest.raises(KeyboardInterrupt):
                 train_step(wrapped, batch())
     gc.collect()
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
     assert_trains_like_eager(wrapped, model)
 
 
@@ -390,7 +396,7 @@ def test_a_tensor_written_twice_has_two_pages_which_go_with_the_last(tmp_path):
         latest = pager.write(value.add_(1).untyped_storage())
     assert [bytes_of(page.fetch().wait())[0] for page in (first, latest)] == [0, 5]
     del first, latest
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
     assert value.untyped_storage().resizable()
 
 
@@ -400,7 +406,7 @@ def test_channels_imply_a_storage_that_is_measured_once(tmp_path, monkeypatch):
     options = {"page_directory": tmp_path, "time_limit": 0.3}
     storage = rt.wrap(Stack(), "100%", batch(), channels=2, **options).plan.storage
     assert folders == {tmp_path}
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
     folders.clear()
     assert rt.wrap(Stack(), "100%", batch(), storage="measure", channels=1, **options).plan.storage == storage
     named = rt.wrap(Stack(), "100%", batch(), storage="nvme", channels=2, **options).plan.storage
@@ -455,4 +461,4 @@ def test_a_fork_a_limit_on_files_and_an_exit_in_mid_write(tmp_path):
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert "File too large" in done.stdout
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)

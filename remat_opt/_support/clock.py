@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from remat_opt._support.signals import terminating_like_ctrl_c
+from remat_opt._support.signals import interruption
 
 _OVERTIME = 0.5  # seconds; a late plan is better than none
 
@@ -22,7 +22,12 @@ class Clock:
         self._start = time.monotonic()
         self._deadline = self._start + limit
         self.settled = False
-        self.interrupted = False
+        self._interruption = interruption()
+
+    @property
+    def interrupted(self) -> bool:
+        """By Ctrl-C or SIGTERM, which stop every clock of the call."""
+        return self._interruption.cause is not None
 
     @property
     def elapsed(self) -> float:
@@ -50,18 +55,13 @@ class Clock:
         """End the solve early: nothing more is wanted from it."""
         self.settled = True
 
-    def interrupt(self) -> None:
-        """End the solve early, at the user's wish."""
-        self.interrupted = True
-
     @contextmanager
     def catching_interrupts(self) -> Iterator[None]:
-        """Let Ctrl-C or SIGTERM end the block and the solve, but not the program."""
+        """One that is raised all the same, as by a second Ctrl-C, still leaves a result."""
         try:
-            with terminating_like_ctrl_c():
-                yield
-        except KeyboardInterrupt:
-            self.interrupt()
+            yield
+        except KeyboardInterrupt as cause:
+            self._interruption.set(cause)
 
 
 # The clock that this thread works for, and whether `check_time` answers to it.

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from remat_opt._support.signals import cleaning_up_on_signals
 from remat_opt.errors import FileError, OptionError
 
 PathLike = str | os.PathLike[str]
@@ -55,7 +56,7 @@ def _is_same_file(first: PathLike, second: PathLike) -> bool:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
-    with _scratch_beside(path) as (scratch, target):
+    with cleaning_up_on_signals(), _scratch_beside(path) as (scratch, target):
         yield scratch
         if target.exists():
             shutil.copymode(target, scratch)

@@ -9,6 +9,7 @@ import pyomo.core as pyo
 
 from remat_opt._support.clock import Clock
 from remat_opt._support.files import PathLike
+from remat_opt._support.signals import POLL_SECONDS, interruptible, interruption
 from remat_opt._support.units import Budget
 from remat_opt.api.solve import pose
 from remat_opt.core.constraint import Constraint
@@ -67,12 +68,14 @@ class Model:
         with self._using() as model:
             write_model(model, path)
 
+    @interruptible
     def read_solution(self, path: PathLike) -> Result:
         """Judge the solution that an outside solver wrote for the exported model. It claims no bound."""
         with self._using() as model:
             model.start(0, clock := Clock())
             return Session(model.problem, OutsideSolution(model, path), Settings(), clock).run()
 
+    @interruptible
     def solve(
         self,
         solver: object = "highs",
@@ -86,7 +89,7 @@ class Model:
         options: Mapping[str, Any] | None = None,
         progress: Callable[[Progress], object] | None = None,
     ) -> Result:
-        """Find the cheapest schedule that fits. Ctrl-C returns the best one so far.
+        """Find the cheapest schedule that fits. After Ctrl-C, the best so far is the exception's `result`.
 
         solver: a name (`highs`, `scip`, `cbc`, `glpk`, `gurobi`, `cplex`, `xpress`, `auto`, or any that
             Pyomo knows), or a Pyomo solver object.
@@ -112,6 +115,7 @@ class Model:
         with self._using() as model:
             return Session(model.problem, Milp(model.formulation, model), settings, clock).run()
 
+    @interruptible
     def relax(
         self,
         solver: object = "highs",
@@ -141,7 +145,8 @@ class Model:
                     "The Pyomo model is being solved, so a progress callback cannot solve or write it. "
                     "Build another model for that."
                 )
-            self._changed.wait_for(lambda: self._model not in self._in_use)
+            while not self._changed.wait_for(lambda: self._model not in self._in_use, POLL_SECONDS):
+                interruption().raise_if_set()
             self._in_use.add(model := self._model)
         try:
             yield model

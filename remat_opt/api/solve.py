@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from remat_opt._support.clock import Clock
+from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import Problem, make_rules
@@ -21,6 +22,7 @@ from remat_opt.methods.table import Choice, method_for
 from remat_opt.solvers import Solver
 
 
+@interruptible
 def solve(
     graph: GraphSource,
     budget: Budget,

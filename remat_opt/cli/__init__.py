@@ -5,13 +5,14 @@ Commands import the library when they run, so that `--help` is instant.
 
 import atexit
 import gc
+import signal
 import sys
 from collections.abc import Sequence
 
 import typer
 
 from remat_opt import __version__
-from remat_opt._support.signals import terminating_like_ctrl_c
+from remat_opt._support.signals import cleaning_up_on_signals
 from remat_opt.cli import benchmarking, comparing, converting, inspecting, placing, planning
 from remat_opt.cli.output import checked_output, one_line_warnings, print_error
 from remat_opt.errors import RematError
@@ -53,6 +54,7 @@ def _options(
     """Fit a computation in a RAM budget at the least cost.
 
     Exit status: 0 a valid plan, 1 no plan or an invalid one, 2 bad input.
+    After Ctrl-C or SIGTERM, the best plan so far is saved before the command ends.
     """
 
 
@@ -60,8 +62,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:  # the process is ours: looking for cycles would take a sixth of a small solve
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell ends its loop only if we die of the signal
     try:
-        with terminating_like_ctrl_c(), one_line_warnings(), checked_output():
+        with cleaning_up_on_signals(), one_line_warnings(), checked_output():
             app(arguments, prog_name="remat-opt")
     except RematError as error:
         print_error(str(error))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from remat_opt._support.files import require_new_files
+from remat_opt._support.signals import interruptible
 from remat_opt._support.units import format_bytes
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_fields, print_json
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from remat_opt.core.result import Result
 
 
+@interruptible
 def solve(
     graph: options.GraphArgument,
     budget: options.Budget,
@@ -68,6 +70,7 @@ def solve(
     _deliver(result, output, as_json)
 
 
+@interruptible
 def min_memory(
     graph: options.GraphArgument,
     max_overhead: options.MaxOverhead = None,
@@ -113,6 +116,7 @@ def min_memory(
     _deliver(answer.plan, output, as_json, ("least memory", headline), figures)
 
 
+@interruptible
 def max_batch(
     graph: options.GraphArgument,
     budget: options.Budget,

@@ -20,5 +20,5 @@ def warn_of_missing_unit(problem: Problem) -> None:
             f"The graph states no unit, so its costs are taken as seconds: {seconds:,.6g} s to run it, "
             f"and {writing:.3g} s to write all its tensors. That makes paging look free. Give the graph or "
             "the storage a seconds_per_cost (--seconds-per-cost): 1e-9 for nanoseconds, or 1 for seconds.",
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -51,6 +51,7 @@ class Session:
         self.solver: str | None = None
         self.stats: dict[str, Any] = {}
         self.notes: list[str] = []
+        self.solvers_verdict = ""  # of its latest call, if that neither solved the model nor met a limit
         self.states_bound = method.bound_class is not None
         self.customised = False  # the user's own rows restrict the model, and the simulator cannot see them
         # Set where only the method can tell whether a schedule is allowed. It may return an equivalent one.
@@ -77,7 +78,7 @@ class Session:
             if self.clock.interrupted:
                 jit.stop_compiling()
         for contradiction in self.incumbent.contradictions:
-            warnings.warn(contradiction, ProofWarning, stacklevel=3)
+            warnings.warn(contradiction, ProofWarning, stacklevel=4)
         return self._result()
 
     @property
@@ -200,7 +201,10 @@ class Session:
             customised=self.customised,
             timed_out=self.clock.ran_out,
         )
-        notes = [message, *self.notes, *incumbent.contradictions]
+        if self.solvers_verdict and status == "no_solution" and not self.is_settled:
+            message = ""  # its remedies would be guesses
+        verdict = self.solvers_verdict * (status != "optimal")
+        notes = [message, verdict, *self.notes, *incumbent.contradictions]
         if status == "no_solution" and self.method.alternative and not (self.is_settled or self.customised):
             notes.append(f"Or try the method {self.method.alternative!r}, which takes any size.")
         if self.clock.interrupted and status in ("feasible", "no_solution"):

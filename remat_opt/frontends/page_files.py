@@ -1,32 +1,33 @@
-"""One file for the pages of a step, in a folder that goes with the last of them."""
+"""One file for the pages of a step. It has no name, so it cannot outlive the process, however that ends."""
 
 import os
-import shutil
 import tempfile
 import threading
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 from remat_opt._support.files import PathLike
 from remat_opt.errors import FileError
+
+_GOES_WHEN_CLOSED = getattr(os, "O_TEMPORARY", 0)  # Windows cannot unlink an open file
 
 
 class PageFile:
     """If one page cannot be written the step is lost, so they all go at once."""
 
     def __init__(self, directory: PathLike | None) -> None:
+        self.folder = directory or tempfile.gettempdir()
         handles: list[IO[bytes]] = []
+        self.remove = weakref.finalize(self, _remove, handles, os.getpid())
         try:
-            self.folder = Path(tempfile.mkdtemp(prefix="remat-opt-", dir=directory)).absolute()
-            self.remove = weakref.finalize(self, _remove, self.folder, handles, os.getpid())
-            handles += (open(self.folder / "pages", mode, buffering=0) for mode in ("wb", "rb"))  # noqa: SIM115
+            with tempfile.NamedTemporaryFile(prefix="remat-opt-", dir=self.folder) as named:
+                handles += (open(named.name, mode, buffering=0, opener=_opened) for mode in ("r+b", "rb"))  # noqa: SIM115
         except OSError as cause:
-            raise FileError(_cannot_write(directory or "the temporary folder", cause)) from None
+            raise FileError(_cannot_page(self.folder, cause)) from None
         self.writer, self.reader = handles
         self.writing, self.reading = threading.Lock(), threading.Lock()  # each has one position
-        self.size = self.written = 0
+        self.size = 0
         self.failure: str | None = None
 
 
@@ -41,15 +42,12 @@ class Extent:
         file = self._file
         with file.writing:
             try:
-                # A write past the end of a file that was cut short would fill earlier pages with zeros.
-                if file.failure is None and file.writer.seek(0, os.SEEK_END) < file.written:
-                    file.failure = _cut_short(file.folder)
                 if file.failure is None:
-                    file.written = max(file.written, file.writer.seek(self._start) + len(data))
+                    file.writer.seek(self._start)
                     while data:
                         data = data[file.writer.write(data) :]
             except OSError as cause:
-                file.failure = _cannot_write(file.folder.parent, cause)
+                file.failure = _cannot_page(file.folder, cause)
                 file.remove()
         return file.failure
 
@@ -59,14 +57,16 @@ class Extent:
             file.reader.seek(self._start)
             while data and (count := file.reader.readinto(data)):  # type: ignore[attr-defined]
                 data = data[count:]
-        return file.failure or (_cut_short(file.folder) if data else None)
+        if data and file.failure is None:
+            return f"A page cannot be read back from {file.folder}. Check that disk."
+        return file.failure
 
 
-def _cut_short(folder: Path) -> str:
-    return f"A page in {folder} is missing or cut short. Give a page_directory that nothing cleans."
+def _opened(path: str, flags: int) -> int:
+    return os.open(path, flags | _GOES_WHEN_CLOSED)
 
 
-def _cannot_write(directory: PathLike, cause: OSError) -> str:
+def _cannot_page(directory: PathLike, cause: OSError) -> str:
     is_absent = isinstance(cause, FileNotFoundError | NotADirectoryError)
     remedy = "Create that folder" if is_absent else "Make room there"
     return (
@@ -75,8 +75,10 @@ def _cannot_write(directory: PathLike, cause: OSError) -> str:
     )
 
 
-def _remove(folder: Path, handles: list[IO[bytes]], owner: int) -> None:
+def _remove(handles: list[IO[bytes]], owner: int) -> None:
+    """A data loader's forked worker has the file open too. It must neither empty it nor keep it full."""
+    if handles and os.getpid() == owner:
+        with suppress(OSError):
+            handles[0].truncate(0)
     for handle in handles:
         handle.close()
-    if os.getpid() == owner:  # a data loader's forked worker must leave it
-        shutil.rmtree(folder, ignore_errors=True)

@@ -125,8 +125,6 @@ class Planner:
             del limits["time_limit"]
         options = {**limits, **self.options}
         result = _least(graph, options) if self.budget == LEAST else solve(graph, self.budget, **options)
-        if result.interrupted:
-            raise KeyboardInterrupt  # the user means to stop training, not just planning
         if result.schedule is None:
             raise NoPlanError(f"{without_flags(result.message)} A smaller batch needs less.")
         return result

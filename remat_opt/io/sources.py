@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from remat_opt import examples
 from remat_opt._support.files import PathLike
+from remat_opt._support.signals import raising_signals
 from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError
 from remat_opt.io import read_graph
@@ -19,6 +20,11 @@ def as_graph(source: GraphSource) -> Graph:
     """From a `Graph`, a networkx graph, a path or `example:NAME`."""
     if isinstance(source, Graph):
         return source
+    with raising_signals():
+        return _loaded(source)
+
+
+def _loaded(source: "nx.DiGraph | PathLike") -> Graph:
     if isinstance(source, str) and source.startswith("example:"):
         return examples.load(source.removeprefix("example:"))
     if isinstance(source, str | os.PathLike):

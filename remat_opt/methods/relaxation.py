@@ -10,6 +10,7 @@ import pyomo.core as pyo
 
 from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt.core.bound import ScheduleClass
+from remat_opt.errors import SolverError
 from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.solvers import Outcome, Request, Solver
 
@@ -48,6 +49,8 @@ def relax(model: PyomoModel, solver: Solver, clock: Clock, options: Mapping[str,
         while not is_whole:
             with _without_integers(block := model.block):
                 outcome = solver.solve(block, Request(clock=clock, gap=0, options=options, duals=True))
+            if outcome.verdict and outcome.bound < math.inf:
+                raise SolverError(outcome.verdict)
             if not outcome.finished:
                 break
             if outcome.has_solution:

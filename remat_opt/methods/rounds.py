@@ -103,6 +103,9 @@ class Rounds:
                 self._enter(decoded, outcome, is_linear)
         if outcome.note and outcome.note not in session.notes:
             session.notes.append(outcome.note)
+        # Our own rounds may well be infeasible. In a user's model that can be a mistake.
+        if outcome.bound < math.inf or session.customised or model.is_from_scratch:
+            session.solvers_verdict = outcome.verdict
         if plan.proves and session.states_bound:
             source = f"{self.formulation.name!r} on {self.solver.name}"
             session.prove(Bound(outcome.bound * model.context.scale.cost, self._covers, source))

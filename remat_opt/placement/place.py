@@ -3,6 +3,7 @@
 from numbers import Integral
 
 from remat_opt._support.clock import Clock
+from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget
 from remat_opt.analysis.simulate import simulate
 from remat_opt.constraints.records import Own
@@ -19,6 +20,7 @@ from remat_opt.simulator import Replay
 _MOST_ALIGNMENT = 2**30
 
 
+@interruptible
 def place(
     graph: GraphSource,
     plan: Result,

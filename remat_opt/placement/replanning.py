@@ -87,8 +87,6 @@ class Replanner:
         method = method_for(self._method())
         found = new_session(problem, method, Settings(), Clock(self.clock.remaining / 4)).run()
         self.timed_out |= bool(found.stats.get("timed_out"))
-        if found.interrupted:
-            self.clock.interrupt()
         return found
 
     def _method(self) -> Choice:

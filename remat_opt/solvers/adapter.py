@@ -16,6 +16,7 @@ from remat_opt.solvers.request import Outcome, Request
 NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 _TOLERANCE = re.compile(r"tol(?!.*gap)|^(dual|primal|integer)T", re.IGNORECASE)
 _LOOSE = 1e-4
+_SEEDS = 2_000_000_000  # Gurobi takes no more
 
 
 def _is_loose(tolerance: Any) -> bool:
@@ -44,6 +45,8 @@ class Adapter(ABC):
     program: str | None = None  # or be on the path
     controls: Mapping[str, str] = NO_OPTIONS
     defaults = NO_OPTIONS  # raw options that it always gets, unless the user sets them
+    most_threads = 1024
+    most_seconds = 1e9
     # If not empty, its "infeasible" is believed only if a second solve with these options agrees.
     careful_options = NO_OPTIONS
     # Raw options with which it may discard the optimum, or stop short of it and not say so.
@@ -72,10 +75,10 @@ class Adapter(ABC):
     def options_for(self, request: Request, seconds: float) -> dict[str, Any]:
         """A request under the solver's own names."""
         values = {
-            "time_limit": None if seconds == math.inf else seconds,
+            "time_limit": None if seconds == math.inf else min(seconds, self.most_seconds),
             "gap": float(request.gap),
-            "threads": request.threads,
-            "seed": request.seed,
+            "threads": request.threads and min(request.threads, self.most_threads),
+            "seed": request.seed and request.seed % _SEEDS,
             "work_limit": request.nodes,
         }
         named = {

@@ -1,6 +1,10 @@
 """Gurobi."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 from remat_opt.solvers.adapter import controls
+from remat_opt.solvers.aside import Call
 from remat_opt.solvers.through_pyomo import ModernAdapter
 
 
@@ -12,3 +16,7 @@ class Gurobi(ModernAdapter):
     controls = controls(
         ".time_limit", ".rel_gap", ".threads", "Seed", "NodeLimit", ".warmstart_discrete_vars"
     )
+
+    def stoppable(self, solver: Any, call: Call) -> AbstractContextManager[None]:
+        call.cancel = lambda: solver._solver_model.terminate()
+        return nullcontext()

@@ -17,18 +17,32 @@ import numpy as np
 import pyomo.core as pyo
 from pyomo.common.collections import ComponentMap
 
-from remat_opt.errors import OptionError
+from remat_opt._support.signals import POLL_SECONDS
+from remat_opt.errors import OptionError, SolverError
 from remat_opt.solvers.adapter import Adapter, controls
 from remat_opt.solvers.matrix import Matrix
-from remat_opt.solvers.request import Outcome, Request
+from remat_opt.solvers.request import (
+    INFEASIBLE_OR_UNBOUNDED,
+    NO_SOLUTION_EXISTS,
+    UNBOUNDED,
+    Outcome,
+    Request,
+    failed,
+)
 
-_POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.3
-_Status = highspy.HighsModelStatus
+_Status, _ERROR = highspy.HighsModelStatus, highspy.HighsStatus.kError
 _ROUGHLY = {"solver": "pdlp", "kkt_tolerance": 1e-4, "presolve": "off"}
 _ROUGH_ROWS = 5000  # below which the simplex method is as fast
 _ROUGH_WORK = 600_000_000  # iterations times coefficients; a few seconds
 _ROUGH_ENDINGS = (_Status.kOptimal, _Status.kIterationLimit, _Status.kTimeLimit, _Status.kUnknown)
+_WITHOUT_AN_OPTIMUM = {
+    _Status.kInfeasible: NO_SOLUTION_EXISTS,
+    _Status.kUnbounded: UNBOUNDED,
+    _Status.kUnboundedOrInfeasible: INFEASIBLE_OR_UNBOUNDED,
+}
+_LIMITS = (_Status.kTimeLimit, _Status.kInterrupt, _Status.kSolutionLimit)  # its bound still holds
+_RAW_LIMITS = (_Status.kIterationLimit, _Status.kObjectiveBound, _Status.kObjectiveTarget)
 
 
 class Highs(Adapter):
@@ -37,6 +51,7 @@ class Highs(Adapter):
     install = "pip install highspy"
     controls = controls("time_limit", "mip_rel_gap", "threads", "random_seed", "mip_max_nodes", "setSolution")
     defaults = MappingProxyType({"output_flag": False, "threads": 1})
+    most_threads = 128  # it starts them all
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         _configured({**self.defaults, **options})
@@ -45,12 +60,8 @@ class Highs(Adapter):
         matrix = Matrix(model)
         if not matrix.variables:  # HiGHS judges no row of an empty model
             holds = max(matrix.row_lower, default=0) <= 1e-9 and min(matrix.row_upper, default=0) >= -1e-9
-            return Outcome(
-                finished=True,
-                has_solution=holds,
-                bound=matrix.offset if holds else math.inf,
-                duals=ComponentMap(),
-            )
+            solved = Outcome(finished=True, has_solution=True, bound=matrix.offset, duals=ComponentMap())
+            return solved if holds else NO_SOLUTION_EXISTS
         highs = _configured(self.options_for(request, float(min(request.seconds, request.clock.remaining))))
         is_mip = _pass_model(highs, matrix)
         if (
@@ -64,16 +75,36 @@ class Highs(Adapter):
         if request.warm_start and is_mip:
             # A fraction where an integer belongs would make it a partial start.
             values = [x.value if x.is_continuous() else round(x.value) for x in matrix.variables]
-            highs.setSolution(
-                len(values), np.arange(len(values), dtype=np.int32), np.array(values, np.float64)
-            )
+            columns = np.arange(len(values), dtype=np.int32)
+            if highs.setSolution(len(values), columns, np.array(values, np.float64)) == _ERROR:
+                return self.solve(model, replace(request, warm_start=False))  # it is out of bounds
 
         run = _Run(highs, request)
-        finished, solution, bound = run.results(is_mip) if run.wait() else (False, run.solution, run.bound)
-        if solution is not None:
+        if run.wait():
+            return _outcome(highs, matrix, is_mip=is_mip, with_duals=request.duals)
+        if (solution := run.solution) is not None:
             matrix.load(solution)
-        duals = _duals(highs, matrix) if request.duals and finished and solution is not None else None
-        return Outcome(finished=finished, has_solution=solution is not None, bound=bound, duals=duals)
+        return Outcome(has_solution=solution is not None, bound=run.bound)
+
+
+def _outcome(highs: highspy.Highs, matrix: Matrix, *, is_mip: bool, with_duals: bool) -> Outcome:
+    status, info = highs.getModelStatus(), highs.getInfo()
+    if status in _WITHOUT_AN_OPTIMUM:
+        return _WITHOUT_AN_OPTIMUM[status]
+    finished = status == _Status.kOptimal
+    has_solution = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
+    if has_solution:
+        matrix.load(highs.getSolution().col_value)
+    bound = info.mip_dual_bound if is_mip else info.objective_function_value
+    is_bound = (finished or (is_mip and status in _LIMITS)) and math.isfinite(bound)
+    is_expected = finished or status in (*_LIMITS, *_RAW_LIMITS)
+    return Outcome(
+        finished=finished,
+        has_solution=has_solution,
+        bound=bound if is_bound else -math.inf,
+        duals=_duals(highs, matrix) if with_duals and finished and has_solution else None,
+        verdict="" if is_expected else failed(highs.modelStatusToString(status)),
+    )
 
 
 def _solve_roughly(highs: highspy.Highs, matrix: Matrix, request: Request) -> Outcome | None:
@@ -92,7 +123,8 @@ def _solve_roughly(highs: highspy.Highs, matrix: Matrix, request: Request) -> Ou
 
 def _duals(highs: highspy.Highs, matrix: Matrix) -> Mapping[Any, float]:
     solution = highs.getSolution()
-    pairs = zip([*matrix.rows, *matrix.variables], [*solution.row_dual, *solution.col_dual], strict=True)
+    duals = [*(matrix.row_scales * solution.row_dual).tolist(), *solution.col_dual]
+    pairs = zip([*matrix.rows, *matrix.variables], duals, strict=True)
     return ComponentMap((limit, matrix.sign * dual) for limit, dual in pairs if dual)
 
 
@@ -110,7 +142,7 @@ def _configure(highs: highspy.Highs, options: Mapping[str, Any]) -> highspy.High
 def _pass_model(highs: highspy.Highs, matrix: Matrix) -> bool:
     """Returns whether any variable is an integer."""
     integers = np.array([not variable.is_continuous() for variable in matrix.variables], np.int32)
-    highs.passModel(
+    status = highs.passModel(
         len(matrix.variables),
         len(matrix.row_lower),
         len(matrix.values),
@@ -119,13 +151,15 @@ def _pass_model(highs: highspy.Highs, matrix: Matrix) -> bool:
         float(matrix.offset),
         np.array(matrix.costs, np.float64),
         *matrix.bounds,
-        np.array(matrix.row_lower, np.float64),
-        np.array(matrix.row_upper, np.float64),
+        matrix.row_lower,
+        matrix.row_upper,
         np.array(matrix.starts[:-1], np.int32),
         np.array(matrix.indices, np.int32),
-        np.array(matrix.values, np.float64),
+        matrix.values,
         integers,
     )
+    if status == _ERROR:
+        raise SolverError("HiGHS refuses the model. Check its bounds and constants for any of 1e20 or more.")
     return bool(integers.any())
 
 
@@ -166,26 +200,11 @@ class _Run:
             event.interrupt()
 
     def wait(self) -> bool:
-        """Whether HiGHS has returned. Ctrl-C stops the clock as a deadline does, and is left on it."""
+        """Whether HiGHS has returned."""
         try:
             while not self.clock.expired:
-                if self._done.wait(_POLL_SECONDS):
+                if self._done.wait(POLL_SECONDS):
                     return True
-        except KeyboardInterrupt:
-            self.clock.interrupt()
         finally:
             self._cancelled = True
         return self._done.wait(0 if self.clock.settled else _GRACE_SECONDS)
-
-    def results(self, is_mip: bool) -> tuple[bool, list[float] | None, float]:
-        status, info = self.highs.getModelStatus(), self.highs.getInfo()
-        if status == _Status.kInfeasible:
-            return True, None, math.inf
-        finished = status == _Status.kOptimal
-        feasible = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
-        solution = list(self.highs.getSolution().col_value) if feasible else None
-        if not is_mip:
-            return finished, solution, info.objective_function_value if finished else -math.inf
-        stopped = status in (_Status.kTimeLimit, _Status.kInterrupt, _Status.kSolutionLimit)
-        trusted = (finished or stopped) and math.isfinite(info.mip_dual_bound)
-        return finished, solution, info.mip_dual_bound if trusted else -math.inf

@@ -26,6 +26,7 @@ from remat_opt._support.clock import check_time
 from remat_opt.core.graph import Floats
 from remat_opt.errors import SolverError
 
+_INFINITE, _DROPPED, _TOLERANCE = 1e20, 1e-9, 1e-6  # HiGHS's own
 _NUMBERS = (int, float)
 _SUMS = (LinearExpression, SumExpression)
 _COMPARISONS = (InequalityExpression, EqualityExpression)
@@ -37,10 +38,9 @@ class Matrix:
     def __init__(self, model: pyo.ConcreteModel) -> None:
         self.variables: list[Any] = []
         self._columns: dict[int, int] = {}
-        self.starts, self.indices, self.values = [0], list[int](), list[float]()
+        self.starts, self.indices = [0], list[int]()
         self.rows: list[Any] = []
-        self.row_lower: list[float] = []
-        self.row_upper: list[float] = []
+        values, lowers, uppers = list[float](), list[float](), list[float]()
         if any(True for _ in model.component_data_objects(pyo.SOSConstraint, active=True)):
             raise SolverError("HiGHS takes no SOS constraints. Rewrite them with binaries, or use 'scip'.")
         for constraint in model.component_data_objects(pyo.Constraint, active=True):
@@ -57,10 +57,10 @@ class Matrix:
                 constant = self._collect(body, 1.0, terms, constraint)
             self.rows.append(constraint)
             self.indices += terms
-            self.values += terms.values()
+            values += terms.values()
             self.starts.append(len(self.indices))
-            self.row_lower.append(-math.inf if lower is None else lower - constant)
-            self.row_upper.append(math.inf if upper is None else upper - constant)
+            lowers.append(-math.inf if lower is None else lower - constant)
+            uppers.append(math.inf if upper is None else upper - constant)
         objectives = list(model.component_data_objects(pyo.Objective, active=True))
         if len(objectives) != 1:
             raise SolverError(f"The model has {len(objectives)} active objectives. Keep exactly one active.")
@@ -68,6 +68,39 @@ class Matrix:
         costs: dict[int, float] = {}
         self.offset = self._collect(objectives[0].expr, self.sign, costs, objectives[0])
         self.costs = [costs.get(column, 0.0) for column in range(len(self.variables))]
+        if not all(abs(cost) < _INFINITE for cost in self.costs):
+            raise SolverError(
+                f"{objectives[0].name} has a coefficient that is not below 1e20. Scale it down."
+            )
+        self.values, self.row_lower, self.row_upper = (
+            np.array(x, np.float64) for x in (values, lowers, uppers)
+        )
+        self.row_scales = self._scale_rows()
+
+    def _scale_rows(self) -> Floats:
+        """By powers of two, where a row is in a unit such as FLOPs. HiGHS would refuse it, or overlook it."""
+        row_of = np.repeat(np.arange(len(self.rows)), np.diff(self.starts))
+        largest = np.zeros(len(self.rows))
+        self._refuse(
+            row_of[~np.isfinite(self.values)], "a coefficient that is not a finite number. Correct it"
+        )
+        np.maximum.at(largest, row_of, np.abs(self.values))
+        exponents = np.frexp(largest)[1]
+        scales = np.ldexp(1.0, np.select([exponents > 40, exponents < -20], [20 - exponents, -exponents]))
+        self.values *= scales[row_of]
+        self.row_lower *= scales
+        self.row_upper *= scales
+        if (tiny := np.flatnonzero((np.abs(self.values) <= _DROPPED) & (self.values != 0))).size:
+            reach = np.abs(self.bounds).max(axis=0)[np.array(self.indices)[tiny]]
+            matters = np.abs(self.values[tiny]) * reach > _TOLERANCE
+            self._refuse(
+                row_of[tiny[matters]], "a coefficient so small that HiGHS drops it. Rescale its variable"
+            )
+        return scales
+
+    def _refuse(self, rows: Any, fault: str) -> None:
+        if len(rows):
+            raise SolverError(f"The row {self.rows[rows[0]].name} has {fault}.")
 
     @cached_property
     def bounds(self) -> tuple[Floats, Floats]:

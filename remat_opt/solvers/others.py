@@ -36,7 +36,7 @@ def adapter_for(instance: Any) -> PyomoAdapter:
         if not (instance.available() if is_modern else instance.available(exception_flag=False)):
             raise SolverError(f"Pyomo cannot run the solver {name!r}. Install it, or use 'highs'.")
     known = SOLVERS.get(name.lower().removeprefix("appsi_").partition("_")[0])
-    if not is_modern and isinstance(known, LegacyAdapter) and known.pyomo_name == name:
+    if isinstance(known, ModernAdapter if is_modern else LegacyAdapter) and known.pyomo_name == name:
         same = copy.copy(known)
         same.instance = instance
         return same
@@ -51,6 +51,7 @@ def adapter_for(instance: Any) -> PyomoAdapter:
         elif isinstance(known, ModernAdapter):
             controls = dict(known.controls)
             adapter.defaults, adapter.careful_options = known.defaults, known.careful_options
+            adapter.most_threads = known.most_threads
         controls |= {
             control: f".{key}" for control, key in _COMMON_SETTINGS.items() if key in instance.config
         }

@@ -38,6 +38,19 @@ class Outcome:
     bound: float = -math.inf  # on the objective; infinite for a model with no solution
     duals: Mapping[Any, float] | None = None  # by row, and by variable its reduced cost
     note: str = ""  # for the user
+    verdict: str = ""  # what the solver says where it has neither solved the model nor met a limit
 
 
-NO_SOLUTION_EXISTS = Outcome(finished=True, bound=math.inf)
+NO_SOLUTION_EXISTS = Outcome(
+    finished=True, bound=math.inf, verdict="finds the model infeasible. Check its rows, or raise the budget"
+)
+UNBOUNDED = Outcome(finished=True, verdict="finds the model unbounded. Give the objective's variables bounds")
+INFEASIBLE_OR_UNBOUNDED = Outcome(
+    finished=True,
+    verdict="finds the model infeasible or unbounded. To learn which, give the objective's variables bounds",
+)
+
+
+def failed(status: object) -> str:
+    """The verdict for any other ending."""
+    return f"failed ({status}). Scale the model's numbers towards 1, or try another solver"

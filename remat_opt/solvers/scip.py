@@ -1,10 +1,12 @@
 """SCIP."""
 
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
 from remat_opt.solvers.adapter import controls
-from remat_opt.solvers.through_pyomo import ModernAdapter
+from remat_opt.solvers.aside import Call
+from remat_opt.solvers.through_pyomo import ModernAdapter, replacing_attribute
 
 
 class Scip(ModernAdapter):
@@ -22,19 +24,19 @@ class Scip(ModernAdapter):
     )
     # Its presolve can cut off a schedule that fits by less than its tolerance, which by default is wider
     # than the margin that the models leave.
-    defaults = MappingProxyType({"numerics/feastol": 1e-8})
+    defaults = MappingProxyType({"numerics/feastol": 1e-8, "misc/catchctrlc": False})
     careful_options = MappingProxyType({"presolving/maxrounds": 0})
+    most_threads = 64
 
-    def new_interface(self) -> Any:
-        interface = super().new_interface()
-        create = interface._create_solver_model
+    def stoppable(self, solver: Any, call: Call) -> AbstractContextManager[None]:
+        create = solver._create_solver_model
 
         def create_unlocked(*arguments: Any) -> tuple[Any, ...]:
             model, *rest = create(*arguments)
+            call.cancel = model.interruptSolve
             return _Unlocked(model), *rest
 
-        interface._create_solver_model = create_unlocked
-        return interface
+        return replacing_attribute(solver, "_create_solver_model", create_unlocked)
 
 
 class _Unlocked:

@@ -10,9 +10,15 @@ import pyomo.core as pyo
 
 from remat_opt.errors import OptionError, SolverError
 from remat_opt.solvers.adapter import Adapter
-from remat_opt.solvers.request import LicenceError, Outcome, Request
+from remat_opt.solvers.request import (
+    INFEASIBLE_OR_UNBOUNDED,
+    NO_SOLUTION_EXISTS,
+    LicenceError,
+    Outcome,
+    Request,
+)
 from remat_opt.solvers.table import SOLVERS
-from remat_opt.solvers.values import logical_parts
+from remat_opt.solvers.values import has_bounded_objective, logical_parts
 
 _COMPLETION_SHARE = 0.2  # of a call's time, to fill in a warm start
 _PRUNED = "With these raw options the solver may discard the optimum, so it proves nothing."
@@ -62,7 +68,7 @@ class Solver:
             warnings.warn(
                 f"The default {' and '.join(lost)} cannot be passed to the solver {self.name!r}, which keeps "
                 "its own. Set them in options=.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
@@ -76,7 +82,7 @@ class Solver:
         request = replace(request, warm_start=starts_warm)
         outcome = self._call(model, request)
         if self._adapter.prunes(request.options):
-            return replace(outcome, bound=-math.inf, note=_PRUNED)
+            return replace(outcome, bound=-math.inf, note=_PRUNED, verdict="")
         if outcome.bound < math.inf or not (request.options or self._adapter.careful_options):
             return outcome
         # A raw limit, or the solver's own numerics, may be why it found nothing.
@@ -90,11 +96,17 @@ class Solver:
     def _call(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
         while True:
             try:
-                return self._adapter.solve(model, request)
+                outcome = self._adapter.solve(model, request)
             except LicenceError:
                 if len(self._candidates) == 1:
                     raise
                 del self._candidates[0]
+                continue
+            if outcome is INFEASIBLE_OR_UNBOUNDED and has_bounded_objective(model):
+                outcome = NO_SOLUTION_EXISTS
+            return replace(
+                outcome, verdict=outcome.verdict and f"The solver {self.name!r} {outcome.verdict}."
+            )
 
     def _complete(self, model: pyo.ConcreteModel, request: Request) -> bool:
         """Find values for the variables that a warm start leaves out, such as the user's own.

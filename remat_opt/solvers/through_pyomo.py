@@ -4,12 +4,13 @@ import logging
 import math
 import os
 import re
+import signal
 import tempfile
 import threading
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,17 +20,39 @@ from pyomo.common.collections import ComponentMap
 from pyomo.common.tempfiles import TempfileManager
 
 from remat_opt._support.clock import OutOfTime, enforcing
-from remat_opt._support.signals import passing_sigterm_on
 from remat_opt.errors import RematError, SolverError
 from remat_opt.solvers.adapter import Adapter
+from remat_opt.solvers.aside import Call
 from remat_opt.solvers.plugins import load_plugins
-from remat_opt.solvers.request import NO_SOLUTION_EXISTS, LicenceError, Outcome, Request
+from remat_opt.solvers.request import (
+    INFEASIBLE_OR_UNBOUNDED,
+    NO_SOLUTION_EXISTS,
+    UNBOUNDED,
+    LicenceError,
+    Outcome,
+    Request,
+    failed,
+)
 from remat_opt.solvers.values import holds
 
 # A solver's own limit starts after Pyomo has handed the model over.
 _HANDOVER_SECONDS_PER_ROW = 8e-5
 _LICENCE = re.compile(r"licen[cs]e|community edition|size limits|too many rows", re.IGNORECASE)
+_PREFIX = "remat-opt-solver-"
 _LOGGERS = ("pyomo.opt", "pyomo.solvers", "pyomo.core")
+# Termination conditions, under their names in either generation. Any other is a failure.
+_WITHOUT_AN_OPTIMUM = {
+    "provenInfeasible": NO_SOLUTION_EXISTS,
+    "infeasible": NO_SOLUTION_EXISTS,
+    "unbounded": UNBOUNDED,
+    "infeasibleOrUnbounded": INFEASIBLE_OR_UNBOUNDED,
+}
+_SOLVED = ("convergenceCriteriaSatisfied", "optimal")
+_INTERRUPTED = ("interrupted", "userInterrupt")
+_AT_A_LIMIT = (
+    *("maxTimeLimit", "iterationLimit", "objectiveLimit", "maxIterations", "maxEvaluations"),
+    *("feasible", "locallyOptimal", "intermediateNonInteger", "other", "unknown"),
+)
 
 _lock = threading.Lock()  # Pyomo's output capture and temporary files are shared by the process
 
@@ -62,15 +85,20 @@ def alone_and_quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _own_temporary_folder() -> Iterator[None]:
-    """Pyomo leaves its files behind when a solver is interrupted."""
-    outer = TempfileManager.tempdir
-    with tempfile.TemporaryDirectory(prefix="remat-opt-", dir=outer, ignore_cleanup_errors=True) as folder:
-        TempfileManager.tempdir = folder
-        try:
-            yield
-        finally:
-            TempfileManager.tempdir = outer
+def replacing_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Pyomo has no public hook through which a solver could be stopped."""
+    own = dict(vars(owner))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, own[name]) if name in own else delattr(owner, name)
+
+
+def _users_folder() -> str | None:
+    """Pyomo's folder for temporary files, but not the one that another thread's call has put there."""
+    folder = TempfileManager.tempdir
+    return os.path.dirname(folder) if folder and os.path.basename(folder).startswith(_PREFIX) else folder
 
 
 class PyomoAdapter(Adapter):
@@ -89,20 +117,42 @@ class PyomoAdapter(Adapter):
 
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
         load_plugins()
-        with alone_and_quiet():
+        call = Call(request.clock)
+        # Pyomo leaves its files behind when a solver fails or is stopped.
+        outer = _users_folder()
+        with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=outer, ignore_cleanup_errors=True) as folder:
+            return call.run(lambda: self._solve(model, request, call, folder))
+
+    def _solve(self, model: pyo.ConcreteModel, request: Request, call: Call, folder: str) -> Outcome:
+        with alone_and_quiet(), replacing_attribute(TempfileManager, "tempdir", folder):
             handover = _HANDOVER_SECONDS_PER_ROW * model.nconstraints()
             seconds = min(request.seconds, request.clock.remaining - handover)
             if seconds <= 0:
                 raise OutOfTime
             try:
-                return self.call(model, request, seconds)
+                return self.call(model, request, seconds, call)
             except (RematError, OutOfTime):
                 raise
             except Exception as error:  # each solver has exception types of its own
                 raise self._failure(model, request, " ".join(str(error).split())[:300]) from error
 
     @abstractmethod
-    def call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome: ...
+    def call(self, model: pyo.ConcreteModel, request: Request, seconds: float, call: Call) -> Outcome: ...
+
+    def stoppable(self, solver: Any, call: Call) -> AbstractContextManager[None]:
+        """Round Pyomo's `solve`: give the call its way to cancel."""
+        is_program = hasattr(solver, "_execute_command")
+        return replacing_attribute(solver, "_execute_command", call.execute) if is_program else nullcontext()
+
+    def _verdict(self, ending: str, request: Request, call: Call) -> str:
+        if not call.is_wanted:
+            raise OutOfTime
+        if ending == "licensingProblems":
+            raise RuntimeError("licence refused")
+        if ending in _INTERRUPTED and not request.clock.interrupted:
+            signal.raise_signal(signal.SIGINT)  # the solver's own handler took a Ctrl-C from the program
+        is_expected = ending in (*_SOLVED, *_INTERRUPTED, *_AT_A_LIMIT, *_WITHOUT_AN_OPTIMUM)
+        return "" if is_expected else failed(ending)
 
     def _failure(self, model: pyo.ConcreteModel, request: Request, detail: str) -> SolverError:
         if _LICENCE.search(detail):
@@ -122,40 +172,39 @@ class ModernAdapter(PyomoAdapter):
 
         return SolverFactory(self.pyomo_name)
 
-    def call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome:
-        from pyomo.contrib.solver.common.results import TerminationCondition
+    def call(self, model: pyo.ConcreteModel, request: Request, seconds: float, call: Call) -> Outcome:
         from pyomo.contrib.solver.common.util import NoDualsError, NoReducedCostsError
 
         options = self.options_for(request, seconds)
         if "warm_start" in self.controls:
             options[self.controls["warm_start"]] = request.warm_start
         settings = {name[1:]: options.pop(name) for name in list(options) if name.startswith(".")}
-        with passing_sigterm_on(request.clock.interrupt):
-            results = (self.instance or self.new_interface()).solve(
+        solver = self.instance or self.new_interface()
+        with self.stoppable(solver, call):
+            results = solver.solve(
                 model,
                 load_solutions=False,
                 raise_exception_on_nonoptimal_result=False,
                 solver_options=options,
                 **settings,
             )
-        ending = results.termination_condition
-        if ending in (TerminationCondition.provenInfeasible, TerminationCondition.infeasibleOrUnbounded):
-            return NO_SOLUTION_EXISTS  # no cost is negative, so it is not unbounded
-        if ending == TerminationCondition.licensingProblems:
-            raise RuntimeError("licence refused")
-        if ending == TerminationCondition.interrupted:  # the solver swallowed a Ctrl-C
-            request.clock.interrupt()
+        ending = results.termination_condition.name
+        verdict = self._verdict(ending, request, call)
+        if ending in _WITHOUT_AN_OPTIMUM:
+            return _WITHOUT_AN_OPTIMUM[ending]
         has_solution = results.incumbent_objective is not None
         if has_solution:
             results.solution_loader.load_vars()
-        finished = ending == TerminationCondition.convergenceCriteriaSatisfied
+        finished = ending in _SOLVED
         duals = None
         if request.duals and finished and has_solution:
             with suppress(NotImplementedError, NoDualsError, NoReducedCostsError):
                 loader = results.solution_loader
                 duals = ComponentMap([*loader.get_duals().items(), *loader.get_reduced_costs().items()])
-        bound = _finite(results.objective_bound)
-        return Outcome(finished=finished, has_solution=has_solution, bound=bound, duals=duals)
+        bound = -math.inf if verdict else _finite(results.objective_bound)
+        return Outcome(
+            finished=finished, has_solution=has_solution, bound=bound, duals=duals, verdict=verdict
+        )
 
 
 class LegacyAdapter(PyomoAdapter):
@@ -163,19 +212,23 @@ class LegacyAdapter(PyomoAdapter):
 
     pruning_options = re.compile(f"{Adapter.pruning_options.pattern}|gap|allow|ratio", re.IGNORECASE)
 
-    def read_ending(self, ending: Any, log: str, timed_out: bool) -> Any:
-        """The true termination condition, from the one that Pyomo gave and the solver's log."""
+    def read_ending(self, ending: str, solver: Any, timed_out: bool) -> str:
+        """The true termination condition, from the one that Pyomo gave."""
         return ending
 
-    def call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome:
+    def keywords_for(self, model: pyo.ConcreteModel, request: Request) -> dict[str, Any]:
+        """For Pyomo's `solve`."""
+        return {self.controls["warm_start"]: True} if request.warm_start else {}
+
+    def call(self, model: pyo.ConcreteModel, request: Request, seconds: float, call: Call) -> Outcome:
         if not request.duals:
-            return self._call(model, request, seconds)
+            return self._call(model, request, seconds, call)
         # These interfaces hand duals to suffixes of these names, which the user may have added already.
         added = [name for name in ("dual", "rc") if model.component(name) is None]
         for name in added:
             model.add_component(name, pyo.Suffix(direction=pyo.Suffix.IMPORT))
         try:
-            outcome = self._call(model, request, seconds)
+            outcome = self._call(model, request, seconds, call)
             is_solved = outcome.finished and outcome.has_solution
             return replace(
                 outcome,
@@ -185,24 +238,20 @@ class LegacyAdapter(PyomoAdapter):
             for name in added:
                 model.del_component(name)
 
-    def _call(self, model: pyo.ConcreteModel, request: Request, seconds: float) -> Outcome:
-        solver, options = (
-            self.instance or opt.SolverFactory(self.pyomo_name),
-            self.options_for(request, seconds),
-        )
-        warm_start = {self.controls["warm_start"]: True} if request.warm_start else {}
+    def _call(self, model: pyo.ConcreteModel, request: Request, seconds: float, call: Call) -> Outcome:
+        solver = self.instance or opt.SolverFactory(self.pyomo_name)
+        options, keywords = self.options_for(request, seconds), self.keywords_for(model, request)
         start = time.monotonic()
-        with _own_temporary_folder(), passing_sigterm_on(request.clock.interrupt):
-            results = solver.solve(model, load_solutions=False, options=options, **warm_start)
+        with self.stoppable(solver, call):
+            results = solver.solve(model, load_solutions=False, options=options, **keywords)
         timed_out = time.monotonic() - start >= 0.9 * seconds
-        ending = self.read_ending(
-            results.solver.termination_condition, str(getattr(solver, "_log", "")), timed_out
-        )
-        if ending in (opt.TerminationCondition.infeasible, opt.TerminationCondition.infeasibleOrUnbounded):
-            return NO_SOLUTION_EXISTS  # no cost is negative, so it is not unbounded
-        if ending == opt.TerminationCondition.unknown:
+        ending = self.read_ending(results.solver.termination_condition.name, solver, timed_out)
+        verdict = self._verdict(ending, request, call)
+        if ending in _WITHOUT_AN_OPTIMUM:
+            return _WITHOUT_AN_OPTIMUM[ending]
+        if ending == "unknown":
             return Outcome()
-        finished = ending == opt.TerminationCondition.optimal
+        finished = ending in _SOLVED
         with enforcing(None):  # a solution found at the deadline is still wanted
             has_solution = _load(model, results) and (finished or holds(model))
         if finished and has_solution and "gap" in self.controls:
@@ -210,8 +259,9 @@ class LegacyAdapter(PyomoAdapter):
             has_integers = any(not x.is_continuous() for x in model.component_data_objects(pyo.Var))
             gap = float(options[self.controls["gap"]]) if has_integers else 0
             return Outcome(finished=True, has_solution=True, bound=objective * (1 - gap))
-        reported = _finite(results.problem.lower_bound)
-        return Outcome(finished=finished, has_solution=has_solution, bound=reported - 1e-6 * abs(reported))
+        reported = -math.inf if verdict else _finite(results.problem.lower_bound)
+        bound = reported - 1e-6 * abs(reported)
+        return Outcome(finished=finished, has_solution=has_solution, bound=bound, verdict=verdict)
 
 
 def _load(model: pyo.ConcreteModel, results: Any) -> bool:

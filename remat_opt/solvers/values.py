@@ -13,6 +13,14 @@ def logical_parts(model: pyo.Block) -> list[str]:
     return sorted(kinds & {"Disjunction", "LogicalConstraint", "Complementarity"})
 
 
+def has_bounded_objective(model: pyo.Block) -> bool:
+    """Whether the variables' own bounds keep it from improving for ever."""
+    from pyomo.contrib.fbbt.fbbt import compute_bounds_on_expr
+
+    goal = next(model.component_data_objects(pyo.Objective, active=True))
+    return compute_bounds_on_expr(goal.expr)[not goal.is_minimizing()] is not None
+
+
 def holds(model: pyo.Block, tolerance: float = 1e-4) -> bool:
     """Whether the values are a solution. If one that is needed is missing, they are not."""
     if logical_parts(model) or pyo.SOSConstraint in model.collect_ctypes(active=True):

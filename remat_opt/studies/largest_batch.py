@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget, format_exact_bytes, require_number
 from remat_opt.core.bound import ScheduleClass
 from remat_opt.core.constraint import Constraint
@@ -48,6 +49,7 @@ class LargestBatch:
         return self.batch_size / self.plain_batch_size if self.plain_batch_size else None
 
 
+@interruptible
 def max_batch(
     graph: GraphSource,
     budget: Budget,
@@ -103,20 +105,19 @@ def max_batch(
     least_seconds = 2 * (prober.clock.elapsed - started)  # to scale a large graph and to index it
     result, proven = prober.probe(scaled, limit)
     found = (scaled, result)
-    with prober.clock.catching_interrupts():
-        while True:
-            if result.schedule is not None:
-                best, found = batch, (scaled, result)
-            else:
-                found = found if best else (scaled, result)
-                untried = min(untried, batch - 1)
-                bound = min(bound, batch - 1) if proven and monotonic else bound
-            if best >= untried or prober.clock.remaining <= least_seconds:
-                break
-            # While the range is wide, halving its ratio finds a gain sooner.
-            batch = math.isqrt(best * untried) if 0 < 4 * best < untried else (best + untried + 1) // 2
-            scaled = _at_batch(graph, batch, batch_size)
-            result, proven = prober.probe(scaled, limit)
+    while True:
+        if result.schedule is not None:
+            best, found = batch, (scaled, result)
+        else:
+            found = found if best else (scaled, result)
+            untried = min(untried, batch - 1)
+            bound = min(bound, batch - 1) if proven and monotonic else bound
+        if best >= untried or prober.clock.remaining <= least_seconds:
+            break
+        # While the range is wide, halving its ratio finds a gain sooner.
+        batch = math.isqrt(best * untried) if 0 < 4 * best < untried else (best + untried + 1) // 2
+        scaled = _at_batch(graph, batch, batch_size)
+        result, proven = prober.probe(scaled, limit)
     return LargestBatch(
         status=found[1].status if best == 0 else "optimal" if best >= bound else "feasible",
         batch_size=best,

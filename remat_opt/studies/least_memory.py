@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from remat_opt._support.signals import interruptible
 from remat_opt.core.bound import ScheduleClass
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import numbered
@@ -28,6 +29,7 @@ class LeastMemory:
     covers: ScheduleClass | None = None
 
 
+@interruptible
 def min_memory(
     graph: GraphSource,
     max_overhead: float | None = None,
@@ -66,16 +68,15 @@ def min_memory(
     def slack() -> int:
         return math.floor((gap or 0) * (peak - graph.fixed_ram))
 
-    with prober.clock.catching_interrupts():
-        while untried < peak - slack() and not prober.clock.expired:
-            # Peaks come in steps, so one probe just below the best often ends the search.
-            budget = peak - slack() - 1 if just_below else (untried + peak - 1) // 2
-            result, proven = prober.probe(graph, budget)
-            just_below = not just_below
-            if result.peak_ram is not None:
-                plan, peak = result, result.peak_ram
-            else:
-                untried, bound = budget + 1, budget + 1 if proven else bound
+    while untried < peak - slack() and not prober.clock.expired:
+        # Peaks come in steps, so one probe just below the best often ends the search.
+        budget = peak - slack() - 1 if just_below else (untried + peak - 1) // 2
+        result, proven = prober.probe(graph, budget)
+        just_below = not just_below
+        if result.peak_ram is not None:
+            plan, peak = result, result.peak_ram
+        else:
+            untried, bound = budget + 1, budget + 1 if proven else bound
     return LeastMemory(
         status="optimal" if bound >= peak - slack() else "feasible",
         peak_ram=peak,

@@ -53,8 +53,6 @@ class Prober:
         session = new_session(problem, method, self.settings, clock)
         result = session.run()
         self.covers = session.target
-        if result.interrupted:
-            self.clock.interrupt()
         return result, session.lower_bound == math.inf
 
     def cheapest(self, graph: Graph, plan: Result) -> Result:

@@ -1,6 +1,8 @@
 """Running cells in worker processes. Each executor yields (position, outcome) as cells finish."""
 
 import os
+import signal
+import tempfile
 import threading
 import time
 from collections import deque
@@ -12,6 +14,7 @@ from typing import Any
 import loky
 
 from remat_opt._support.extras import require_extra
+from remat_opt._support.signals import POLL_SECONDS, interruption
 from remat_opt.errors import OptionError
 from remat_opt.studies.sweeps.cell import Cell, Outcome, failure, run_cell
 
@@ -26,17 +29,19 @@ def run_locally(cells: Sequence[Cell], workers: int) -> Finished:
     loky spawns them without importing the user's script, which therefore needs no `__main__` guard.
     """
     waiting = deque((position, False) for position in range(len(cells)))
-    idle = [_new_worker() for _ in range(min(workers, len(cells)))]
+    scratch = tempfile.TemporaryDirectory(prefix="remat-opt-", ignore_cleanup_errors=True)
+    idle = [_new_worker(scratch.name) for _ in range(min(workers, len(cells)))]
     running: dict[Future[Outcome], tuple[Any, int, bool]] = {}
     try:
         while waiting or running:
+            interruption().raise_if_set()
             while waiting and idle:
                 worker, (position, is_retry) = idle.pop(), waiting.popleft()
                 running[_submit(worker, cells[position])] = (worker, position, is_retry)
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
                 worker, position, is_retry = running.pop(future)
                 error = future.exception()
-                idle.append(_new_worker() if isinstance(error, BrokenExecutor) else worker)
+                idle.append(_new_worker(scratch.name) if isinstance(error, BrokenExecutor) else worker)
                 if error is None:
                     yield position, future.result()
                 elif not isinstance(error, BrokenExecutor):
@@ -48,11 +53,13 @@ def run_locally(cells: Sequence[Cell], workers: int) -> Finished:
     finally:
         for worker in [*idle, *(worker for worker, _, _ in running.values())]:
             worker.shutdown(kill_workers=bool(running))
+        scratch.cleanup()
 
 
-def _new_worker() -> Any:
+def _new_worker(scratch: str) -> Any:
+    """Its temporary files go to `scratch`, since a worker that is killed cannot remove them."""
     # loky takes the memory that a large model leaves behind for a leak, and would restart with a warning.
-    environment = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
+    environment = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15", "TMPDIR": scratch}
     return loky.ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),), env=environment)
 
 
@@ -66,7 +73,8 @@ def _submit(worker: Any, cell: Cell) -> "Future[Outcome]":
 
 
 def _end_with(parent: int) -> None:
-    """A killed sweep must leave no workers behind."""
+    """The sweep answers Ctrl-C for all its workers. If it is killed, it must leave none behind."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -144,7 +152,9 @@ def run_on_ray(cells: Sequence[Cell], workers: int, address: str | None) -> Fini
         task = ray.remote(max_retries=1)(run_cell)
         running = {task.remote(cell): position for position, cell in enumerate(cells)}
         while running:
-            (reference,), _ = ray.wait(list(running))
+            while not (ready := ray.wait(list(running), timeout=POLL_SECONDS)[0]):
+                interruption().raise_if_set()
+            (reference,) = ready
             try:
                 outcome = ray.get(reference)
             except ray.exceptions.WorkerCrashedError:

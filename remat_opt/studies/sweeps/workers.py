@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from remat_opt._support.files import PathLike
+from remat_opt._support.signals import deferring_signals
 from remat_opt._support.units import require_number
 from remat_opt.engine.settings import Settings
 from remat_opt.errors import OptionError, ProofWarning, unknown
@@ -65,10 +66,8 @@ class Workers:
             running = (
                 run_on_ray(work, self._count, self._ray_address) if on_ray else run_locally(work, self._count)
             )
-            with closing(running):
+            with deferring_signals(), closing(running):
                 for count, (position, outcome) in enumerate(running, start=1):
-                    if outcome.get("plan", {}).get("interrupted"):  # the worker saw the Ctrl-C first
-                        raise KeyboardInterrupt
                     outcomes[order[position]] = outcome
                     journal.add(order[position], outcome)
                     report(len(cells) - len(work) + count, len(cells))
