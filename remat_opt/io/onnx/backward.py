@@ -1,6 +1,5 @@
 """Deriving a backward pass, as autograd would run it."""
 
-import warnings
 from collections import Counter
 
 from remat_opt.core.graph.roofline import estimate_seconds
@@ -15,14 +14,13 @@ _QUANTISERS = {"DynamicQuantizeLinear", "QuantizeLinear"}
 
 
 def add_backward_pass(forward: ForwardPass) -> None:
-    _BackwardPass(forward).add()
     if folded := next(filter(_has_folded_normalisation, forward.model.operations), None):
-        warnings.warn(
-            f"The exporter seems to have folded a batch normalisation into node {folded}, so real training "
-            "holds more than this graph. Export in training mode with optimize=False, or with dynamo=False "
-            "and training=TrainingMode.TRAINING.",
-            stacklevel=4,
+        raise GraphError(
+            f"The exporter folded a batch normalisation into node {folded}, so real training holds more "
+            "than this file shows. Export in training mode with optimize=False, or with dynamo=False and "
+            "training=TrainingMode.TRAINING."
         )
+    _BackwardPass(forward).add()
 
 
 def _has_folded_normalisation(operation: Operation) -> bool:
