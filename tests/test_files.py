@@ -110,7 +110,8 @@ def test_an_ambiguous_number_needs_the_decimal_mark(read):
         ("", "empty"),
         ('{"nodes": ' + "[" * 10**5, "nests over 100"),
         ("<a>" * 10**5, "nests over 100"),
-        (CSV.replace("size", "size (Mbit)"), "lacks the columns: size"),
+        (CSV.replace("size", "size (Mbit)"), "not clear"),
+        (CSV.replace("size", "memory"), "lacks the columns: size"),
         (CSV.replace("größe b,true", "größe,b,true"), "under no heading"),
         (CSV.replace("2500000", "2.5E+06"), "rounded by a spreadsheet"),
         (CSV + "Total,3.75,2501032,,", "looks like a sum"),
@@ -174,6 +175,19 @@ def test_too_many_nodes(read, text, monkeypatch):
     monkeypatch.setattr("remat_opt._support.reading.MAX_NODES", 2)
     with pytest.raises(ro.GraphError, match="over 2 nodes"):
         read(text)
+
+
+def test_too_many_rows_are_refused_before_any_is_kept(read, monkeypatch):
+    monkeypatch.setattr("remat_opt._support.reading.MAX_NODES", 20_000)
+    content = ("id,cost,size,inputs\n" + "".join(f"{row},1,8,\n" for row in range(20_001))).encode()
+    read(CSV)  # so that imports are not measured
+    tracemalloc.start()
+    try:
+        with pytest.raises(ro.GraphError, match="over 20,000 nodes"):
+            read(content)
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(content)
+    finally:
+        tracemalloc.stop()
 
 
 fuzzing = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)

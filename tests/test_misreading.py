@@ -1,4 +1,4 @@
-"""Files as people and their tools write them. Each gives the right graph, or says what it leaves out."""
+"""Files as people and their tools write them. Each gives the right graph, or is refused."""
 
 import json
 import os
@@ -100,14 +100,37 @@ def test_a_heading_with_a_unit_or_another_spelling(read, heading, cell, attribut
     assert getattr(read(f"{HEAD},{heading}\na,1,8,,{cell}").node("a"), attribute) == value
 
 
-@pytest.mark.parametrize("heading", ["MB", "size (megabytes)", "MB per sample", "Memory (MB) fwd", "outMB"])
+@pytest.mark.parametrize(
+    "heading",
+    ["MB", "size (megabytes)", "MB per sample", "Memory (MB) fwd", "outMB", "Size (MBytes)", "RAM in MByte"],
+)
 def test_a_mapped_column_keeps_its_unit(read, heading):
     assert read(f"id,cost,{heading},inputs\na,1,2,", attributes={"cost_ram": heading}).base_peak == 2_000_000
 
 
-def test_a_mapped_column_in_a_vague_unit_is_refused(read):
+@pytest.mark.parametrize(
+    "heading",
+    [
+        *("size (K)", "Taille (Mo)", "taille_mo", "Size (MBit)", "Größe in Mbit", "Размер МБ", "size/1024"),
+        *("Size [x1000]", "size (10^6 bytes)", "K bytes", "thousands of bytes", "sizemb", "size (%)"),
+        *("大小\uff08兆字节\uff09", "size (MB or MiB)", "size, pages", "size_elements"),
+    ],
+)
+def test_a_mapped_column_in_a_vague_unit_is_refused(read, heading):
     with pytest.raises(ro.GraphError, match="not clear"):
-        read("id,cost,size (K),inputs\na,1,2,", attributes={"cost_ram": "size (K)"})
+        read(f"id;cost;{heading};inputs\na;1;2;", attributes={"cost_ram": heading})
+
+
+@pytest.mark.parametrize("heading", ["Memory", "Output size", "activation_bytes", "Größe (Byte)"])
+def test_a_mapped_column_is_otherwise_in_bytes(read, heading):
+    assert read(f"id,cost,{heading},inputs\na,1,2,", attributes={"cost_ram": heading}).base_peak == 2
+
+
+def test_a_mapped_name_must_be_there_but_may_be_empty(read):
+    content = f"{HEAD},temp\na,1,8,,"
+    assert read(content, attributes={"workspace": "temp"}).base_peak == 8
+    with pytest.raises(ro.GraphError, match="no 'tmp'"):
+        read(content, attributes={"workspace": "tmp"})
 
 
 def test_the_defaults_that_networkx_keeps_from_graphml(read):
@@ -122,13 +145,6 @@ def test_a_table_as_json(read):
         read("\n".join(map(json.dumps, rows)))
 
 
-def test_the_weights_of_an_onnx_model_are_an_input_too(cli, tmp_path):
-    (model := tmp_path / "model.onnx").write_bytes(b"\x08\x09 location weights.bin")
-    (weights := tmp_path / "weights.bin").write_bytes(b"weights")
-    status, _, error = cli("convert", model, "--output", weights)
-    assert (status, "also an input" in error, weights.read_bytes()) == (2, True, b"weights")
-
-
 def test_units_of_the_main_columns(read):
     graph = read(
         "id,Time (ms),Size (KiB),inputs,page_in_time (s),producedBy\na,2,3,,1,\nb,,1,,1,a",
@@ -138,49 +154,59 @@ def test_units_of_the_main_columns(read):
     assert (graph.node("a").page_in_time, graph.node("b").produced_by) == (1000, "a")
 
 
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (document({"recomputeable": False}), "'recomputable'"),
-        (document({"is_output": True}), "'output'"),
-        (document({"scratch_size": 9}), "'workspace'"),
-        (document({"workspace": 1, "workspace_mb": 9}), "'workspace'"),
-        (document({"inputs": [[3, 4]]}), "'inputs'"),
-        (document(fixed_memory=9), "'fixed_ram'"),
-        (document(memory={"fixed_ram": 9}), "do not nest"),
-        (document({"attrs": {"workspace": 9}}), "do not nest"),
-        (document(units="MB"), "Sizes are bytes"),
-        (f"Sizes in MB\n{HEAD}\na,1,8,", "Sizes are bytes"),
-        (f"{HEAD},size_unit\na,1,8,,KiB", "Sizes are bytes"),
-        ("id,inputs,cost,size,workspace\n0,,1,100\n1,0,2,200\n2,0,1,3,400", "quotes"),
-        (document(orders=["a", "b"]), "'order'"),
-        (f"{HEAD},Workspace (Mbit)\na,1,8,,50", "'workspace'"),
-        (f"fixed_ram,1000\n{HEAD}\na,1,8,", "above the header"),
-        (f"{HEAD},note\na,1,8,,x\nb,1,8,,y\nc,1,8,a,b", "quotes"),
-        (f"{HEAD},note\n0,1,8,,x\n1,1,8,,y\n2,1,8,0,1", "quotes"),
-        (f"{HEAD},parents\na,1,8,,\nb,2,8,,a\nc,1,8,,b", "no edges"),
-        (
-            document(second={"inputs": ["a"]}, edges=[("a", "c")])
-            | {
-                "nodes": [
-                    *document(second={"inputs": ["a"]})["nodes"],
-                    {"id": "c", "cost_cpu": 1, "cost_ram": 1},
-                ]
-            },
-            "add edges",
-        ),
-    ],
-)
-def test_what_is_left_out_is_a_warning(read, content, words):
-    with pytest.warns(UserWarning, match=words):
+DOUBTFUL = [
+    (document({"recomputeable": False}), "recomputeable", "'recomputable'"),
+    (document({"is_output": True}), "is_output", "'output'"),
+    (document({"scratch_size": 9}), "scratch_size", "'workspace'"),
+    (document({"workspace": 0, "workspace_mb": 9}), "workspace_mb", "twice"),
+    (document({"inputs": [[3, 4]]}), "inputs", "'inputs'"),
+    (document({"inputs": ["z"]}), "inputs", "'z', which is not a node"),
+    (document({"order": "C"}), "order", "order is 'C'"),
+    (document({"attrs": {"workspace": 9}}), "attrs", "do not nest"),
+    (document(fixed_memory=9), "fixed_memory", "'fixed_ram'"),
+    (document(memory={"fixed_ram": 9}), "memory", "do not nest"),
+    (document(outputs=["a"]), "outputs", "'output'"),
+    (document(orders=["a", "b"]), "orders", "'order'"),
+    (document(units="MB"), "units", "is a unit"),
+    (document(time_unit="ms"), "time_unit", "is a unit"),
+    (document(note="all sizes in KiB"), "note", "is a unit"),
+    (f"{HEAD},size_unit\na,1,8,,B\nb,1,8,a,Mo", "size_unit", "is a unit"),
+    (f"{HEAD},Einheit\na,1,8,,\nb,1,8,a,MB", "Einheit", "is a unit"),
+    (f"{HEAD},Workspace (Mbit)\na,1,8,,50\nb,1,8,a,", "Workspace (Mbit)", "not clear"),
+    (f"{HEAD},Output\na,1,8,,3x3\nb,1,8,a,", "Output", "true or false"),
+    (f"{HEAD},layer\na,1,8,,a\nb,1,8,a,a", "layer", "Quote"),
+]
+
+
+@pytest.mark.parametrize(("content", "name", "words"), DOUBTFUL)
+def test_what_looks_as_if_it_counted_is_refused_until_it_is_called_an_extra(
+    read, tmp_path, content, name, words
+):
+    with pytest.raises(ro.GraphError, match=words):
         read(content)
+    graph = read(content, extras=[name])
+    assert graph == ro.Graph([ro.Node("a", 1, 8), ro.Node("b", 1, 8)], [("a", "b")])
+    assert any(name in holder.extra for holder in (graph, *graph.nodes))
+    ro.write_graph(graph, tmp_path / "saved.json")
+    for again in (ro.read_graph(tmp_path / "saved.json"), ro.Graph.from_networkx(graph.to_networkx())):
+        assert again == graph
+        assert [x.extra for x in (again, *again.nodes)] == [x.extra for x in (graph, *graph.nodes)]
+
+
+def test_an_extra_with_our_very_name_is_kept_under_another(cli, tmp_path):
+    (table := tmp_path / "table.csv").write_text(f"{HEAD},output\na,1,8,,1")
+    assert cli("convert", table, "--extra", "output", "--output", tmp_path / "graph.json")[0] == 0
+    node = ro.read_graph(tmp_path / "graph.json").node("a")
+    assert (node.output, node.extra) == (False, {"extra_output": "1"})
 
 
 def test_so_it_is_from_networkx():
     graph = nx.DiGraph(Fixed_RAM=9)
     graph.add_node("a", cost_cpu=1, cost_ram=8)
-    with pytest.warns(UserWarning, match="'fixed_ram'"):
+    with pytest.raises(ro.GraphError, match=r"'fixed_ram'.*extra_attributes"):
         ro.Graph.from_networkx(graph)
+    graph.graph["extra_attributes"] = ["Fixed_RAM"]
+    assert ro.Graph.from_networkx(graph).extra == {"Fixed_RAM": 9}
 
 
 def test_other_attributes_are_kept_in_silence(read):
@@ -192,17 +218,57 @@ def test_other_attributes_are_kept_in_silence(read):
         "device": "cpu",
         "dtype": "f32",
         "parts": 1,
+        "units": 128,
+        "compute_unit": "NPU",
+        "note": "needs 3 MB",
     }
     assert read(document(extra, description="x", batch_size=4)).node("a").extra == extra
 
 
-def test_a_saved_graph_keeps_its_extras_as_they_were(tmp_path):
-    extra = {"workspace_bytes": 50, "inputs": ["b"]}
-    graph = ro.Graph([ro.Node("a", 1, 8, extra=extra), ro.Node("b", 1, 8)], extra={"Fixed_RAM": 9})
-    ro.write_graph(graph, tmp_path / "graph.json")
-    with pytest.warns(UserWarning, match="is not used"):
-        again = ro.read_graph(tmp_path / "graph.json")
-    assert (again, again.node("a").extra, again.extra) == (graph, extra, graph.extra)
+@pytest.mark.parametrize("title", ["ResNet-50, 8-bit", "Batch size,32", "Sizes in MB, times in ms"])
+def test_a_title_that_adds_nothing_is_skipped(read, title):
+    graph = read(f"{title}\nid,cost (ms),size (MB),inputs,type\na,1,2,,conv\nb,1,2,a,relu")
+    assert (graph.base_peak, graph.node("b").extra) == (4_000_000, {"type": "relu"})
+
+
+def test_keys_in_another_case(read):
+    edges = [{"Source": "a", "Target": "b"}]
+    graph = read({"Graph": {"Fixed RAM": 100}, "NODES": document()["nodes"], "Edges": edges})
+    assert (graph.fixed_ram, graph.edges) == (100, (("a", "b"),))
+
+
+def test_inputs_add_to_the_edges_and_tell_a_number_from_its_text(read):
+    nodes = [{"id": x, "cost_cpu": 1, "cost_ram": 8} for x in (1, "1", "c")]
+    nodes[2]["inputs"] = [1]
+    assert set(read({"nodes": nodes, "edges": [[1, "1"]]}).edges) == {(1, "1"), (1, "c")}
+
+
+@pytest.mark.parametrize("is_from_a_release", [False, True])
+def test_what_is_added_to_a_saved_graph_counts(read, tmp_path, is_from_a_release):
+    ro.write_graph(ro.Graph([ro.Node(x, 1, 8) for x in "abc"], ["ab", "bc"]), tmp_path / "saved.json")
+    content = json.loads((tmp_path / "saved.json").read_text())
+    assert content["version"] == 2
+    if is_from_a_release:
+        del content["extra_attributes"]
+    content["nodes"][2] |= {"inputs": ["a"], "Workspace (kB)": 2}
+    graph = read(content)
+    assert (("a", "c") in graph.edges, graph.node("c").workspace) == (True, 2000)
+    content["nodes"][2]["recomputeable"] = False
+    with pytest.raises(ro.GraphError, match="'recomputable'"):
+        read(content)
+
+
+def test_a_saved_graph_keeps_its_extras_as_they_were(read, tmp_path):
+    extra = {"workspace_bytes": 50, "inputs": ["b"], "fixed_ram": 1}
+    nodes = [ro.Node("a", 1, 8, extra=extra), ro.Node("b", 1, 8, workspace=3)]
+    graph = ro.Graph(nodes, fixed_ram=5, extra={"Fixed_RAM": 9, "workspace": 0, "seconds_per_cost": "few"})
+    ro.write_graph(graph, tmp_path / "saved.json")
+    content = json.loads((tmp_path / "saved.json").read_text())
+    del content["extra_attributes"]
+    with pytest.warns(UserWarning, match="saved with .* as an extra"):
+        from_a_release = read(json.dumps(content | {"version": 1}) + "\n")
+    for again in (ro.read_graph(tmp_path / "saved.json"), from_a_release):
+        assert (again, again.node("a").extra, again.extra) == (graph, extra, graph.extra)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +283,26 @@ def test_a_saved_graph_keeps_its_extras_as_they_were(tmp_path):
         (document() | {"Fixed RAM": 9}, "top level"),
         (document() | {"metadata": {"fixed_ram": 9}}, "top level"),
         (f"{HEAD}\na,1,8,\nfixed_ram,0,1000,", "Make it a column"),
-        (f"{HEAD},fixed_ram\na,1,8,,5\nb,1,8,a,5\nc,1,8,b,", "Some of its nodes"),
+        (f"{HEAD},fixed_ram\na,1,8,,5\nb,1,8,a,5\nc,1,8,b,", "only some nodes"),
+        *((f"{title}\n{HEAD}\na,1,8,", "above the header") for title in ("Sizes in MB", "Tailles en Mo")),
+        *((f"{title}\n{HEAD}\na,1,8,", "above the header") for title in (",ms,,", "fixed_ram,9", "z,1,8,")),
+        ("id,inputs,cost,size,workspace\n0,,1,100\n1,0,2,200\n2,0,1,3,400", "Quote"),
+        (f"{HEAD},note\na,1,8,\nb,1,8,a\nc,1,8,b,a", "Quote"),
+        (f"{HEAD},note\n0,1,8,,x\n1,1,8,,y\n2,1,8,0,1", "Quote"),
+        (f"{HEAD},parents\na,1,8,,\nb,2,8,,a\nc,1,8,,b", "no edges"),
+        (f"{HEAD}\na,1,8,\nb,1,8,#N/A", "not a node"),
+        ("id;cost;size;inputs\n0;1,5;8;\n1;1;8;\n2;1;8;1,0", "one id or two"),
+        ("id;cost;size;inputs\n0;1;8;\n1;1;8;0,0\n2;1;8;1,0", "one id or two"),
+        ("id,cost (ms),size,inputs,seconds_per_cost\na,1,8,,1", "both 0.001 and 1"),
+        (document(seconds_per_cost="1 ms"), "not a number"),
+        (document() | {"Graph": {}}, "differ only in spelling"),
+        (document() | {"Directed": "false"}, "undirected"),
+        (graphml('<data key="FixedRAM">1</data><data key="FixedRAM">2</data>'), "twice"),
+        (b"\x08\0\0\0TFL3" + bytes(20), "TensorFlow Lite"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(20), "HDF5"),
+        ("HloModule jit_f, entry_computation_layout={()->f32[]}", "HLO"),
+        ("module @jit_f attributes {}", "MLIR"),
+        (b"PAR1" + bytes(20), "not text"),
         (f"{HEAD},cost_ram\na,1,8,,9", "twice"),
         (graphml(default="undirected"), "undirected"),
         (graphml(edge='directed="0"'), "undirected"),
@@ -282,6 +367,34 @@ def test_an_encoding_that_xml_declares_or_the_user_names(read, encoding, name):
     declaration = f'<?xml version="1.0" encoding="{encoding}"?>'
     assert read(graphml(declaration=declaration, name=name).encode(encoding)).order[0] == name
     assert read(f"{HEAD}\n{name},1,8,".encode(encoding), encoding=encoding).order == (name,)
+
+
+def chain_of(words):
+    names = words.split()
+    rows = (f"{name};1;2;{source}" for source, name in zip(["", *names], names, strict=False))
+    return "\r\n".join(["id;cost;size;inputs", *rows])
+
+
+WESTERN = ["é", "größe", "Eingabe Faltung Größe Übergang", "entrada convolución activación tamaño pérdida"]
+OTHERS = {
+    "cp1251": "свёртка нормализация активация объединение полносвязный",
+    "cp1250": "wejście splot łączenie gęsta wyjście",
+    "cp1253": "είσοδος συνέλιξη στρώμα έξοδος",
+    "shift_jis": "入力 畳み込み 正規化 出力",
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_unicode_and_excels_text_need_no_help(read, encoding):
+    for words in WESTERN if encoding == "cp1252" else [*WESTERN, "ñ", *OTHERS.values()]:
+        assert read(chain_of(words).encode(encoding)).order == tuple(words.split())
+
+
+@pytest.mark.parametrize(("encoding", "words"), OTHERS.items())
+def test_an_encoding_that_is_only_guessed_must_be_named(read, encoding, words):
+    with pytest.raises(ro.GraphError, match=r"not certain.*encoding="):
+        read(chain_of(words).encode(encoding))
+    assert read(chain_of(words).encode(encoding), encoding=encoding).order == tuple(words.split())
 
 
 def test_a_wrong_encoding_is_refused(read):

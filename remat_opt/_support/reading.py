@@ -2,26 +2,23 @@
 
 import gzip
 import json
+import os
 import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from remat_opt._support.files import PathLike
-from remat_opt.errors import FileError, RematError
+from remat_opt.errors import FileError, OptionError, RematError
 
 MAX_FILE_BYTES = 256 * 2**20  # after decompression too
 MAX_NESTING = 100
 MAX_NODES = 1_000_000
 _MAX_CONTAINERS = 12_000_000  # lists and objects in one JSON file
 _CHUNK = 2**20
-_ENCODINGS = [
-    "ascii",
-    "cp1252",
-    "utf-8",
-    "utf-8-sig",
-    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
-]
+_SURE = 0.7  # chardet gives Unicode and declared encodings 0.8 or more, and its guesses far less
+_WRONG_FILE = "Check that it is the file meant."
+_NAME_THE_ENCODING = "Save it as UTF-8, or name a graph's encoding (encoding=, or convert --encoding)."
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -29,54 +26,55 @@ class Unreadable(Exception):
     """What is wrong with a file's content, before it is known which error to raise it as."""
 
 
-def read_bytes(path: PathLike) -> bytes:
+def read_bytes(path: PathLike, most: int | None = None, remedy: str = _WRONG_FILE) -> bytes:
+    """Unpacked if it is gzipped. It is measured first, so that refusing it takes no memory."""
+    most = most or MAX_FILE_BYTES
     try:
         with Path(path).open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            if file.seekable():  # measure it first, so that refusing it takes no memory
-                size = 0
-                while size <= MAX_FILE_BYTES and (chunk := stream.read(_CHUNK)):
+            size = os.fstat(file.fileno()).st_size if stream is file else 0
+            if stream is not file and file.seekable():
+                while size <= most and (chunk := stream.read(_CHUNK)):
                     size += len(chunk)
-                _require_size(size)
                 stream.seek(0)
-                return stream.read()
-            data = stream.read(MAX_FILE_BYTES + 1)
+            data = b"" if size > most else stream.read(size or most + 1)  # a pipe has no size
     except (gzip.BadGzipFile, EOFError, zlib.error) as cause:
         raise Unreadable(f"The gzip data is cut short or damaged ({cause}). Save it again.") from None
     except (OSError, ValueError) as cause:
         raise FileError(
             f"Cannot read {path}: {getattr(cause, 'strerror', cause)}. Check the path."
         ) from cause
-    _require_size(len(data))
+    if max(size, len(data)) > most:
+        limit = f"{most >> 30} GiB" if most >> 30 else f"{most >> 20} MiB"
+        raise Unreadable(f"It holds over {limit}, which is the limit. {remedy}")
     return data
 
 
-def _require_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise Unreadable(
-            f"It holds over {MAX_FILE_BYTES >> 20} MiB, which is the limit. Check that it is the file meant."
-        )
-
-
 def decode(data: bytes, encoding: str | None = None) -> str:
-    """By default UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or Excel's Windows-1252."""
+    """In the encoding that chardet finds, unless one is given."""
     import chardet
 
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise Unreadable("It is a zip archive or a workbook. Unpack it, or save the sheet as CSV.")
-    encoding = (
-        encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
-    )
+    # Only XML can name its encoding. Elsewhere the rare ones would win on a short file by chance.
+    era = chardet.EncodingEra.ALL if data.startswith(b"<?xml") else chardet.EncodingEra.MODERN_WEB
+    given = {"encoding": encoding, "confidence": 1}
+    guess: Any = given if encoding else chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)
+    if guess["encoding"] is None:
+        raise Unreadable(f"It is not text ({guess['mime_type']}). {_WRONG_FILE} Unpack an archive first.")
     try:
-        text = data.decode(encoding or "utf-8").lstrip("\ufeff").rstrip("\x1a\x00")
-    except (UnicodeError, LookupError):
-        raise Unreadable(
-            f"It is not text in {encoding or 'a known encoding'}. Save it as UTF-8, or name a graph's "
-            "encoding (encoding=, or convert --encoding)."
-        ) from None
-    if not text.strip():
+        text = data.decode(guess["encoding"])
+    except LookupError:
+        raise OptionError(f"Unknown encoding {encoding!r}. Give one of Python's, such as 'cp1250'.") from None
+    except UnicodeError:
+        raise Unreadable(f"It is not text in {guess['encoding']}. {_NAME_THE_ENCODING}") from None
+    if not text.strip("\ufeff \t\r\n"):
         raise Unreadable("It is empty. Save it again.")
-    return text
+    # A weak guess stands only where it gives the letters that Excel would have meant.
+    if guess["confidence"] < _SURE and text != data.decode("cp1252", "replace"):
+        raise Unreadable(
+            f"It is not Unicode, and its encoding is not certain: {guess['encoding']}, or Excel's "
+            f"Windows-1252? {_NAME_THE_ENCODING}"
+        )
+    return text.lstrip("\ufeff").rstrip("\x1a\x00")
 
 
 def parse_json(text: str) -> Any:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from remat_opt._support.files import require_new_files
 from remat_opt._support.units import format_bytes
 from remat_opt.cli.output import print_fields
+from remat_opt.cli.overwriting import require_new_files
 from remat_opt.cli.parsing import size_from
 from remat_opt.errors import OptionError
 
@@ -46,6 +46,9 @@ def convert(
         list[str] | None,
         Option(metavar="OURS=YOURS", help="The file's name for an attribute: cost_cpu=time."),
     ] = None,
+    extra: Annotated[
+        list[str] | None, Option(metavar="NAME", help="An attribute that only looks as if it counted.")
+    ] = None,
     decimal: Annotated[str | None, Option(metavar=".|,", help="A table's decimal mark.")] = None,
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="The text's, such as cp1250 or shift_jis.")
@@ -73,6 +76,7 @@ def convert(
         read_graph(
             source,
             attributes=names,
+            extras=extra or (),
             decimal=decimal,
             encoding=encoding,
             fixed_ram=size_from("--fixed-ram", fixed_ram),

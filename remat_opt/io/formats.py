@@ -1,7 +1,8 @@
 """Reading a graph in any format, which the content decides, and writing one."""
 
 import gzip
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,24 @@ from remat_opt._support.units import require_number
 from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.io import graphml, node_link, table
-from remat_opt.io.gathering import gathered, warn_of_stray_unit
+from remat_opt.io.gathering import gathered, refuse_summary_rows
 from remat_opt.io.names import Names, Parsed
 
 _ONNX_START = b"\x08"  # the tag of a model's first field, and in text a backspace
+_OTHER_FORMATS = {  # by how they begin
+    rb"(?s:....)TFL3": "a TensorFlow Lite model",
+    rb"\x89HDF\r\n": "an HDF5 file, such as a Keras model",
+    rb"\s*HloModule ": "an XLA HLO dump",
+    rb"\s*(#loc|module (@|attributes|\{))": "an MLIR module, such as StableHLO",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive, a workbook, or a PyTorch or Keras model",
+}
 
 
 def read_graph(
     path: PathLike,
     *,
     attributes: Mapping[str, str] | None = None,
+    extras: Iterable[str] = (),
     decimal: str | None = None,
     encoding: str | None = None,
     fixed_ram: int | None = None,
@@ -33,8 +42,9 @@ def read_graph(
     """Read node-link JSON, GraphML, a node table as CSV or TSV, or an ONNX model; any may be gzipped.
 
     attributes: the file's own names for node attributes, as in {"cost_cpu": "time"}.
+    extras: attributes to keep unused, although they look as if they counted.
     decimal: a table's decimal mark, "." or ",", where its numbers do not show it.
-    encoding: the text's, where it is not Unicode or Windows-1252 and XML does not declare it.
+    encoding: the text's, where it cannot be told.
     fixed_ram: bytes, in place of the file's own.
     seconds_per_cost: the length of one unit of the costs, in place of the file's own.
     training: add a backward pass to an ONNX model.
@@ -42,20 +52,22 @@ def read_graph(
     dimensions: the sizes of its other open axes, as in {"sequence": 128}.
     """
     require_number("seconds_per_cost", seconds_per_cost, least=1e-30)
+    if decimal not in (None, ".", ","):
+        raise OptionError(f"decimal is {decimal!r}. Give '.' or ','.")
     overrides = {"fixed_ram": fixed_ram, "seconds_per_cost": seconds_per_cost}
     given: dict[str, Any] = {name: value for name, value in overrides.items() if value is not None}
+    extras = {extras} if isinstance(extras, str) else set(extras)
     try:
+        for name in (name for signature, name in _OTHER_FORMATS.items() if re.match(signature, _start(path))):
+            raise GraphError(f"It is {name}, which is not read. Export a model as ONNX, or a table as CSV.")
         if not _is_onnx(path):
-            data = read_bytes(path)
-            options = {
-                "training": training or None,
-                "batch_size": batch_size,
-                "dimensions": dimensions or None,
-            }
-            _refuse(options, f"is for ONNX models, and {path} is not one")
-            return _read_text(data, Path(path).name, attributes or {}, decimal, encoding, given)
+            text = decode(read_bytes(path), encoding)
+            unfit = {"training": training, "batch_size": batch_size is not None, "dimensions": dimensions}
+            _refuse(unfit, f"is for ONNX models, and {path} is not one")
+            records, edges, shared = _parse(text, Path(path).name, attributes or {}, extras, decimal, given)
+            return Graph._from_records(records, edges, shared | given)
         _refuse(
-            {"attributes": attributes or None, "decimal": decimal, "encoding": encoding},
+            {"attributes": attributes, "extras": extras, "decimal": decimal, "encoding": encoding},
             f"is for text files, and {path} is an ONNX model",
         )
         from remat_opt.io.onnx import read_model
@@ -66,59 +78,57 @@ def read_graph(
         raise GraphError(f"{path}: {error}") from None
 
 
+def files_named_in(path: PathLike) -> set[Path]:
+    """The external data of an ONNX model. Nothing for any other file, or for one that will be refused."""
+    if _is_onnx(path) and Path(path).is_file():
+        from remat_opt.io.onnx import external_files
+
+        with suppress(GraphError, Unreadable):
+            return external_files(path)
+    return set()
+
+
 def _is_onnx(path: PathLike) -> bool:
-    if Path(path).name.lower().removesuffix(".gz").endswith(".onnx"):
-        return True
+    return Path(path).name.lower().removesuffix(".gz").endswith(".onnx") or _start(path)[:1] == _ONNX_START
+
+
+def _start(path: PathLike) -> bytes:
     with suppress(OSError, ValueError):  # reading it reports why
         if Path(path).is_file():  # a pipe cannot be read twice
             with Path(path).open("rb") as file:
-                return file.read(1) == _ONNX_START
-    return False
+                return file.read(100)
+    return b""
 
 
 def _refuse(options: Mapping[str, object], reason: str) -> None:
-    for name, value in options.items():
-        if value is not None:
-            flag = name.replace("_", "-").removesuffix("s")
-            raise OptionError(f"{name}= (--{flag}) {reason}. Leave it out.")
+    for name in filter(options.get, options):
+        raise OptionError(f"{name}= (--{name.replace('_', '-').removesuffix('s')}) {reason}. Leave it out.")
 
 
-def _read_text(
-    data: bytes,
+def _parse(
+    text: str,
     file_name: str,
     attributes: Mapping[str, str],
+    extras: set[str],
     decimal: str | None,
-    encoding: str | None,
-    given: dict[str, Any],
-) -> Graph:
-    if decimal not in (None, ".", ","):
-        raise OptionError(f"decimal is {decimal!r}. Give '.' or ','.")
-    try:
-        "".encode(encoding or "utf-8")
-    except LookupError:
-        raise OptionError(f"Unknown encoding {encoding!r}. Give one of Python's, such as 'cp1250'.") from None
-    text = decode(data, encoding or graphml.declared_encoding(data))
-    records, edges, shared = _parse(text, file_name, attributes, decimal)
-    return Graph._from_records(records, edges, shared | given)
-
-
-def _parse(text: str, file_name: str, attributes: Mapping[str, str], decimal: str | None) -> Parsed:
+    given: Mapping[str, Any],
+) -> Parsed:
     opening, name = text.lstrip()[:1], file_name.lower().removesuffix(".gz")
     is_table = name.endswith((".csv", ".tsv")) or not (opening in "{[<" or name.endswith(".json"))
-    # A list of nodes is a table too, as pandas writes one in JSON.
-    names = Names(attributes, table.SHORT_NAMES if is_table or opening == "[" else None)
+    has_rows = is_table or opening == "["  # a list of nodes is a table too, as pandas writes one in JSON
+    names = Names(attributes, extras, table.SHORT_NAMES if has_rows else {})
     if is_table:
-        records, edges, _ = table.parse(text, names, decimal)
-        shared = {"name": file_name.partition(".")[0]}
+        parsed: Parsed = table.parse(text, names, decimal, given), [], {"name": file_name.partition(".")[0]}
     elif opening == "<":
-        records, edges, shared = graphml.parse(text, names)
+        parsed = graphml.parse(text)
     else:
-        (records, edges, shared), is_our_own = node_link.parse(text)
-        if is_our_own and not attributes:  # what it keeps beside our names was not ours when it was saved
-            return [names.in_our_case(record) for record in records], edges, shared
-    warn_of_stray_unit(records, shared)
-    records, shared = names.standardise(records, shared)
-    return gathered(records, edges, shared)
+        parsed, lists_edges = node_link.parse(text, extras)
+        if not lists_edges and not any("inputs" in map(names.attribute, node) for node in parsed[0]):
+            raise GraphError('It has no list of "edges" or "links", and no node has "inputs". Add either.')
+    records, edges, shared = gathered(*names.standardise(*parsed))
+    if has_rows:
+        refuse_summary_rows(records, edges)
+    return records, edges, shared
 
 
 def require_graph_path(path: PathLike) -> None:

@@ -1,101 +1,87 @@
 """What a file says on its nodes about the whole graph: edges, fixed RAM, the unit and the order."""
 
-import warnings
+import math
+import re
 from typing import Any
 
 from remat_opt.core.graph import NodeId
-from remat_opt.core.graph.node import read_bytes, read_cost, read_id, read_unit
+from remat_opt.core.graph.node import ATTRIBUTES, read_bytes, read_cost, read_id, read_unit
+from remat_opt.core.graph.spelling import EXTRA_REMEDY, EXTRAS, fold
 from remat_opt.errors import GraphError
-from remat_opt.io.inputs import parse_inputs
-from remat_opt.io.names import Parsed, Record
-from remat_opt.io.unit_words import UNIT_IN_NAME, names_a_larger_unit
+from remat_opt.io.inputs import as_id, parse_inputs
+from remat_opt.io.names import Edges, Parsed, Record
+
+_SUMMARY = re.compile(r"(grand|sub)?(totals?|sum)|all|average|count|max|mean|median|min|overall|summary")
 
 
-def gathered(records: list[Record], edges: list[tuple[NodeId, NodeId]], shared: Record) -> Parsed:
+def gathered(records: list[Record], edges: Edges, shared: Record) -> Parsed:
+    def take(name: str) -> dict[NodeId, Any]:
+        holders = [] if name in shared[EXTRAS] else [record for record in records if name in record]
+        return {_id_of(x): value for x in holders if (value := x.pop(name)) is not None}
+
     shared = {name: value for name, value in shared.items() if value is not None}
+    nodes = dict.fromkeys(map(_id_of, records))
+    # In text, "1" is the node "1" if there is one, and otherwise the node 1.
+    ids: dict[str, NodeId] = {str(node): node for node in sorted(nodes, key=lambda x: isinstance(x, str))}
     for name, read in (("fixed_ram", lambda x: read_bytes("fixed_ram", x)), ("seconds_per_cost", read_unit)):
-        if given := _taken(records, name):
-            values = {read(value) for value in [*given.values(), *([shared[name]] if name in shared else [])]}
-            if len(values) > 1:
+        if given := take(name):
+            first, *others = sorted({read(x) for x in [*given.values(), shared.get(name)] if x is not None})
+            if others or 1 < len(given) < len(nodes):
+                fault = f"as both {first} and {others[-1]}" if others else "on only some nodes"
+                raise GraphError(f"It gives {name} {fault}. Give the graph's total, once or on every node.")
+            shared[name] = first
+    if isinstance(shared.get("order"), str):
+        shared["order"] = parse_inputs(shared["order"], ids)
+    try:
+        if "order" not in shared and (places := take("order")):
+            shared["order"] = sorted(places, key=lambda node: read_cost("order", places[node]))
+        for node, inputs in take("inputs").items():
+            listed = parse_inputs(inputs, ids) if isinstance(inputs, str) else inputs
+            for source in map(read_id, listed if isinstance(listed, list) else [listed]):
+                if str(source) not in ids:
+                    raise GraphError(f"Node {node!r} has the input {source!r}, which is not a node. Add it.")
+                edges.append((source if source in nodes else ids[str(source)], node))
+    except GraphError as error:
+        raise GraphError(f"In a node's 'inputs' or 'order': {error} {EXTRA_REMEDY}") from None
+    for record in records:
+        if isinstance(record.get("produced_by"), str):
+            record["produced_by"] = as_id(record["produced_by"], ids)
+        for name in record.keys() - {*ATTRIBUTES, "name", *shared[EXTRAS]} if not edges else ():
+            words = {str(record[name]), *re.split(r"""[\s,;|'"\[\]]+""", str(record[name]))}
+            if any(ids.get(word, _id_of(record)) != _id_of(record) for word in words):
                 raise GraphError(
-                    f"It gives {name} as both {min(values)} and {max(values)}. Give the graph's total, "  # type: ignore[type-var]
-                    "once or the same on every node."
+                    f"It has no edges, and {name!r} names nodes. If those are the inputs, map it "
+                    f"(attributes=, or convert --attribute). {EXTRA_REMEDY}"
                 )
-            if 1 < len(given) < len(records):
-                raise GraphError(
-                    f"Some of its nodes give {name}. Give the graph's total, once or on every node."
-                )
-            shared[name] = values.pop()
-    if "order" not in shared and (ranks := _ranks(records)):
-        shared["order"] = [_id_of(records[position]) for position in sorted(ranks, key=ranks.__getitem__)]
-    edges = [*edges, *_edges_from_inputs(records, edges)]
-    if len(records) > 2 and not edges:
-        warnings.warn(
-            "The graph has no edges, so no tensor is ever kept. List them, or give each node its 'inputs'.",
-            stacklevel=3,
-        )
     return records, edges, shared
 
 
-def warn_of_stray_unit(records: list[Record], shared: Record) -> None:
-    """Such as a column `unit` that holds MB."""
-    for record in (shared, *records[:1], *records[-1:]):
-        for name, value in record.items():
-            if "unit" in name.casefold() and names_a_larger_unit(str(value)):
-                warnings.warn(
-                    f"The attribute {name!r} holds {value!r:.50}, which is not used. {UNIT_IN_NAME}",
-                    stacklevel=3,
-                )
-                return
-
-
-def _taken(records: list[Record], name: str) -> dict[int, Any]:
-    return {
-        position: value
-        for position, record in enumerate(records)
-        if (value := record.pop(name, None)) is not None
-    }
+def refuse_summary_rows(rows: list[Record], edges: Edges) -> None:
+    """A row with no edges is known by its name or, in any language, by holding the sums of the others."""
+    connected = {node for edge in edges for node in edge} | {str(row.get("produced_by", "")) for row in rows}
+    totals = {name: sum(_number(row.get(name)) for row in rows) for name in ("cost_cpu", "cost_ram")}
+    for row in rows:
+        name = _id_of(row)
+        if not isinstance(name, str) or name in connected or row.get("produced_by") is not None:
+            continue
+        if fold(name).startswith("fixedram"):
+            raise GraphError(f"It gives {name!r} as a node. Make it a column, which holds the total.")
+        holds_sums = len(rows) > 2 and all(
+            total and math.isclose(2 * _number(row.get(column)), total, rel_tol=1e-3)
+            for column, total in totals.items()
+        )
+        if holds_sums or _SUMMARY.fullmatch(fold(name)) or "total" in name.casefold().split():
+            raise GraphError(f"The row {name!r} looks like a sum and not a node. Remove it, or connect it.")
 
 
 def _id_of(record: Record) -> NodeId:
-    return read_id(record.get("name") if record.get("id") is None else record["id"])
+    if record.get("id") is None and record.get("name") is None:
+        raise GraphError(f"A node has neither 'id' nor 'name', only {list(record)}. Give it an id.")
+    return read_id(record["name"] if record.get("id") is None else record["id"])
 
 
-def _ranks(records: list[Record]) -> dict[int, float]:
-    """By position, if every node has a number for its place. Any other `order` is reported as unused."""
+def _number(value: Any) -> float:
     try:
-        ranks = {position: read_cost("order", record["order"]) for position, record in enumerate(records)}
-    except (KeyError, GraphError):
-        return {}
-    _taken(records, "order")
-    return ranks
-
-
-def _edges_from_inputs(
-    records: list[Record], edges: list[tuple[NodeId, NodeId]]
-) -> list[tuple[NodeId, NodeId]]:
-    """Beside a list of edges, `inputs` may be something else, such as shapes."""
-    if not any(record.get("inputs") is not None for record in records):
-        return []
-    ids, found = {str(node): node for node in map(_id_of, records)}, []
-    try:
-        for record in records:
-            inputs = record.get("inputs")
-            listed = (
-                parse_inputs(inputs, ids) if isinstance(inputs, str) else [] if inputs is None else inputs
-            )
-            for source in listed if isinstance(listed, list) else [listed]:
-                if (key := str(read_id(source))) not in ids:
-                    raise GraphError(
-                        f"Node {_id_of(record)!r} has the input {source!r}, which is not a node. Add it."
-                    )
-                found.append((ids[key], _id_of(record)))
-    except GraphError:
-        if edges:
-            return []
-        raise
-    _taken(records, "inputs")
-    if edges and (unlisted := set(found) - {(read_id(u), read_id(v)) for u, v in edges}):
-        example = " -> ".join(map(repr, min(unlisted, key=str)))
-        warnings.warn(f"The nodes' inputs add edges that its list lacks, such as {example}.", stacklevel=4)
-    return found
+        return read_cost("", value)
+    except GraphError:  # the node will refuse it
+        return 0.0

@@ -1,26 +1,17 @@
 """Graphs as GraphML. networkx's reader would merge repeated ids, and invent the nodes that edges name."""
 
-import json
-import re
 from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
 from remat_opt._support.reading import MAX_NESTING, require_node_count
 from remat_opt.errors import GraphError
-from remat_opt.io.names import Names, Parsed, typed_ids
+from remat_opt.io.names import Parsed, typed_ids
 
 _CHUNK = 2**16
-_DECLARATION = re.compile(rb"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
 
 
-def declared_encoding(data: bytes) -> str | None:
-    """That of an XML declaration, unless it is Unicode: tools that convert a file often leave it behind."""
-    declared = _DECLARATION.match(data)
-    return declared[1].decode() if declared and not declared[1].lower().startswith(b"utf") else None
-
-
-def parse(text: str, names: Names) -> Parsed:
+def parse(text: str) -> Parsed:
     if "<!ENTITY" in text:
         raise GraphError("It declares XML entities, which GraphML has no use for. Remove them.")
     require_node_count(text.count("<node "))
@@ -31,9 +22,9 @@ def parse(text: str, names: Names) -> Parsed:
     graphs: list[dict[str, Any]] = []
     directions: set[str] = set()
     for tag, element in _closed_elements(text):
-        values = {
-            keys.get(data.get("key"), str(data.get("key"))): data.text for data in element.findall("{*}data")
-        }
+        pairs = [(keys.get(x.get("key"), str(x.get("key"))), x.text) for x in element.findall("{*}data")]
+        if len(values := dict(pairs)) < len(pairs):
+            raise GraphError(f"The {tag} {element.get('id', '')!r} gives one attribute twice. Keep one.")
         if tag == "key":
             name = keys[element.get("id")] = element.get("attr.name") or str(element.get("id"))
             for scope in defaults if (default := element.findtext("{*}default")) else ():
@@ -43,10 +34,11 @@ def parse(text: str, names: Names) -> Parsed:
             nodes.append({**defaults["node"], **values, "id": element.get("id", "")})
         elif tag == "edge":
             edges.append((element.get("source", ""), element.get("target", "")))
+            directions.add(element.get("directed", "").strip().lower())
         elif tag == "graph":
             graphs.append(defaults["graph"] | values)
-        if tag == "edge":
-            directions.add(element.get("directed", "").strip())
+        elif tag == "graphml":
+            graphs = [values | graph for graph in graphs]
         # An edge's own `directed` overrides its graph's default.
         is_by_default = element.get("edgedefault") == "undirected" and "" in directions
         if tag == "hyperedge" or is_by_default or directions & {"false", "0"}:
@@ -57,24 +49,9 @@ def parse(text: str, names: Names) -> Parsed:
             element.clear()
     if len(graphs) != 1:
         raise GraphError(f"It holds {len(graphs)} GraphML graphs, nested ones included. Save exactly one.")
-
     ids = typed_ids(node["id"] for node in nodes)
-    for node in nodes:
-        node.update(
-            {key: ids.get(node[key], node[key]) for key in _named(node, ("id", "produced_by"), names)}
-        )
-    for key in _named(graphs[0], ("order",), names):
-        try:
-            graphs[0][key] = [ids.get(str(node), node) for node in json.loads(graphs[0][key])]
-        except (ValueError, TypeError, RecursionError):
-            raise GraphError("The graph's order cannot be read. Write it as a JSON list of ids.") from None
+    nodes = [node | {"id": ids[node["id"]]} for node in nodes]
     return nodes, [(ids.get(source, source), ids.get(target, target)) for source, target in edges], graphs[0]
-
-
-def _named(record: dict[str, Any], wanted: tuple[str, ...], names: Names) -> list[str]:
-    return [
-        key for key in record if record[key] and (meaning := names.meaning(key)) and meaning.name in wanted
-    ]
 
 
 def _closed_elements(text: str) -> Iterator[tuple[str, ElementTree.Element]]:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from remat_opt.core.graph import NodeId
 from remat_opt.errors import GraphError
 
-MISSING = frozenset({"nan", "NaN", "None", "<NA>", "NA", "N/A", "#N/A", "null", "NULL"})  # as tools write it
+MISSING = frozenset({"nan", "NaN", "None", "<NA>", "NA", "N/A", "null", "NULL"})  # as tools write it
 _COLLECTION = re.compile(r"(?:array|set|frozenset|list|tuple)?[(\[{](.*)[)\]}]", re.DOTALL)
 _SCALAR_TYPE = re.compile(r"\bnp\.\w+\(")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,;()\[\]{}'"]+)""")
-_FLOAT = re.compile(r"(-?\d+)\.0+")
+_FLOAT = re.compile(r"(-?\d+)\.00?")
 
 
 def as_id(text: str, ids: Mapping[str, NodeId]) -> NodeId:

@@ -1,83 +1,97 @@
 """Graphs as networkx node-link JSON."""
 
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
 
 from remat_opt._support.reading import parse_json, require_node_count
-from remat_opt.core.graph import Graph, NodeId
-from remat_opt.core.graph.graph import ATTRIBUTES
-from remat_opt.core.graph.node import node_to_record
-from remat_opt.core.graph.spelling import fold, names_in, warn_of_near_names
+from remat_opt.core.graph import Graph, NodeId, graph, node
+from remat_opt.core.graph.spelling import EXTRA_REMEDY, EXTRAS, doubts, fold, named_extras
 from remat_opt.errors import GraphError
-from remat_opt.io.names import Parsed
+from remat_opt.io.names import Parsed, Record
 
 FORMAT = "remat-opt-graph"
-VERSION = 2  # only a graph whose costs are in a stated unit other than seconds needs more than 1
+VERSION = 2
+_KEYS = {fold(key): key for key in ("format", "version", "directed", "graph", "nodes", "edges", "links")}
 _ENDS = (("source", "target"), ("0", "1"))  # the second is Moccasin's spelling
 
 
 def dumps(graph: Graph) -> str:
+    extras = {name for node in graph.nodes for name in node.extra} | (graph.extra.keys() - {"inputs"})
     document = {
         "format": FORMAT,
-        "version": 1 if graph.seconds_per_cost in (None, 1) else 2,
+        "version": VERSION,
         "directed": True,
         "multigraph": False,
+        EXTRAS: sorted(map(str, extras)),  # so that they can be told from what is added by hand
         "graph": graph._attributes(),
-        "nodes": [node_to_record(node) for node in graph.nodes],
+        "nodes": [node.node_to_record(x) for x in graph.nodes],
         "edges": [{"source": source, "target": target} for source, target in graph.edges],
     }
     return json.dumps(document, default=_plain)
 
 
-def parse(text: str) -> tuple[Parsed, bool]:
-    """Also whether remat_opt wrote it. A plain list of nodes is what pandas writes."""
-    require_node_count(text.count('"cost_ram"'))  # before the time and memory that parsing takes
-    document = parse_json(text)
-    document = {"nodes": document} if isinstance(document, list) else document
-    nodes = document.get("nodes") if isinstance(document, dict) else None
+def parse(text: str, extras: Set[str] = frozenset()) -> tuple[Parsed, bool]:
+    """Also whether it has a list of edges. A plain list of nodes is what pandas writes."""
+    require_node_count(max(map(text.count, ('"cost_ram"', '"inputs"'))))  # before parsing takes its memory
+    content = parse_json(text)
+    document = _with_our_keys(content if isinstance(content, dict) else {"nodes": content})
+    nodes, shared = document.pop("nodes", None), document.pop("graph", None) or {}
     if not isinstance(nodes, list) or not all(isinstance(node, dict) for node in nodes):
         raise GraphError(
             'Not a graph: it needs a list of "nodes", each an object. Save it as node-link JSON.'
         )
+    require_node_count(len(nodes))
     if document.get("format") == FORMAT and document.get("version") not in (1, 2, "1", "2"):
         raise GraphError(
             f"The graph has version {document.get('version')!r}, and this release reads up to {VERSION}. "
             "Upgrade remat-opt."
         )
-    if document.get("directed") is False:
+    if str(document.get("directed")).lower() in ("false", "0"):
         raise GraphError("The graph is undirected. Save a DiGraph, with edges from input to reader.")
-    attributes = document.get("graph") or {}
-    if not isinstance(attributes, dict):
+    if not isinstance(shared, dict):
         raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
-    require_node_count(len(nodes))
-    is_our_own = document.get("format") == FORMAT
-    others = {key: document[key] for key in document.keys() - {"graph", "nodes", "edges", "links"}}
-    for name in names_in(others):
-        if fold(name).startswith("fixedram") or (name in others and fold(name) in map(fold, ATTRIBUTES[1:])):
-            raise GraphError(f'"{name}" is at the top level, or in an object there. Move it into "graph".')
-    warn_of_near_names(names_in(others), ATTRIBUTES[1:], "file's")
-    if not is_our_own and isinstance(attributes.get("node_default"), dict):  # networkx's, from GraphML
-        defaults = attributes.pop("node_default")
+    if document.get("format") == FORMAT and EXTRAS not in document and text == f"{json.dumps(content)}\n":
+        document[EXTRAS] = _extras_as_saved(nodes, shared)
+    listed = named_extras(document.pop(EXTRAS, None)) | named_extras(shared.get(EXTRAS))
+    lists = [document.pop(key) for key in ("edges", "links") if document.get(key) is not None]
+    for name, reason in doubts((), document, extras=listed | extras):
+        raise GraphError(f'{name!r} is at the top level, not in "graph": {reason} {EXTRA_REMEDY}')
+    if isinstance(shared.get("node_default"), dict) and "node_default" not in listed:
+        defaults = shared.pop("node_default")  # networkx keeps them from GraphML
         nodes = [defaults | node for node in nodes]
-    has_inputs = any(fold(name) == "inputs" for node in nodes[:2] + nodes[-1:] for name in node)
-    edges = [] if has_inputs and not document.keys() & {"edges", "links"} else list(_edges(document))
-    return (nodes, edges, attributes), is_our_own
+    return (nodes, list(_edges(lists)), shared | {EXTRAS: listed}), bool(lists)
 
 
-def _edges(document: dict[str, Any]) -> Iterator[tuple[NodeId, NodeId]]:
-    lists = [document[key] for key in ("edges", "links") if isinstance(document.get(key), list)]
-    if not lists:
-        raise GraphError('The graph has no list of "edges" or "links". Add one, empty if there are no edges.')
-    if all(lists) and lists[0] != lists[-1]:
-        raise GraphError('The graph has both "edges" and "links", and they differ. Keep one.')
-    for edge in lists[0] or lists[-1]:
-        edge = dict(zip(_ENDS[0], edge, strict=True)) if isinstance(edge, list) and len(edge) == 2 else edge
+def _with_our_keys(content: Record) -> Record:
+    document = {_KEYS.get(fold(key), key): value for key, value in content.items()}
+    if len(document) < len(content):
+        raise GraphError(f"Two of its keys differ only in spelling: {list(content)}. Keep one.")
+    return document
+
+
+def _extras_as_saved(nodes: list[Record], shared: Record) -> list[str]:
+    """Release 0.1 wrote no list of them. In a file that is just as it wrote it, every other name is one."""
+    of_nodes = [{name: x[name] for name in x.keys() - node.ATTRIBUTES} for x in nodes]
+    of_graph = {name: shared[name] for name in shared.keys() - graph.ATTRIBUTES}
+    for name in dict(doubts(of_nodes, of_graph)):
+        warnings.warn(f"The graph was saved with {name!r} as an extra, which is not used.", stacklevel=2)
+    return [*{name for x in (*of_nodes, of_graph) for name in x}, "seconds_per_cost"]
+
+
+def _edges(lists: list[Any]) -> Iterator[tuple[NodeId, NodeId]]:
+    lists = list(filter(None, lists))
+    if lists and (lists[0] != lists[-1] or not isinstance(lists[0], list)):
+        raise GraphError('The graph\'s "edges" and "links" differ, or are no list. Give one list.')
+    for edge in lists[0] if lists else ():
+        ends = {fold(key): value for key, value in edge.items()} if isinstance(edge, dict) else {}
+        ends = dict(zip(_ENDS[0], edge, strict=True)) if isinstance(edge, list) and len(edge) == 2 else ends
         for source, target in _ENDS:
-            if isinstance(edge, dict) and source in edge and target in edge:
-                yield edge[source], edge[target]
+            if source in ends and target in ends:
+                yield ends[source], ends[target]
                 break
         else:
             raise GraphError(f'The edge {edge!r} cannot be read. Write it as {{"source": u, "target": v}}.')

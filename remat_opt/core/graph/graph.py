@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from remat_opt._support.units import Budget, parse_budget
 from remat_opt.core.graph import structure
 from remat_opt.core.graph.indexed import IndexedGraph
-from remat_opt.core.graph.node import ATTRIBUTES as NODE_ATTRIBUTES
 from remat_opt.core.graph.node import (
     MAX_BYTES,
     Node,
@@ -21,7 +19,7 @@ from remat_opt.core.graph.node import (
     read_bytes,
     read_unit,
 )
-from remat_opt.core.graph.spelling import names_in, warn_of_near_names
+from remat_opt.core.graph.spelling import EXTRA_REMEDY, EXTRAS, doubts, named_extras
 from remat_opt.errors import GraphError
 
 if TYPE_CHECKING:
@@ -87,7 +85,8 @@ class Graph:
                 "The networkx graph is undirected. Use a DiGraph, with edges from input to reader."
             )
         records = ({**attributes, "id": node} for node, attributes in graph.nodes(data=True))
-        return cls._from_records(records, graph.edges(), graph.graph)
+        remedy = f"If it is just an extra, list it in graph.graph[{EXTRAS!r}]."
+        return cls._from_records(records, graph.edges(), graph.graph, remedy)
 
     @classmethod
     def _from_records(
@@ -95,21 +94,20 @@ class Graph:
         records: Iterable[Mapping[str, Any]],
         edges: Iterable[tuple[NodeId, NodeId]],
         attributes: Mapping[str, Any],
+        remedy: str = EXTRA_REMEDY,
     ) -> "Graph":
         extra = {key: value for key, value in attributes.items() if value is not None}
+        extras = named_extras(extra.pop(EXTRAS, None))
+        known = {key: extra.pop(key) for key in ATTRIBUTES if key in extra}
         try:
-            read_unit(extra.get("seconds_per_cost"))
-            ours = ATTRIBUTES
-        except GraphError as error:  # a file of version 1 may use the name for something else
-            warnings.warn(f"{error} It is not used as the graph's unit.", stacklevel=2)
-            ours = ATTRIBUTES[:-1]
-        known = {key: extra.pop(key) for key in ours if key in extra}
+            read_unit(known.get("seconds_per_cost"))
+        except GraphError:  # a file of version 1 may use the name for something else
+            if "seconds_per_cost" not in extras:
+                raise
+            extra["seconds_per_cost"] = known.pop("seconds_per_cost")
         graph = cls(map(node_from_record, records), edges, **known, extra=extra)
-        unused = {name for node in graph.nodes if node.extra for name in names_in(node.extra)} - {"name"}
-        ours = (*NODE_ATTRIBUTES[1:], "inputs", *ATTRIBUTES[1:])
-        warn_of_near_names(sorted(unused, key=str), ours, "nodes'")
-        unused = set(names_in(extra)) - {"name", "seconds_per_cost"}
-        warn_of_near_names(sorted(unused, key=str), (*ATTRIBUTES[1:], "workspace"), "graph's")
+        for name, reason in doubts((x.extra for x in graph.nodes), extra, graph.seconds_per_cost, extras):
+            raise GraphError(f"The attribute {name!r} would not be used: {reason} {remedy}")
         return graph
 
     def to_networkx(self) -> "nx.DiGraph":
@@ -118,6 +116,8 @@ class Graph:
 
         graph = nx.DiGraph()
         graph.graph.update(self._attributes())
+        if doubted := dict(doubts((x.extra for x in self.nodes), self.extra, self.seconds_per_cost)):
+            graph.graph[EXTRAS] = ",".join(map(str, doubted))
         graph.add_nodes_from((record.pop("id"), record) for record in map(node_to_record, self.nodes))
         graph.add_edges_from(self.edges)
         return graph

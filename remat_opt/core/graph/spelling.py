@@ -1,12 +1,19 @@
-"""Telling when a name is one of ours in another spelling, or only nearly."""
+"""Telling when an extra attribute may be one of ours in another spelling, or a unit for one."""
 
 import difflib
 import re
-import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
+from remat_opt.core.graph import node
+from remat_opt.core.graph.unit_words import UNKNOWN_SCALE, unused_unit, words_in
+from remat_opt.errors import GraphError
+
+EXTRAS = "extra_attributes"  # the graph's attribute that names those that only look as if they mattered
+EXTRA_REMEDY = "If it is just an extra, say so (extras=, or convert --extra)."
+_OF_THE_GRAPH = ("fixed_ram", "order", "seconds_per_cost", "workspace", "output", "recomputable")
+_OF_A_NODE = (*node.ATTRIBUTES[1:], "inputs", *_OF_THE_GRAPH[:3])
 # Parts that give away what a name is about, wherever they stand in it.
 _TELLING = {
     "workspace": "workspace",
@@ -25,7 +32,8 @@ def fold(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def nearest_name(name: str, ours: Collection[str]) -> str | None:
+@lru_cache(maxsize=1024)
+def _nearest_name(name: str, ours: tuple[str, ...]) -> str | None:
     folded = {fold(known): known for known in ours}
     for part, known in _TELLING.items():
         if part in fold(name) and known in ours:
@@ -35,23 +43,43 @@ def nearest_name(name: str, ours: Collection[str]) -> str | None:
     return folded.get(bare) or (folded[close[0]] if close else None)
 
 
-def names_in(attributes: Mapping[Any, Any], depth: int = 3) -> Iterator[Any]:
-    """With those of the objects nested in it."""
-    for name, value in attributes.items():
-        yield name
-        if depth and isinstance(value, dict):
-            yield from names_in(value, depth - 1)
+def named_extras(value: object) -> set[str]:
+    """The names in the attribute `EXTRAS`: a list or, since GraphML has none, text with commas."""
+    if isinstance(value, str):
+        return {name.strip() for name in value.split(",")}
+    if value is not None and not isinstance(value, list | tuple | set):
+        raise GraphError(f"{EXTRAS} is {value!r:.50}. Give a list of names.")
+    return set(map(str, value or ()))
 
 
-def warn_of_near_names(unused: Iterable[object], ours: Collection[str], whose: str) -> None:
-    for name in unused:
-        if isinstance(name, str) and (known := nearest_name(name, ours)):
-            remedy = (
-                "give it a valid value, and do not nest it in another object"
-                if name == known
-                else "rename it, or map it when reading the file (attributes=, or convert --attribute)"
-            )
-            warnings.warn(
-                f"The {whose} attribute {name!r} is not used. If it stands for {known!r}, {remedy}.",
-                stacklevel=2,
-            )
+def doubts(
+    of_nodes: Iterable[Mapping[Any, Any]],
+    of_graph: Mapping[Any, Any],
+    seconds_per_cost: float | None = None,
+    extras: Container[str] = (),
+) -> Iterator[tuple[str, str]]:
+    """The unused attributes that seem meant to count, each with the reason, except those in `extras`."""
+    for holders, ours in ((of_nodes, _OF_A_NODE), ([of_graph], _OF_THE_GRAPH)):
+        for name, value in (pair for attributes in holders for pair in attributes.items()):
+            if name not in extras and name != "name" and value is not None:
+                for reason in _reasons(str(name), value, ours, seconds_per_cost):
+                    yield name, reason
+
+
+def _reasons(name: str, value: object, ours: tuple[str, ...], seconds: float | None) -> Iterator[str]:
+    if (known := _nearest_name(name, ours)) == name:
+        yield f"{name!r} is not read in that place. Move it, and do not nest it."
+    elif known:
+        yield f"{name!r} may stand for {known!r}. Rename it, or map it (attributes=, or convert --attribute)."
+    elif isinstance(value, dict):
+        for inner, item in value.items():
+            yield from _reasons(str(inner), item, ours, seconds)
+    elif isinstance(value, str) and _states_unit(name, value, seconds):
+        yield f"{value!r:.50} is a unit. State it in a name instead, as in 'size (MB)' or 'cost (ms)'."
+
+
+def _states_unit(name: str, value: str, seconds: float | None) -> bool:
+    if "unit" not in fold(name):  # a remark such as "needs 3 MB" is about something else
+        return unused_unit([value.casefold(), *re.findall(r"\bin (\w+)", value.casefold())], seconds)
+    words = words_in(value)
+    return unused_unit(words, seconds) or any(x.isalpha() and UNKNOWN_SCALE.fullmatch(x) for x in words)

@@ -1,8 +1,8 @@
 """Reading an ONNX file without its external data, and refusing what no static graph describes."""
 
 import graphlib
-import gzip
-import zlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,16 @@ import onnx
 import onnx.inliner
 
 from remat_opt._support.files import PathLike
-from remat_opt._support.reading import require_node_count
-from remat_opt.errors import FileError, GraphError
+from remat_opt._support.reading import read_bytes, require_node_count
+from remat_opt.errors import GraphError
 from remat_opt.io.onnx.model import Model, Operation, Tensor, bits_of
 
 CUT_REMEDY = "cut the model there with onnx.utils.extract_model"
 _MAX_BYTES = 2**31  # protobuf's own limit
-_CHUNK = 2**24
 
 
 def load(path: PathLike) -> Model:
-    proto = _parse(_read(Path(path)))
+    proto = _read(path)
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     initializers = {name: _tensor(name, x.data_type, x.dims) for name, x in stored.items()}
     for sparse in proto.graph.sparse_initializer:  # runtimes make them dense
@@ -44,27 +43,24 @@ def load(path: PathLike) -> Model:
     return model
 
 
-def _read(path: Path) -> bytes:
-    chunks: list[bytes] = []
-    try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while chunk := stream.read(_CHUNK):
-                chunks.append(chunk)
-                if len(chunks) * _CHUNK > _MAX_BYTES:
-                    break
-    except (gzip.BadGzipFile, EOFError, zlib.error) as cause:
-        raise GraphError(f"The gzip data is cut short or damaged ({cause}). Save it again.") from None
-    except (OSError, ValueError) as cause:
-        raise FileError(
-            f"Cannot read {path}: {getattr(cause, 'strerror', cause)}. Check the path."
-        ) from cause
-    if len(chunks) * _CHUNK > _MAX_BYTES:
-        raise GraphError("It holds over 2 GiB, which no ONNX file can. Save the weights as external data.")
-    return b"".join(chunks)
+def external_files(path: PathLike) -> set[Path]:
+    """The files in which the model keeps the data of its tensors."""
+    return {Path(path).parent / location for location in _locations(_read(path))}
 
 
-def _parse(data: bytes) -> Any:
+def _locations(message: Any) -> Iterator[str]:
+    """Tensors also lie in attributes, functions and subgraphs, so every message is searched."""
+    if isinstance(message, onnx.TensorProto):
+        yield from (os.fsdecode(entry.value) for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from _locations(inner)
+
+
+def _read(path: PathLike) -> Any:
+    data = read_bytes(path, _MAX_BYTES, "Save the weights as external data.")
     if not data:
         raise GraphError("It is empty. Export it again.")
     if data.startswith(b"version https://git-lfs"):
