@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -212,6 +213,35 @@ def test_external_data_is_read_only_for_a_shape(tmp_path):
     (tmp_path / "data").unlink()
     with pytest.raises(GraphError, match=r"'s', which cannot be read from the file 'data'\. Put that file"):
         ro.read_graph(path)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.pb"])
+def test_no_command_overwrites_external_data(cli, tmp_path, name):
+    model = build("(float[1, 8] x) => (y) { c = Constant<value = float[1] {1}>() y = Sum(x, c, w) }", w=(8,))
+    model.graph.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(np.ones(8, np.float32), "c"))
+    external = {"all_tensors_to_one_file": False, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, tmp_path / name, save_as_external_data=True, **external)
+    (tmp_path / "link").symlink_to("w")
+    for output in (tmp_path / "w", tmp_path / "c", tmp_path / "link"):
+        for command in (["convert"], ["solve", "--budget", "100%"]):
+            status, _, error = cli(*command, tmp_path / name, "--output", output)
+            assert (status, "also an input" in error, output.stat().st_size) == (2, True, 32)
+    (tmp_path / "Sum").write_text("The model holds this name, but not as that of a file.")
+    assert cli("convert", tmp_path / name, "--output", tmp_path / "Sum")[0] == 0
+
+
+def test_a_file_past_the_limit_is_not_loaded(save):
+    ro.read_graph(path := save(MLP, **WEIGHTS), batch_size=1)  # so that imports are not measured
+    with path.open("wb") as file:
+        file.truncate(2**31 + 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(GraphError, match=r"over 2 GiB.*external data"):
+            ro.read_graph(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+        path.unlink()
 
 
 def test_the_limit_for_text_does_not_apply(save, monkeypatch):
@@ -490,8 +520,8 @@ def test_gradients_read_what_autograd_saves(name, is_dynamic, tmp_path):
     assert ro.constraints.Matching(layer="0").nodes(graph)[0] == graph.order[0]
 
 
-def test_a_folded_normalisation_gives_a_warning(tmp_path):
+def test_a_folded_normalisation_is_refused_for_training(tmp_path):
     need_module("torch")
     path = export(*network("cnn"), tmp_path / "model.onnx", mode="EVAL")
-    with pytest.warns(UserWarning, match="folded a batch normalisation"):
+    with pytest.raises(GraphError, match="folded a batch normalisation"):
         ro.read_graph(path, training=True)

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from remat_opt._support.files import require_new_files
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import counting_cells, print_json, print_table, shown_as
+from remat_opt.cli.overwriting import require_new_files
 from remat_opt.cli.parsing import constraints_from, journal_for, split_at_commas, storage_from
 from remat_opt.errors import OptionError, unknown
 

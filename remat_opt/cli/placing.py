@@ -7,10 +7,11 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from remat_opt._support.files import replacing, require_new_files
+from remat_opt._support.files import replacing
 from remat_opt._support.signals import interruptible
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_error, print_fields, print_json
+from remat_opt.cli.overwriting import require_new_files
 from remat_opt.errors import NoPlanError
 
 

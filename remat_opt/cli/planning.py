@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from remat_opt._support.files import require_new_files
 from remat_opt._support.signals import interruptible
 from remat_opt._support.units import format_bytes
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_fields, print_json
+from remat_opt.cli.overwriting import require_new_files
 from remat_opt.cli.parsing import constraints_from, method_from, storage_from
 
 if TYPE_CHECKING:
