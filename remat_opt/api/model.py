@@ -14,7 +14,7 @@ from remat_opt._support.units import Budget
 from remat_opt.api.solve import pose
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import Graph
-from remat_opt.core.problem import Problem
+from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
 from remat_opt.engine.progress import Progress, in_callback
@@ -181,14 +181,15 @@ def build_model(
     objective: `time` or `energy`.
     max_slowdown: the most time allowed, as a multiple of the base cost.
     storage: a `Storage` or a preset's name, to price paging in place of the graph's own attributes.
-    overlap: idealise transfers as free of time and buffers; the default under `energy` with no `channels`.
-    channels: transfers run beside compute, in one shared queue (1) or in one each way (2).
+    overlap: True idealises transfers as free of time and buffers, as POET does; False makes them block.
+    channels: transfers run beside compute, in one shared queue (1) or in one each way (2). With neither
+        option, they block under the objective `time`, and share one channel under `energy`.
     constraints: rules that the plan must keep, from `remat_opt.constraints` or your own.
     """
-    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints, channels)
-    method = configured(formulation, problem.rules.offloads)
+    rules = make_rules(reorder, objective, max_slowdown, storage, overlap, constraints, channels)
+    method = configured(formulation, rules.offloads)
     if not isinstance(method, Formulation):
         raise OptionError(
             f"{method.name!r} is a heuristic, and has no model. Pass it to solve() as the method."
         )
-    return Model(problem, method)
+    return Model(pose(graph, budget, rules, pages=method.pages), method)

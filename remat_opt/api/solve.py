@@ -7,7 +7,7 @@ from remat_opt._support.clock import Clock
 from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget
 from remat_opt.core.constraint import Constraint
-from remat_opt.core.problem import Problem, make_rules
+from remat_opt.core.problem import Problem, Rules, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
 from remat_opt.core.units import warn_of_missing_unit
@@ -63,10 +63,11 @@ def solve(
     )
     graph = as_graph(graph)
     clock = Clock(settings.seconds)
-    problem = pose(graph, budget, reorder, objective, max_slowdown, storage, overlap, constraints, channels)
+    rules = make_rules(reorder, objective, max_slowdown, storage, overlap, constraints, channels)
     if order not in ("given", "list"):
         raise OptionError(unknown("order", order, ("given", "list")))
-    chosen = method_for(method, problem.rules.offloads)
+    chosen = method_for(method, rules.offloads)
+    problem = pose(graph, budget, rules, pages=chosen.pages)
     if order == "list":
         chosen = InListOrder(chosen, reorder=problem.rules.reorder)
     return new_session(problem, chosen, settings, clock).run()
@@ -78,9 +79,9 @@ def new_session(problem: Problem, method: Method, settings: Settings, clock: Clo
     return Session(problem, method, settings, clock)
 
 
-def pose(graph: GraphSource, budget: Budget, *rules: Any, **named: Any) -> Problem:
+def pose(graph: GraphSource, budget: Budget, rules: Rules, *, pages: bool) -> Problem:
     graph = as_graph(graph)
-    problem = Problem(graph, graph.budget_bytes(budget), make_rules(*rules, **named))
+    problem = Problem(graph, graph.budget_bytes(budget), rules.settled(graph, pages=pages))
     # Missing data and unknown nodes are refused here, not in the middle of a solve.
     _ = problem.prices, problem.limits
     warn_of_missing_unit(problem)

@@ -88,7 +88,7 @@ def bench(
         labelled = zip(chosen, distinct([formulation.name for formulation in chosen]), strict=True)
         for budget, (formulation, label), solver in product(asked, labelled, names):
             own = rules_for(formulation, graph, rules)
-            problem = pose(graph, budget, **vars(own))
+            problem = pose(graph, budget, own, pages=formulation.pages)
             row = Row(graph=name, budget=problem.budget, asked=str(budget), method=label, solver=solver)
             if formulation.pages and formulations is None and not _prices_paging(problem):
                 continue

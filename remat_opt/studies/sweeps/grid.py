@@ -45,7 +45,7 @@ def rules_for(method: Configured, graph: Graph, rules: Rules) -> Rules:
     if not method_for(method).takes_storage:
         return rules.without_offloading()
     warn_of_missing_unit(Problem(graph, rules=rules))
-    return rules.in_unit_of(graph._with_unit(graph.seconds_per_cost or 1))
+    return rules.settled(graph._with_unit(graph.seconds_per_cost or 1), pages=method_for(method).pages)
 
 
 def distinct(names: list[str]) -> list[str]:
