@@ -15,7 +15,7 @@ def test_offload_rows(targets, once, report):
     rows = targets("offload")
 
     def solve(row):
-        rules = {"objective": "energy", "max_slowdown": row.max_slowdown}
+        rules = {"objective": "energy", "max_slowdown": row.max_slowdown, "overlap": True}
         return ro.solve(row.graph(), row.budget, "adaptive-offload", gap=5e-6, **rules)
 
     results = once(lambda: [solve(row) for row in rows])
@@ -30,7 +30,7 @@ def test_offload_rows(targets, once, report):
 def test_a_preset_gives_poets_own_transfer_energy(targets):
     row = next(row for row in targets("offload") if row.name == "edge_resnet18_cifar_a72")
     rules = {"objective": "energy", "max_slowdown": row.max_slowdown, "storage": "raspberry-pi-4"}
-    result = ro.solve(row.graph(), row.budget, "adaptive-offload", gap=1e-5, **rules)
+    result = ro.solve(row.graph(), row.budget, "adaptive-offload", overlap=True, gap=1e-5, **rules)
     assert result.cost == pytest.approx(row.best_known, rel=1e-5)
 
 

@@ -13,7 +13,7 @@ def plan_for(row):
     graph = row.graph()
     if row.tier == "proven":
         return graph, ro.solve(graph, row.budget)
-    rules = {"objective": "energy", "max_slowdown": row.max_slowdown}
+    rules = {"objective": "energy", "max_slowdown": row.max_slowdown, "overlap": True}
     return graph, ro.solve(graph, row.budget, "adaptive-offload", gap=5e-6, **rules)
 
 

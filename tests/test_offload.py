@@ -78,8 +78,8 @@ def test_energy_under_a_limit_on_time(form):
         return ro.solve(graph, 4, form(), objective="energy", **rules)
 
     assert least_energy().cost == 11  # two reruns
-    assert least_energy(max_slowdown=10 / 9).cost == 20  # one rerun and one tensor paged
-    assert least_energy(max_slowdown=1).cost == 29  # transfers overlap, so they take no time
+    assert least_energy(max_slowdown=10 / 9, overlap=True).cost == 20  # one rerun and one tensor paged
+    assert least_energy(max_slowdown=1, overlap=True).cost == 29  # transfers take no time
     assert least_energy(max_slowdown=1, overlap=False).schedule is None
 
 

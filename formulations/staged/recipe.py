@@ -25,7 +25,8 @@ def write_model(
     rows.restrict_frees(m)
     rows.account_for_ram(m)
     rows.fit_budget(m)
-    if m.paging and m.problem.rules.channels is not None:
+    stalls_matter = m.problem.pays_for_stalls or m.problem.has_separate_deadline
+    if m.paging and m.problem.rules.channels is not None and stalls_matter:
         channels.write_channels(m)
     costs.limit_slowdown(m)
     costs.minimise_cost(m, compute_costs)

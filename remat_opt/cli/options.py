@@ -36,12 +36,16 @@ SecondsPerCost = Annotated[
     ),
 ]
 Channels = Annotated[
-    int | None, Option(metavar="1|2", help="Transfers run beside compute: in one queue, or in one each way.")
+    int | None,
+    Option(
+        metavar="1|2",
+        help="Transfers run beside compute: in one queue, or in one each way. [default: 1 under energy]",
+    ),
 ]
 Overlap = Annotated[
     bool | None,
     Option(
-        "--overlap/--no-overlap", help="Idealise transfers as free. [default: under energy, with no channels]"
+        "--overlap/--no-overlap", help="In place of channels: idealise transfers as free, or let them block."
     ),
 ]
 Constraints = Annotated[

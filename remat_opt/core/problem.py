@@ -18,6 +18,7 @@ from remat_opt.errors import GraphError, OptionError, unknown
 
 OBJECTIVES = ("time", "energy")
 NO_BUDGET = 2 * MAX_BYTES  # more than any schedule can use
+_OR_IDEALISE = " Or let transfers take no time, as POET does (overlap=True, --overlap)."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class Rules:
     objective: str = "time"
     max_slowdown: float | None = None
     storage: Storage | None = None
-    overlap: bool = False  # transfers run beside compute, and so take no time
+    overlap: bool | None = False  # transfers take no time; None until `settled`, if the user left it open
     constraints: tuple[Constraint, ...] = ()
     channels: int | None = None  # transfers queue on these beside compute, which waits where it must
 
@@ -37,8 +38,28 @@ class Rules:
         """Whether they ask for a method that pages."""
         return self.storage is not None or self.channels is not None
 
+    @property
+    def needs_transfer_times(self) -> bool:
+        """Whether a schedule that pages cannot be judged without them."""
+        return self.channels is not None or (self.max_slowdown is not None and not self.overlap)
+
     def without_offloading(self) -> "Rules":
-        return replace(self, storage=None, channels=None)
+        return replace(self, storage=None, channels=None, overlap=bool(self.overlap))
+
+    def settled(self, graph: Graph, *, pages: bool = True) -> "Rules":
+        """With what the user left open filled in, for a graph and for whether the method `pages`.
+
+        Transfers block under the objective `time`, and share one channel under `energy`. Energy alone
+        needs no times, so with no deadline a graph that lacks them is not refused: its transfers block.
+        """
+        rules = self.in_unit_of(graph)
+        if rules.overlap is not None:
+            return rules
+        is_timed = self.storage is not None or all(
+            None not in (node.page_in_time, node.page_out_time) for node in graph.nodes
+        )
+        queues = pages and self.objective == "energy" and (is_timed or self.max_slowdown is not None)
+        return replace(rules, overlap=False, channels=self.channels or (1 if queues else None))
 
     def in_unit_of(self, graph: Graph) -> "Rules":
         """A storage with no unit of its own takes the graph's."""
@@ -71,7 +92,7 @@ def make_rules(
         objective=objective,
         max_slowdown=None if max_slowdown is None or max_slowdown == math.inf else float(max_slowdown),
         storage=storage,
-        overlap=objective == "energy" and not channels if overlap is None else bool(overlap),
+        overlap=None if overlap is None else bool(overlap),
         constraints=as_constraints(constraints),
         channels=channels and int(channels),
     )
@@ -94,7 +115,7 @@ class Problem:
     rules: Rules = Rules()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rules", self.rules.in_unit_of(self.graph))
+        object.__setattr__(self, "rules", self.rules.settled(self.graph))
 
     @property
     def capacity(self) -> int:
@@ -181,6 +202,11 @@ class Problem:
         """Whether a schedule costs its stalls on top of the `prices` of its steps."""
         return self.rules.channels is not None and self.rules.objective == "time"
 
+    @property
+    def has_separate_deadline(self) -> bool:
+        """Whether time is limited though it is not the cost, so that the cheapest schedule may be late."""
+        return self.rules.max_slowdown is not None and self.rules.objective != "time"
+
     @cached_property
     def cost_parts(self) -> Floats:
         """Every schedule's cost is a sum of whole multiples of these."""
@@ -231,9 +257,7 @@ class Problem:
     def require_transfer_costs(self) -> None:
         """Refuse to plan paging at a price that nobody gave."""
         self._require(self.rules.objective, self.prices)
-        if self.rules.channels is not None or (
-            self.rules.max_slowdown is not None and not self.rules.overlap
-        ):
+        if self.rules.needs_transfer_times:
             self.require_durations()
 
     def require_durations(self) -> None:
@@ -246,6 +270,8 @@ class Problem:
                 raise GraphError(
                     f"Node {node.id!r} has no {step}_{unit}, which paging needs. Add page_in_{unit} and "
                     f"page_out_{unit} to every node, or name a storage (storage='nvme', --storage nvme)."
+                    + _OR_IDEALISE
+                    * (unit != self.rules.objective)
                 )
 
     def _attribute(self, name: str) -> Floats:

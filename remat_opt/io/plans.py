@@ -102,6 +102,7 @@ def result_from_dict(record: Any) -> Result:
             )
         except TypeError as error:
             raise PlanError(f"The plan's storage cannot be read ({error}). Solve again.") from None
+    values.setdefault("overlap", False)
     rules = make_rules(**{spec.name: values.pop(spec.name) for spec in fields(Rules) if spec.name in values})
     steps, has_plan = record.get("steps"), values["status"] in ("optimal", "feasible")
     if not isinstance(steps, list) and (has_plan or steps is not None):

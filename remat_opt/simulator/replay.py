@@ -112,8 +112,9 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
     timeline = machine.timeline[:done]
     compute_cost, paging_cost, unpriced = _totals(machine, problem.prices)
     computing, stalls, _ = _totals(machine, problem.times)
-    if problem.rules.channels is not None and machine.page_outs.any():
+    if problem.rules.needs_transfer_times and machine.page_outs.any():
         problem.require_durations()
+    if problem.rules.channels is not None and machine.page_outs.any():
         stalls = lanes_of(problem, schedule[:done], problem.rules.channels).stalls
         paging_cost = stalls if problem.pays_for_stalls else paging_cost
     time, first_runs = computing + stalls, math.fsum(problem.times.compute[machine.runs > 0].tolist())
