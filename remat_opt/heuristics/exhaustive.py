@@ -1,7 +1,5 @@
 """Exhaustive search, which settles small graphs that a relaxation cannot."""
 
-import heapq
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,9 +8,7 @@ import numpy as np
 from remat_opt._support.clock import check_time
 from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
-
-# Bit sets of the operations run, the tensors resident and the tensors stored; and what is left of each cap.
-State = tuple[int, int, int, tuple[float, ...]]
+from remat_opt.heuristics.labels import Label, State, cheapest_path
 
 
 class Optimum(NamedTuple):
@@ -25,46 +21,26 @@ class Optimum(NamedTuple):
 def search_exhaustively(
     problem: Problem, *, recompute: bool, paging: bool, cutoff: float, max_states: int
 ) -> Optimum:
-    """Dijkstra's algorithm over states, up to a cost of `cutoff`.
+    """The cheapest sequence of runs, up to a cost of `cutoff`.
 
-    It ignores `max_slowdown` and the user's own constraints, which leaves its bound true.
+    It ignores the user's own constraints and the stalls on channels, which leaves its bound true.
     """
-    moves = _Moves(problem, recompute, paging)
-    start: State = (0, 0, 0, tuple(problem.limits.matrix.at_most.tolist()))
-    reached: dict[State, tuple[float, State, int]] = {start: (problem.base_cost, start, -1)}
-    frontier = [(float(problem.base_cost), 0, start)]
-    while frontier:
-        cost, _, state = heapq.heappop(frontier)
-        if cost > reached[state][0]:
-            continue
-        if cost >= cutoff or len(reached) > max_states:
-            return Optimum(min(cost, cutoff), None)
-        if moves.is_final(state):
-            runs = []
-            while state != start:
-                _, state, run = reached[state]
-                runs.append(run)
-            return Optimum(cost, np.array(runs[::-1], np.int64))
-        check_time()
-        for run, price, following in moves.leaving(state):
-            if following not in reached or cost + price < reached[following][0]:
-                reached[following] = (cost + price, state, run)
-                heapq.heappush(frontier, (cost + price, -following[0].bit_count(), following))
-    return Optimum(math.inf, None)
+    bound, runs = cheapest_path(Moves(problem, recompute, paging), cutoff, max_states)
+    return Optimum(bound, None if runs is None else np.array(runs, np.int64))
 
 
-def _bits(members: Iterator[int] | range | tuple[int, ...]) -> int:
-    return sum(1 << member for member in members)
+def _bits(numbers: Iterator[int] | range | tuple[int, ...]) -> int:
+    return sum(1 << number for number in numbers)
 
 
-def _members(bits: int) -> Iterator[int]:
+def members(bits: int) -> Iterator[int]:
     while bits:
         lowest = bits & -bits
         yield lowest.bit_length() - 1
         bits ^= lowest
 
 
-class _Moves:
+class Moves:
     """Tensors are freed only to make room, and a page-out is paid for with the first page-in."""
 
     def __init__(self, problem: Problem, recompute: bool, paging: bool) -> None:
@@ -75,43 +51,83 @@ class _Moves:
         self.may_rerun = (problem.limits.may_rerun & recompute).tolist()
         self.run_once = _bits(iter(np.flatnonzero(~problem.arrays.recomputable).tolist()))
         self.compute, self.page_out, self.page_in = (prices.tolist() for prices in problem.prices)
+        self._rerun_time, self._write_time, self._read_time = (times.tolist() for times in problem.times)
         self._useful: dict[int, int] = {}
+
+    @property
+    def start(self) -> Label:
+        """Under a separate deadline a label has one clock: the base time, plus all that has been added."""
+        problem = self.problem
+        clocks = (problem.graph.base_cost,) if problem.has_separate_deadline else ()
+        return Label(
+            float(problem.base_cost), clocks, (0, 0, 0, tuple(problem.limits.matrix.at_most.tolist()))
+        )
 
     def is_final(self, state: State) -> bool:
         return state[0].bit_count() == self.count and not self.reads[self.count] & ~state[1]
 
-    def leaving(self, state: State) -> Iterator[tuple[int, float, State]]:
+    def leaving(self, label: Label) -> Iterator[Label]:
+        for run, price, time, following in self._runs(label.state):
+            clocks = label.clocks and (label.clocks[0] + time,)
+            if not clocks or clocks[0] <= self.problem.time_cap:
+                yield Label(label.cost + price, clocks, following, run, label)
+
+    def _runs(self, state: State) -> Iterator[tuple[int, float, float, State]]:
+        """Each with what it adds to the base cost and to the base time, and the state that follows."""
         done, resident, stored, left = state
-        held = resident & self._held(done)
-        for operation in self._first_runs(done):
-            if not self.reads[operation] & ~resident:
-                after, room = done | 1 << operation, self._capacity(done, operation)
-                for kept in self._after_running(resident, operation, held, room):
-                    yield operation, 0.0, (after, kept & self.useful(after), stored, left)
-        useful, room = self.useful(done), self._capacity(done, None)
-        missing = [t for t in _members(useful & ~resident) if done >> self.problem.producer[t] & 1]
+        held = resident & self.held(done)
+        for operation in self.first_runs(state):
+            after, room = done | 1 << operation, self.capacity(done, operation)
+            for kept in self._after_running(resident, operation, held, room):
+                yield operation, 0.0, 0.0, (after, kept & self.useful(after), stored, left)
+        useful, room, missing = self.useful(done), self.capacity(done, None), self.missing(state)
+        for operation, now_left in self.reruns(state, missing):
+            price, time = self.compute[operation], self._rerun_time[operation]
+            for kept in self._after_running(resident, operation, held, room):
+                yield operation, price, time, (done, kept & useful, stored, now_left)
+        for tensor in missing if self.paging else ():
+            run, price, time = (
+                self.problem.indexed.page_in(tensor),
+                self.page_in[tensor],
+                self._read_time[tensor],
+            )
+            still_left: tuple[float, ...] | None = left
+            if not stored >> tensor & 1:
+                price, time = price + self.page_out[tensor], time + self._write_time[tensor]
+                still_left = self.storing(state, tensor)
+            if still_left is not None:
+                for kept in self.fitting(resident | 1 << tensor, held | 1 << tensor, room):
+                    yield run, price, time, (done, kept, stored | 1 << tensor, still_left)
+
+    def missing(self, state: State) -> list[int]:
+        """The useful tensors that have been made, and are not resident."""
+        done, resident, _, _ = state
+        return [t for t in members(self.useful(done) & ~resident) if done >> self.problem.producer[t] & 1]
+
+    def reruns(self, state: State, missing: list[int]) -> Iterator[tuple[int, tuple[float, ...]]]:
+        """The operations that can bring back a missing tensor now, each with what it leaves of the caps."""
+        _, resident, _, left = state
         for operation in sorted({self.problem.producer[tensor] for tensor in missing}):
             may_run = self.may_rerun[operation] and not self.reads[operation] & ~resident
             if may_run and (now_left := self._spending(left, operation)) is not None:
-                for kept in self._after_running(resident, operation, held, room):
-                    yield operation, self.compute[operation], (done, kept & useful, stored, now_left)
-        for tensor in missing if self.paging else ():
-            run, now_stored = self.problem.indexed.page_in(tensor), stored | 1 << tensor
-            now_left = left if now_stored == stored else self._spending(left, run)
-            storage = self.problem.storage_capacity
-            if now_left is not None and (storage is None or self._bytes(now_stored) <= storage):
-                price = self.page_in[tensor] + (self.page_out[tensor] if now_stored != stored else 0.0)
-                for kept in self._fitting(resident | 1 << tensor, held | 1 << tensor, room):
-                    yield run, price, (done, kept, now_stored, now_left)
+                yield operation, now_left
 
-    def _held(self, done: int) -> int:
+    def storing(self, state: State, tensor: int) -> tuple[float, ...] | None:
+        """What is left of the caps after a page-out, or None if it breaks one or overfills the storage."""
+        _, _, stored, left = state
+        storage = self.problem.storage_capacity
+        if storage is not None and self.bytes(stored | 1 << tensor) > storage:
+            return None
+        return self._spending(left, self.problem.indexed.page_in(tensor))
+
+    def held(self, done: int) -> int:
         """The tensors that a constraint keeps, and that an operation or the end has yet to read."""
         if not self.problem.limits.kept:
             return 0
         to_come = {i for v, reads in enumerate(self.problem.inputs) if not done >> v & 1 for i in reads}
         return _bits(iter(self.problem.limits.kept & to_come))
 
-    def _capacity(self, done: int, first_run: int | None) -> int:
+    def capacity(self, done: int, first_run: int | None) -> int:
         room = self.problem.capacity
         for capacity, first, last in self.problem.limits.phases:
             if first_run in (first, last) or (done >> first ^ done >> last) & 1:
@@ -139,30 +155,33 @@ class _Moves:
             self._useful[done] = useful
         return self._useful[done]
 
-    def _first_runs(self, done: int) -> list[int]:
-        waiting = list(_members(~done & (1 << self.count) - 1))
-        if not self.problem.rules.reorder:
-            return waiting[:1]
-        return [operation for operation in waiting if not self._overtakes(operation, done)]
+    def waiting(self, done: int) -> list[int]:
+        return list(members(~done & (1 << self.count) - 1))
+
+    def first_runs(self, state: State) -> list[int]:
+        """The operations that may start now."""
+        done, resident, _, _ = state
+        waiting = self.waiting(done) if self.problem.rules.reorder else self.waiting(done)[:1]
+        return [v for v in waiting if not (self.reads[v] & ~resident or self._overtakes(v, done))]
 
     def _overtakes(self, operation: int, done: int) -> bool:
         return bool(self.run_once >> operation & 1 and self.run_once & ~done & (1 << operation) - 1)
 
     def _after_running(self, resident: int, operation: int, held: int, room: int) -> list[int]:
         needed = self.reads[operation] | self.makes[operation] | held
-        second_copies = self._bytes(held & self.makes[operation])
-        return self._fitting(
+        second_copies = self.bytes(held & self.makes[operation])
+        return self.fitting(
             resident | needed, needed, room - self.problem.workspace[operation] - second_copies
         )
 
-    def _fitting(self, tensors: int, needed: int, room: int) -> list[int]:
+    def fitting(self, tensors: int, needed: int, room: int) -> list[int]:
         """Each way to drop just enough of `tensors`, none of them `needed`."""
         size = self.problem.size
-        excess = self._bytes(tensors) - room
+        excess = self.bytes(tensors) - room
         if excess <= 0:
             return [tensors]
-        droppable = sorted(_members(tensors & ~needed), key=lambda tensor: -size[tensor])
-        choices, pending = [], [(tensors, excess, 0, self._bytes(tensors & ~needed))]
+        droppable = sorted(members(tensors & ~needed), key=lambda tensor: -size[tensor])
+        choices, pending = [], [(tensors, excess, 0, self.bytes(tensors & ~needed))]
         while pending:
             check_time()
             kept, excess, index, available = pending.pop()
@@ -176,5 +195,5 @@ class _Moves:
                 )
         return choices
 
-    def _bytes(self, tensors: int) -> int:
-        return sum(self.problem.size[tensor] for tensor in _members(tensors))
+    def bytes(self, tensors: int) -> int:
+        return sum(self.problem.size[tensor] for tensor in members(tensors))

@@ -8,9 +8,11 @@ from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.encodings.stages import schedule_from_stages, stages_of
 from remat_opt.engine.session import Session
 from remat_opt.heuristics.exhaustive import search_exhaustively
+from remat_opt.heuristics.exhaustive_on_channels import search_on_channels
 from remat_opt.heuristics.greedy import evict_greedily, greedy_ways
 
 _EXHAUSTIVE_STATES = 150_000
+_TIMED_TENSORS, _TIMED_STATES = 16, 100_000  # on channels, where each state has many more moves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,3 +63,11 @@ def settle_exhaustively(session: Session) -> None:
         session.offer(schedule_from_runs(problem, runs), "exhaustive")
     searched = replace(target, order=ANY_ORDER if problem.rules.reorder else GIVEN_ORDER)
     session.prove(Bound(bound, searched, "Exhaustive search"))
+    # Stalls can make that plan late, and then the one that is on time may be all that there is.
+    may_be_late = target.paging and problem.rules.channels and problem.rules.max_slowdown is not None
+    if may_be_late and len(problem.graph) <= _TIMED_TENSORS and not session.is_settled:
+        bound, schedule = search_on_channels(
+            problem, recompute=target.reruns, cutoff=session.incumbent.cost, max_states=_TIMED_STATES
+        )
+        session.offer(schedule, "exhaustive")
+        session.prove(Bound(bound, searched, "Exhaustive search on channels"))

@@ -30,8 +30,9 @@ def run_portfolio(given: Rounds) -> None:
     if given.assistance.greedy:
         offer_greedy(session, None, "greedy")
     loops = _Loops(given)
-    # Paging off channels has a model that closes the gap by itself.
-    is_timed = session.target.paging and session.problem.rules.channels is not None
+    # Paging has a model that closes the gap by itself, unless a plan can take longer than the model sees.
+    problem = session.problem
+    is_timed = session.target.paging and (problem.rules.channels is not None or problem.has_separate_deadline)
     kind = PagingSearch if is_timed else Search
     search = kind(session, starts=given.overflowing)
     if not (
