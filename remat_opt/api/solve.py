@@ -10,7 +10,6 @@ from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import Problem, Rules, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
-from remat_opt.core.units import warn_of_missing_unit
 from remat_opt.engine.method import Method
 from remat_opt.engine.progress import Progress
 from remat_opt.engine.session import Session
@@ -84,5 +83,4 @@ def pose(graph: GraphSource, budget: Budget, rules: Rules, *, pages: bool) -> Pr
     problem = Problem(graph, graph.budget_bytes(budget), rules.settled(graph, pages=pages))
     # Missing data and unknown nodes are refused here, not in the middle of a solve.
     _ = problem.prices, problem.limits
-    warn_of_missing_unit(problem)
     return problem

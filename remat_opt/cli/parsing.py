@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from remat_opt._support.units import parse_budget
-from remat_opt.core.storage import UNSTATED, Storage
+from remat_opt.core.storage import Storage
 from remat_opt.errors import OptionError, unknown
 
 
@@ -23,8 +23,7 @@ def storage_from(name: str | None, capacity: str | None, seconds_per_cost: float
             raise OptionError("--storage-capacity and --seconds-per-cost describe a storage. Add --storage.")
         return None
     room = size_from("--storage-capacity", capacity)
-    unit = UNSTATED if seconds_per_cost is None else seconds_per_cost
-    return Storage.preset(name, capacity=room, seconds_per_cost=unit)
+    return Storage.preset(name, capacity=room, seconds_per_cost=seconds_per_cost)
 
 
 def constraints_from(paths: list[Path] | None) -> Any:

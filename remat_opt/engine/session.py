@@ -222,7 +222,6 @@ class Session:
             status=status,
             budget=problem.budget,
             lower_bound=problem.as_cost(self.lower_bound) if has_bound else None,
-            bound_class=self.target.order,
             covers=self._covered(),
             **vars(problem.rules),
             base_cost=problem.base_cost,

@@ -147,8 +147,8 @@ def carried_over(plan: Result, graph: Graph, budget: Budget | None) -> Result | 
         budget=judged.peak_ram if budget is None else graph.budget_bytes(budget),
         base_cost=graph.base_cost,
         lower_bound=None,
-        bound_class=None,
         covers=None,
+        _order_alone=None,
         graph_name=graph.name,
         fingerprint=graph.fingerprint,
     )

@@ -38,7 +38,6 @@ class LargestBatch:
     batch_size: int
     batch_bound: int
     plain_batch_size: int
-    bound_class: str | None
     graph: Graph
     plan: Result
     covers: ScheduleClass | None = None
@@ -123,7 +122,6 @@ def max_batch(
         batch_size=best,
         batch_bound=max(bound, best),
         plain_batch_size=plain,
-        bound_class=found[1].bound_class,
         graph=found[0],
         covers=prober.covers,
         plan=prober.cheapest(*found),

@@ -24,7 +24,6 @@ class LeastMemory:
     status: str
     peak_ram: int
     peak_bound: int
-    bound_class: str | None
     plan: Result
     covers: ScheduleClass | None = None
 
@@ -81,7 +80,6 @@ def min_memory(
         status="optimal" if bound >= peak - slack() else "feasible",
         peak_ram=peak,
         peak_bound=min(bound, peak),
-        bound_class=plan.bound_class,
         covers=prober.covers,
         plan=prober.cheapest(graph, replace(plan, budget=peak)),
     )

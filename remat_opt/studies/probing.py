@@ -13,7 +13,6 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
-from remat_opt.core.units import warn_of_missing_unit
 from remat_opt.engine.settings import Settings
 from remat_opt.methods.table import Choice, method_for
 
@@ -48,8 +47,6 @@ class Prober:
         clock = Clock(self.clock.remaining / _FIRST_PROBES + min(self.clock.remaining / 2, 1))
         method = method_for(self.method, self.rules.offloads)
         problem = Problem(graph, budget, self.rules)
-        if self.covers is None:
-            warn_of_missing_unit(problem)
         session = new_session(problem, method, self.settings, clock)
         result = session.run()
         self.covers = session.target

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from remat_opt.core.graph import Graph
-from remat_opt.core.problem import Problem, Rules
-from remat_opt.core.units import warn_of_missing_unit
+from remat_opt.core.problem import Rules
 from remat_opt.errors import OptionError
 from remat_opt.io.node_link import dumps
 from remat_opt.methods.table import METHODS, Choice, Configured, method_for
@@ -41,11 +40,10 @@ def travelling_graph(graph: Graph) -> str:
 
 
 def rules_for(method: Configured, graph: Graph, rules: Rules) -> Rules:
-    """A storage gets its unit here, so that a doubt about it is raised once, and not in each worker."""
+    """A storage gets its unit here, so that a missing one is refused once, and not in each worker."""
     if not method_for(method).takes_storage:
         return rules.without_offloading()
-    warn_of_missing_unit(Problem(graph, rules=rules))
-    return rules.settled(graph._with_unit(graph.seconds_per_cost or 1), pages=method_for(method).pages)
+    return rules.settled(graph, pages=method_for(method).pages)
 
 
 def distinct(names: list[str]) -> list[str]:
