@@ -24,7 +24,9 @@ def test_two_channels(targets, once, report):
 
 def test_one_channel_under_a_deadline(targets, once, report):
     def solve(row, **rule):
-        card = "raspberry-pi-4" if row.name.endswith("a72") else "cortex-m4"
+        card = ro.Storage.preset(
+            "raspberry-pi-4" if row.name.endswith("a72") else "cortex-m4", seconds_per_cost=1
+        )
         rules = {"objective": "energy", "max_slowdown": row.max_slowdown, "storage": card, **rule}
         return ro.solve(row.graph(), row.budget, **rules, gap=5e-6, time_limit=20)
 

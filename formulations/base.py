@@ -32,9 +32,8 @@ def built_in(cls: type[_Class]) -> type[_Class]:
 class Formulation(ABC):
     """A frozen dataclass of options that writes a model onto a Pyomo block, and reads its solution.
 
-    It never calls a solver, and keeps its state on the block. `block.context` is a `Context`, whose
-    `problem`, `scale`, `seed` and `clock` are also attributes of the block. The model minimises the total
-    cost divided by `scale.cost`.
+    It never calls a solver, and keeps its state on the block. `block.context` is a `Context`. The model
+    minimises the total cost divided by `block.scale.cost`.
     """
 
     name: ClassVar[str] = "custom"

@@ -127,7 +127,7 @@ def test_a_plan_is_a_solution_of_the_model(formulation):
         graph, budget = small_case(seed, (6, 9))
         model = ro.build_model(graph, budget, formulation, channels=1 + seed % 2)
         plan = model.solve(**QUICK)
-        if model.formulation.encode(model.pyomo, model.pyomo.problem, plan.schedule):
+        if model.formulation.encode(model.pyomo, model.pyomo.context.problem, plan.schedule):
             assert holds(model.pyomo)
         else:
             assert formulation == "offload"  # it is not staged

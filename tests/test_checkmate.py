@@ -123,7 +123,7 @@ def test_an_encoded_schedule_satisfies_every_constraint(method):
         graph, budget = random_case(seed)
         model = ro.build_model(graph, budget, method)
         if schedule := model.solve().schedule:
-            assert model.formulation.encode(model.pyomo, model.pyomo.problem, schedule), seed
+            assert model.formulation.encode(model.pyomo, model.pyomo.context.problem, schedule), seed
             assert all(row.slack() > -1e-6 for row in model.pyomo.component_data_objects(pyo.Constraint))
         else:
             assert staged_optimum(graph, budget) == math.inf

@@ -86,5 +86,5 @@ def test_a_greedy_start_that_pages_is_staged_and_starts_the_solver():
         model = ro.build_model(graph, budget, "offload")
         if schedule := model.solve(time_limit=0).schedule:
             assert class_of(Problem(graph), schedule).order == "staged", seed
-            assert model.formulation.encode(model.pyomo, model.pyomo.problem, schedule), seed
+            assert model.formulation.encode(model.pyomo, model.pyomo.context.problem, schedule), seed
             assert ro.solvers.holds(model.pyomo), seed

@@ -1,6 +1,7 @@
 """Judging a schedule or a saved plan against a graph."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from remat_opt._support.units import Budget
@@ -9,7 +10,6 @@ from remat_opt.core.problem import NO_BUDGET, Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import as_schedule
 from remat_opt.core.storage import Storage
-from remat_opt.core.units import warn_of_missing_unit
 from remat_opt.errors import PlanError
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.simulator import Replay, replay
@@ -50,6 +50,8 @@ def simulate(
                 f"The plan was made for another graph ({plan.graph_name or 'unnamed'}), or this one has "
                 "changed since. Solve again for this graph."
             )
+        if plan._unit_assumed and plan.storage is not None and graph.seconds_per_cost is not None:
+            plan = replace(plan, storage=replace(plan.storage, seconds_per_cost=None))
         retimed = overlap is not None or channels is not None  # either replaces both of the plan's
         rules = vars(plan._rules) | ({"overlap": None, "channels": None} if retimed else {}) | rules
         budget = plan.budget if budget is None else budget
@@ -58,5 +60,4 @@ def simulate(
     steps = as_schedule(schedule)
     problem = Problem(graph, limit, make_rules(**rules))
     _ = problem.limits  # a constraint that does not suit the graph is refused, whatever the schedule
-    warn_of_missing_unit(problem)
     return replay(problem, steps)

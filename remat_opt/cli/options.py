@@ -31,9 +31,7 @@ Storage = Annotated[
 StorageCapacity = Annotated[str | None, Option(metavar="SIZE", help="The most that the storage holds.")]
 SecondsPerCost = Annotated[
     float | None,
-    Option(
-        metavar="S", help="The length of one unit of cost_cpu, for --storage. [default: the graph's, or 1]"
-    ),
+    Option(metavar="S", help="The length of one unit of cost_cpu, for --storage. [default: the graph's]"),
 ]
 Channels = Annotated[
     int | None,

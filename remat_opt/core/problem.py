@@ -49,23 +49,35 @@ class Rules:
     def settled(self, graph: Graph, *, pages: bool = True) -> "Rules":
         """With what the user left open filled in, for a graph and for whether the method `pages`.
 
-        Transfers block under the objective `time`, and share one channel under `energy`. Energy alone
-        needs no times, so with no deadline a graph that lacks them is not refused: its transfers block.
+        A storage with no unit takes the graph's. Transfers block under the objective `time`, and share one
+        channel under `energy`. Energy with no deadline needs no times, so where they are unknown they block.
         """
-        rules = self.in_unit_of(graph)
-        if rules.overlap is not None:
-            return rules
-        is_timed = self.storage is not None or all(
-            None not in (node.page_in_time, node.page_out_time) for node in graph.nodes
-        )
-        queues = pages and self.objective == "energy" and (is_timed or self.max_slowdown is not None)
-        return replace(rules, overlap=False, channels=self.channels or (1 if queues else None))
+        storage, channels = self.storage, self.channels
+        if storage is not None and storage.seconds_per_cost is None:
+            storage = replace(storage, seconds_per_cost=graph.seconds_per_cost)
+        is_open = pages and self.objective == "energy" and self.overlap is None and channels is None
+        if is_open and (self.max_slowdown is not None or _times_transfers(graph, storage)):
+            channels = 1
+        rules = replace(self, storage=storage, overlap=bool(self.overlap), channels=channels)
+        if rules.needs_transfer_times or (rules.objective == "time" and not rules.overlap):
+            _require_unit(storage)
+        return rules
 
-    def in_unit_of(self, graph: Graph) -> "Rules":
-        """A storage with no unit of its own takes the graph's."""
-        if self.storage is None or self.storage._states_unit or graph.seconds_per_cost is None:
-            return self
-        return replace(self, storage=replace(self.storage, seconds_per_cost=graph.seconds_per_cost))
+
+def _times_transfers(graph: Graph, storage: Storage | None) -> bool:
+    if storage is not None:
+        return storage.seconds_per_cost is not None
+    return all(None not in (node.page_in_time, node.page_out_time) for node in graph.nodes)
+
+
+def _require_unit(storage: Storage | None) -> None:
+    """Taking costs for seconds would make paging look free wherever they are milliseconds or cycles."""
+    if storage is not None and storage.seconds_per_cost is None:
+        raise OptionError(
+            "A storage is timed in seconds, and nothing says what unit the graph's costs are in. Give the "
+            "graph or the storage a seconds_per_cost (--seconds-per-cost): 1 for seconds, 1e-3 for "
+            "milliseconds, 1e-9 for nanoseconds."
+        )
 
 
 def make_rules(
@@ -183,12 +195,12 @@ class Problem:
 
     @cached_property
     def durations(self) -> Prices:
-        """How long each step takes."""
+        """How long each step takes, in the unit of `cost_cpu`."""
         compute = self._attribute("cost_cpu")[self.arrays.result_start[: self.operation_count]]
         storage = self.rules.storage
         if storage is None:
             return Prices(compute, self._attribute("page_out_time"), self._attribute("page_in_time"))
-        return Prices(compute, *self._transfers(storage, 1 / storage.seconds_per_cost))
+        return Prices(compute, *self._transfers(storage, 1 / (storage.seconds_per_cost or math.nan)))
 
     @cached_property
     def times(self) -> Prices:
@@ -261,6 +273,7 @@ class Problem:
             self.require_durations()
 
     def require_durations(self) -> None:
+        _require_unit(self.rules.storage)
         self._require("time", self.durations)
 
     def _require(self, unit: str, prices: Prices) -> None:

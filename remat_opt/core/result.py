@@ -20,15 +20,15 @@ Status = Literal["optimal", "feasible", "infeasible", "no_solution"]
 PLAN_FIELDS = ("schedule", "cost", "compute_cost", "paging_cost", "peak_ram", "timing", "one_channel_time")
 
 FORMAT = "remat-opt-plan"
-VERSION = 3  # 2 adds constraints and 3 channels; a plan is written in the lowest that can say it
+VERSION = 3  # 2 adds constraints, and 3 channels
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """A plan and what is proven about it. Without a plan, `schedule`, `cost` and `peak_ram` are None.
 
-    `status` and `lower_bound` hold for the schedules that `covers` describes, whose order is `bound_class`.
-    `covers` is None for a file that does not state it. `found_by` names the part of the method that
+    `status` and `lower_bound` hold for the schedules that `covers` describes. It is None for a file
+    that does not state it. `found_by` names the part of the method that
     produced the schedule, and `stats` holds sizes, times and whatever else the method reports.
     `timing` splits the plan's time. Under `overlap` that is idealised, and `one_channel_time` is real.
     """
@@ -38,7 +38,6 @@ class Result:
     cost: float | None = None
     peak_ram: int | None = None
     lower_bound: float | None = None
-    bound_class: str | None = None
     covers: ScheduleClass | None = None
     objective: str = "time"
     reorder: bool = False
@@ -62,6 +61,15 @@ class Result:
     fingerprint: str | None = None
     stats: Mapping[str, Any] = field(default_factory=dict, repr=False)
     schedule: Schedule | None = None
+    # What only a file says: the order of its bound, where it has no `covers`; and that its storage's unit
+    # of one second was nobody's word, so that a graph's own unit counts instead.
+    _order_alone: str | None = field(default=None, repr=False)
+    _unit_assumed: bool = field(default=False, repr=False)
+
+    @property
+    def bound_class(self) -> str | None:
+        """The order of the schedules that the status and the bound hold for."""
+        return self._order_alone if self.covers is None else self.covers.order
 
     @property
     def overhead(self) -> float | None:
@@ -81,17 +89,19 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of the plan file, as plain data."""
-        record = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name != "schedule"}
+        names = [spec.name for spec in fields(self) if not spec.name.startswith("_")]
+        record = {name: getattr(self, name) for name in names if name != "schedule"}
         return {
             "format": FORMAT,
-            "version": 3 if self.channels else 2 if self.constraints else 1,
+            "version": VERSION,
             **record,
             "overhead": self.overhead if self.base_cost else None,
             "gap": self.gap,
+            "bound_class": self.bound_class,
             "covers": None if self.covers is None else asdict(self.covers),
             "timing": None if self.timing is None else self.timing._asdict(),
             "storage": None if self.storage is None else asdict(self.storage),
-            "unit_assumed": self.storage is not None and not self.storage._states_unit,
+            "unit_assumed": self._unit_assumed,
             "constraints": [constraint._to_record() for constraint in self.constraints],
             "stats": dict(self.stats),
             "steps": [list(step) for step in self.schedule or ()],

@@ -7,19 +7,13 @@ from remat_opt._support.units import require_number
 from remat_opt.errors import OptionError, unknown
 
 
-class _Unstated(float):
-    """The 1 that stands for a unit which nobody gave."""
-
-
-UNSTATED: float = _Unstated(1.0)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Storage:
     """A transfer takes latency + bytes / bandwidth, and draws `power` meanwhile.
 
     Units are seconds, bytes per second, watts and bytes. `seconds_per_cost` is the length of one
-    unit of the graph's `cost_cpu`, such as 1e-9. By default it is the graph's own, or else 1.
+    unit of the graph's `cost_cpu`, such as 1e-9. By default it is the graph's own. Transfers are not
+    timed unless one of the two states it.
     """
 
     read_bandwidth: float
@@ -28,25 +22,21 @@ class Storage:
     write_latency: float = 0.0
     power: float | None = None
     capacity: int | None = None
-    seconds_per_cost: float = UNSTATED
+    seconds_per_cost: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             divides = name.endswith("bandwidth") or name == "seconds_per_cost"
             require_number(name, value, least=1e-30 if divides else 0, whole=name == "capacity")
-            if value == math.inf or (value is None and name not in ("power", "capacity")):
+            if value == math.inf or (value is None and name not in ("power", "capacity", "seconds_per_cost")):
                 raise OptionError(f"{name} must be a finite number, not {value}.")
 
     @staticmethod
-    def preset(name: str, *, capacity: int | None = None, seconds_per_cost: float = UNSTATED) -> "Storage":
+    def preset(name: str, *, capacity: int | None = None, seconds_per_cost: float | None = None) -> "Storage":
         """A known device: cortex-m0, cortex-m4, raspberry-pi-4, jetson-tx2, nvme or pcie."""
         if name not in PRESETS:
             raise OptionError(unknown("storage", name, PRESETS))
         return replace(PRESETS[name], capacity=capacity, seconds_per_cost=seconds_per_cost)
-
-    @property
-    def _states_unit(self) -> bool:
-        return not isinstance(self.seconds_per_cost, _Unstated)
 
 
 def _device(read: tuple[float, float], write: tuple[float, float], watts: float) -> Storage:

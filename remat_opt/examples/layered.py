@@ -26,4 +26,4 @@ def layered(nodes: int, seed: int = 0) -> Graph:
         if draw() < _SKIP_CHANCE:
             edges.append((below(start), node))
     listed = [Node(node, 100 + below(900), 100 + below(2900)) for node in range(nodes)]
-    return Graph(listed, edges, name=f"layered:{nodes}" + f" (seed {seed})" * bool(seed))
+    return Graph(listed, edges, name=f"layered:{nodes}" + f" (seed {seed})" * bool(seed), seconds_per_cost=1)

@@ -15,7 +15,7 @@ def chain(length: int) -> Graph:
     last = 2 * length
     nodes = [Node(index, 1, 1, backward=index >= length) for index in range(last + 1)]
     edges = [(index, index + 1) for index in range(last)] + [(index, last - index) for index in range(length)]
-    return Graph(nodes, edges, name=f"chain:{length}")
+    return Graph(nodes, edges, name=f"chain:{length}", seconds_per_cost=1)
 
 
 def vgg16(batch_size: int = 64) -> Graph:

@@ -12,7 +12,7 @@ from remat_opt.core.bound import ScheduleClass
 from remat_opt.core.problem import Rules, make_rules
 from remat_opt.core.result import FORMAT, VERSION, Result, Status
 from remat_opt.core.schedule import Schedule
-from remat_opt.core.storage import UNSTATED, Storage
+from remat_opt.core.storage import Storage
 from remat_opt.core.timing import Timing
 from remat_opt.errors import OptionError, PlanError
 
@@ -89,17 +89,18 @@ def result_from_dict(record: Any) -> Result:
         raise PlanError(
             f"The plan's {fault['loc'][0]} is {record[fault['loc'][0]]!r:.200}. {fault['msg']}."
         ) from None
+    order = values.pop("bound_class", None)
     if "covers" in values:
         values["covers"] = ScheduleClass(**dict(values["covers"]))
+    else:
+        values["_order_alone"] = order
     if "timing" in values:
         values["timing"] = Timing(**dict(values["timing"]))
     values["constraints"] = from_records(values.get("constraints", []))
-    is_assumed = values.pop("unit_assumed", False)
+    values["_unit_assumed"] = values.pop("unit_assumed", False)
     if "storage" in values:
         try:
-            values["storage"] = Storage(
-                **values["storage"] | ({"seconds_per_cost": UNSTATED} if is_assumed else {})
-            )
+            values["storage"] = Storage(**values["storage"])
         except TypeError as error:
             raise PlanError(f"The plan's storage cannot be read ({error}). Solve again.") from None
     values.setdefault("overlap", False)

@@ -53,7 +53,6 @@ class PyomoModel:
         self.last_plan: Schedule | None = None
         self._block = pyo.ConcreteModel(name=formulation.name)
         self._block.context = self.context
-        self._block.problem = problem
         self._block.scale = self.context.scale
         self._by_subclass = Changes()
         self._as_written: Signature | None = None
@@ -85,7 +84,6 @@ class PyomoModel:
     def start(self, seed: int, clock: Clock) -> None:
         """Begin a solve."""
         self.context.seed, self.context.clock, self.context.round = seed, clock, 0
-        self._block.seed, self._block.clock = seed, clock
 
     def finish(self) -> None:
         """End a solve, however it ended, and leave the true model behind."""

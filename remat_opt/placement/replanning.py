@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from remat_opt._support.clock import Clock
 from remat_opt._support.units import format_cost
@@ -11,7 +10,7 @@ from remat_opt.constraints import Constraint, PhaseBudget
 from remat_opt.constraints.records import Own
 from remat_opt.core.bound import is_proven
 from remat_opt.core.graph import Graph, numbered
-from remat_opt.core.problem import Problem, make_rules
+from remat_opt.core.problem import Problem
 from remat_opt.core.result import PLAN_FIELDS, Result
 from remat_opt.engine.settings import DEFAULT_GAP, Settings
 from remat_opt.errors import NoPlanError
@@ -31,6 +30,7 @@ class Replanner:
     def __init__(self, plan: Result, first: Layout, budget: int, clock: Clock) -> None:
         self.plan, self.first, self.budget, self.clock = plan, first, budget, clock
         self.graph, self.alignment = first.graph, first.alignment
+        self.rules = first.replay._problem.rules
         self.room = budget - self.graph.fixed_ram
         self.smallest, self.timed_out = first.size, False
 
@@ -70,7 +70,7 @@ class Replanner:
                 return
             wanted = max(low + 1, min(wanted, high - 1))
             found = self._solve(sized, wanted)
-            problem = Problem(self.graph, rules=self.plan._rules)  # the arena's size decides on the budget
+            problem = Problem(self.graph, rules=self.rules)  # the arena's size decides on the budget
             judged = None if found.schedule is None else replay(problem, found.schedule)
             if judged is None or found.peak_ram is None or not judged.valid:
                 low, wanted = wanted, (wanted + high) // 2
@@ -82,8 +82,7 @@ class Replanner:
 
     def _solve(self, sized: Graph, room: int) -> Result:
         constraints = [_in_bytes(constraint, self.graph) for constraint in self.plan.constraints]
-        given: dict[str, Any] = vars(self.plan._rules) | {"constraints": constraints}
-        problem = Problem(sized, sized.fixed_ram + room, make_rules(**given))
+        problem = Problem(sized, sized.fixed_ram + room, replace(self.rules, constraints=tuple(constraints)))
         method = method_for(self._method())
         found = new_session(problem, method, Settings(), Clock(self.clock.remaining / 4)).run()
         self.timed_out |= bool(found.stats.get("timed_out"))
@@ -98,7 +97,7 @@ class Replanner:
         can_page = plan.method in METHODS and method_for(plan.method).pages
         pages = bool(used.page_outs) or (can_page and (plan.covers is None or plan.covers.paging))
         reruns = bool(used.reruns) or plan.covers is None or plan.covers.reruns
-        if reruns and not pages and not plan._rules.offloads:
+        if reruns and not pages and not self.rules.offloads:
             return "adaptive"
         return AdaptiveOffload(paging=pages, recompute=reruns)
 
