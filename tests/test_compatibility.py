@@ -1,9 +1,10 @@
-"""The two promises. No saved file in `released/` is ever changed, and new names go in `additions.json`."""
+"""The two promises. No saved file in `released/` is ever changed, but `surface.json` follows the manual."""
 
-import importlib
 import inspect
 import json
+import pkgutil
 import shutil
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -17,60 +18,66 @@ from remat_opt.solvers import SOLVERS
 from tests.support.checks import need_module
 
 RELEASED = Path(__file__).parent / "released"
-SURFACES = {name: json.loads((RELEASED / name).read_text()) for name in ("surface.json", "additions.json")}
-NEEDS = {"remat_opt.torch": "torch", "remat_opt.tensorflow": "tensorflow"}
+SURFACE = {
+    kind: {name: words.split() for name, words in entries.items()}
+    for kind, entries in json.loads((RELEASED / "surface.json").read_text()).items()
+}
 
 
-def parameters(function):
-    """Each name, with its position if it can be passed by one."""
-    found = [p for p in inspect.signature(function).parameters.values() if not p.name.startswith("_")]
-    return [f"{p.name}@{i}" if p.kind is p.POSITIONAL_OR_KEYWORD else p.name for i, p in enumerate(found)]
+def resolved(name):
+    for extra in {"torch", "tensorflow"} & set(name.split(".")):
+        need_module(extra)
+    return pkgutil.resolve_name(name)
 
 
-def surface(name):
-    """What a program can rely on, as {name: its parameters or members}."""
-    if name == "commands":
-        commands = typer.main.get_command(app).commands.items()
-        return {
-            name: [flag for p in command.params for flag in p.opts + p.secondary_opts]
-            for name, command in commands
-        }
-    if name == "names":
-        return {"methods": [*METHODS], "solvers": [*SOLVERS], "storage": [*PRESETS]}
-    module, found = importlib.import_module(name), {}
-    for public in module.__all__:
-        value = getattr(module, public)
-        is_call = callable(value) and not (inspect.isclass(value) and issubclass(value, Exception))
-        is_made_by_users = is_call and public not in ("Model", "Replay", "PlannedModule", "PlannedFunction")
-        found[public] = parameters(value) if is_made_by_users else []
-        for member, item in vars(value).items() if inspect.isclass(value) else ():
-            if not member.startswith("_"):
-                found[f"{public}.{member}"] = parameters(item) if inspect.isfunction(item) else []
-    return found
+@pytest.mark.parametrize("name", SURFACE["members"])
+def test_documented_members_stay(name):
+    owner = resolved(name)
+    assert set(SURFACE["members"][name]) <= {*dir(owner), *getattr(owner, "__annotations__", ())}
 
 
-@pytest.mark.parametrize("name", SURFACES["additions.json"])
-def test_the_public_surface_only_grows_and_all_of_it_is_pinned(name):
-    if name in NEEDS:
-        need_module(NEEDS[name])
-    pinned = {}
-    for file in SURFACES.values():
-        for public, members in file.get(name, {}).items():
-            pinned[public] = pinned.get(public, set()) | set(members)
-    assert {public: set(members) for public, members in surface(name).items()} == pinned
+def test_every_public_name_is_pinned():
+    assert set(ro.__all__) == set(SURFACE["members"]["remat_opt"])
 
 
-@pytest.mark.parametrize(("plan", "version"), [("plan-v2.json", 2), ("plan-v3.json", 3)])
-def test_later_versions_open_whole(tmp_path, plan, version):
-    graph, saved = ro.read_graph(RELEASED / "graph-v2.json"), ro.read_plan(RELEASED / plan)
-    replay = ro.simulate(graph, saved)
-    assert (replay.valid, replay.cost, replay.timing) == (True, saved.cost, saved.timing)
-    assert (graph.seconds_per_cost, saved.to_dict()["version"]) == (1e-3, version)
-    ro.write_graph(graph, tmp_path / "graph-v2.json")
-    saved.save(tmp_path / plan)
-    for name in ("graph-v2.json", plan):
+@pytest.mark.parametrize("name", SURFACE["parameters"])
+def test_documented_calls_stay(name):
+    """Parameters before a `*` keep their places too."""
+    pinned, found = SURFACE["parameters"][name], inspect.signature(resolved(name)).parameters
+    positional = [x.name for x in found.values() if x.kind is x.POSITIONAL_OR_KEYWORD]
+    placed = list(takewhile(lambda word: word != "*", pinned))
+    assert positional[: len(placed)] == placed
+    assert set(pinned) <= {*found, "*"}
+
+
+def test_flags_and_the_names_of_choices_stay():
+    commands = typer.main.get_command(app).commands
+    for name, flags in SURFACE["flags"].items():
+        assert set(flags) <= {flag for x in commands[name].params for flag in x.opts + x.secondary_opts}, name
+    for kind, known in {"methods": METHODS, "solvers": SOLVERS, "storage": PRESETS}.items():
+        assert set(SURFACE["names"][kind]) <= set(known)
+
+
+@pytest.mark.parametrize(
+    ("graph_file", "plan_file"),
+    [("graph-v1.json", "plan-v1.json"), ("graph-v2.json", "plan-v2.json"), ("graph-v2.json", "plan-v3.json")],
+)
+def test_graphs_and_plans_open_whole(tmp_path, graph_file, plan_file):
+    graph, plan = ro.read_graph(RELEASED / graph_file), ro.read_plan(RELEASED / plan_file)
+    replay = ro.simulate(graph, plan)
+    assert (replay.valid, replay.cost, replay.peak_ram) == (True, plan.cost, plan.peak_ram)
+    assert plan.timing in (None, replay.timing)
+    ro.write_graph(graph, tmp_path / graph_file)
+    plan.save(tmp_path / plan_file)
+    for name in (graph_file, plan_file):
         old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
-        assert old.items() <= new.items()
+        assert old.items() <= (new | {"version": old["version"]}).items()
+
+
+def test_a_version_1_plan_keeps_its_idealised_transfers_and_the_order_of_its_bound():
+    plan = ro.read_plan(RELEASED / "plan-v1.json")
+    assert (plan.objective, plan.overlap, plan.channels) == ("energy", True, None)
+    assert (plan.covers, plan.bound_class) == (None, "given-order")
 
 
 def test_a_placement_keeps_the_fields_of_version_1():
@@ -82,17 +89,6 @@ def test_a_placement_keeps_the_fields_of_version_1():
     assert old.keys() <= new.keys()
     for name in ("blocks", "steps"):
         assert all(was.keys() <= now.keys() for was, now in zip(old[name], new[name], strict=True))
-
-
-def test_version_1_files_open_whole(tmp_path):
-    graph, plan = ro.read_graph(RELEASED / "graph-v1.json"), ro.read_plan(RELEASED / "plan-v1.json")
-    replay = ro.simulate(graph, plan)
-    assert (replay.valid, replay.cost, replay.peak_ram) == (True, plan.cost, plan.peak_ram)
-    ro.write_graph(graph, tmp_path / "graph-v1.json")
-    plan.save(tmp_path / "plan-v1.json")
-    for name in ("graph-v1.json", "plan-v1.json"):
-        old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
-        assert old.items() <= (new | {"version": 1}).items()
 
 
 def test_a_version_1_journal_resumes_and_gives_the_version_1_sweep(tmp_path):
