@@ -157,3 +157,20 @@ def test_errors_name_the_operation_and_the_remedy():
         rtf.from_function(lambda x: lstm(x), tf.TensorSpec((2, 3, 4)))
     with pytest.raises(ro.TraceError, match=r"'free'.*every input dimension"):
         rtf.from_keras(keras.Sequential([keras.Input((None, 4), name="free"), keras.layers.Dense(2)]))
+
+
+def test_a_nested_function_counts_what_it_holds():
+    def spread(x):
+        return tf.reduce_sum(tf.sin(x[:, None] * x), axis=0)
+
+    spec = tf.TensorSpec((100,))
+    inline, nested = (rtf.from_function(lambda x, f=f: f(x), spec) for f in (spread, tf.function(spread)))
+    assert len(nested.operations) == 1
+    assert nested.base_peak == pytest.approx(inline.base_peak, rel=0.01)
+    assert nested.base_peak > 2 * 4 * 100 * 100
+
+
+def test_a_layer_that_cannot_be_traced_is_refused():
+    eager = keras.layers.Lambda(lambda x: x * x.numpy().max(), output_shape=(4,), name="eager")
+    with pytest.raises(ro.TraceError, match=r"'eager'.*from_function"):
+        rtf.from_keras(keras.Sequential([keras.Input((4,)), eager]))

@@ -191,3 +191,12 @@ def test_errors_come_before_any_update_and_name_the_remedy():
     looped = keras.Sequential([keras.Input((8,)), layers.Reshape((4, 2)), layers.LSTM(3)])
     with pytest.raises(ro.TraceError, match="unroll=True"):
         on_batches(rtf.wrap(looped, "80%"))
+
+
+def test_an_activation_whose_size_depends_on_the_data_is_refused():
+    class Selecting(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return tf.reduce_sum(tf.tanh(tf.boolean_mask(y_pred, y > 0)))
+
+    with pytest.raises(ro.TraceError, match="depends on the data"):
+        on_batches(rtf.wrap(Selecting([keras.Input((8,)), layers.Dense(3)]), "100%"))

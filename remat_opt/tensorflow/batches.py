@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import BudgetWarning, NoPlanError, TraceError
+from remat_opt.errors import NoPlanError, TraceError
 from remat_opt.frontends.planner import Planner, carried_over
 from remat_opt.tensorflow.executor import PlannedFunction
 from remat_opt.tensorflow.functions import GRADIENT, Traced, read, viewed
@@ -50,7 +50,7 @@ class PlannedSteps:
 
         concrete = tf.function(train_step, autograph=self._autograph).get_concrete_function(*specs)
         traced = self._as_budgeted(read(concrete, lenient=True))
-        _warn_of_guesses(traced)
+        _refuse_guessed_activations(traced)
         planned = PlannedFunction(traced, self._plan(traced.graph), specs)
         if self.largest is None or planned.graph.base_peak > self.largest.graph.base_peak:
             self.largest = planned
@@ -98,18 +98,16 @@ class PlannedSteps:
         return message
 
 
-def _warn_of_guesses(traced: Traced) -> None:
+def _refuse_guessed_activations(traced: Traced) -> None:
     """A wrong size does little harm in an optimizer or a metric, but an activation's decides the plan."""
     for name in map(str, traced.graph.order):
         for tensor in map(viewed, traced.concrete.graph.get_operation_by_name(name).inputs):
             if GRADIENT in name and tensor.dtype.is_floating and not tensor.shape.is_fully_defined():
-                warnings.warn(
-                    f"The size of {tensor.name!r} depends on the data, so it is estimated and the step may "
-                    "go over its budget. Fix its shape with tf.ensure_shape, or preprocess in the dataset.",
-                    BudgetWarning,
-                    stacklevel=2,
+                raise TraceError(
+                    f"The size of {tensor.name!r} depends on the data, and a gradient reads it, so no plan "
+                    "can keep a budget. Fix its shape with tf.ensure_shape, mask with tf.where in place of "
+                    "selecting, or preprocess in the dataset."
                 )
-                return
 
 
 def _converted(leaf: Any) -> Any:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.tensorflow.functions import VIEWS, Traced
+from remat_opt.tensorflow.functions import VIEWS, Traced, functions_in
 
 
 class PlannedFunction:
@@ -93,14 +93,9 @@ class _Copier:
         return self._latest[tensor.name]
 
     def _copy(self, operation: Any, after: list[Any]) -> Any:
-        inputs, attributes = (
-            [self._value(tensor) for tensor in operation.inputs],
-            dict(operation.node_def.attr),
-        )
-        for attribute in attributes.values():
-            # A nested function, a branch or a loop is one operation.
-            for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
-                self._target._add_function_recursive(operation.graph._get_function(function.name))
+        inputs, attributes = [self._value(x) for x in operation.inputs], dict(operation.node_def.attr)
+        for function in functions_in(operation):
+            self._target._add_function_recursive(function)
         with tf.control_dependencies(after), tf.device(operation.device or None):
             dtypes = [tensor.dtype for tensor in operation.outputs]
             copy = self._target._create_op_internal(

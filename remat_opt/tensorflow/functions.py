@@ -1,7 +1,7 @@
 """A TensorFlow function as a graph of operations."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -54,20 +54,42 @@ def read(concrete: Any, *, lenient: bool = False) -> Traced:
     operations = _needed(source)
     _refuse_control_flow(operations, lenient)
     size = _Estimates() if lenient else _bytes
+    fixed_ram = sum(_bytes(variable) for variable in concrete.variables)
+    fixed_ram += sum(size(operation.outputs[0]) for operation in operations if operation.type in GIVEN)
+    nodes, edges = _nodes_and_edges(source, size)
+    return Traced(concrete, Graph(nodes, edges, name=source.name, fixed_ram=fixed_ram, seconds_per_cost=1))
+
+
+def functions_in(operation: Any) -> Iterator[Any]:
+    """Those that a nested function, a branch or a loop calls. Each of these is one operation."""
+    for attribute in operation.node_def.attr.values():
+        for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
+            yield operation.graph._get_function(function.name)
+
+
+def _held_inside(operation: Any) -> int:
+    """The most that its functions hold beside its results. A loop holds two turns' results."""
+    most = 0
+    for function in functions_in(operation):
+        nodes, edges = _nodes_and_edges(function.graph, _Estimates())
+        if operation.type not in _LOOPS:
+            nodes = [replace(node, cost_ram=0) if node.output else node for node in nodes]
+        most = max(most, Graph(nodes, edges).base_peak if nodes else 0)
+    return most
+
+
+def _nodes_and_edges(source: Any, size: Callable[[Any], int]) -> tuple[list[Node], list[tuple[str, str]]]:
     outputs = {owner(tensor) for tensor in source.outputs}
     nodes, edges, backward = [], [], set[object]()
-    fixed_ram = sum(_bytes(variable) for variable in concrete.variables)
-    for operation in operations:
-        if operation.type in GIVEN:
-            fixed_ram += size(operation.outputs[0])
-        elif operation.type not in VIEWS:
+    for operation in _needed(source):
+        if operation.type not in GIVEN | VIEWS:
             reads = [node for tensor in operation.inputs if (node := owner(tensor)) is not None]
             is_backward = GRADIENT in operation.name or not backward.isdisjoint(reads)
             made = _nodes(operation, outputs, is_backward, size)
             backward.update(node.id for node in made if is_backward)
             nodes += made
             edges += [(tensor, operation.name) for tensor in reads]
-    return Traced(concrete, Graph(nodes, edges, name=source.name, fixed_ram=fixed_ram, seconds_per_cost=1))
+    return nodes, edges
 
 
 def viewed(tensor: Any) -> Any:
@@ -122,7 +144,7 @@ def _nodes(
         operation.name,
         LAUNCH_SECONDS + estimate_seconds(flops(operation), moved),
         sizes[0],
-        workspace=workspace(operation),
+        workspace=workspace(operation) + _held_inside(operation),
         backward=backward,
         output=operation.name in outputs,
         recomputable=not (operation._is_stateful or "Random" in operation.type),

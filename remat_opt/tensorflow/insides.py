@@ -1,6 +1,5 @@
 """What a Keras layer holds and computes inside, found by tracing it alone with its gradient."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from remat_opt.core.graph import Graph
-from remat_opt.errors import BudgetWarning
+from remat_opt.errors import TraceError
 from remat_opt.tensorflow.functions import GIVEN, VIEWS, Traced, owner, read, viewed
 from remat_opt.tensorflow.kernels import flops
 
@@ -48,12 +47,10 @@ class Insides:
             return self._known[key]
         except Exception as error:  # a layer is the user's code, and may need real data
             cause = " ".join(str(error).split())[:200]
-            warnings.warn(
-                f"{operation.name!r} cannot be traced alone, so what it holds is not counted ({cause}).",
-                BudgetWarning,
-                stacklevel=2,
-            )
-            return Inside(is_random=True)  # for all that is known
+            raise TraceError(
+                f"The layer {operation.name!r} cannot be traced alone, so what it holds is unknown ({cause}). "
+                "Make it run inside a tf.function, or use from_function on the training step."
+            ) from error
 
 
 def _identity(operation: Any) -> Any:

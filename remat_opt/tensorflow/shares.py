@@ -16,7 +16,7 @@ def of_activations(graph: Graph) -> Graph:
     moved, left = [], []
     for node in graph.nodes:
         size = node.cost_ram if node.id in update else 0
-        scratch = node.workspace if "Conv" in node.extra.get("op", "") else 0
+        scratch = node.workspace if node.id in update or "Conv" in node.extra.get("op", "") else 0
         moved.append(replace(node, cost_ram=size, workspace=scratch))
         left.append(replace(node, cost_ram=node.cost_ram - size, workspace=node.workspace - scratch))
     reserve = Graph(moved, graph.edges).base_peak

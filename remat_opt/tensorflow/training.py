@@ -79,4 +79,7 @@ def _check_settings(model: keras.Model) -> None:
         if all(device.device_type == "CPU" for device in tf.config.list_physical_devices()):
             raise OptionError(f"{cause}. Compile without jit_compile=True.")
         # With an accelerator, the default of "auto" has become True, so this may not be the user's choice.
-        warnings.warn(f"{cause}, so training runs without it. Compile with jit_compile=False.", stacklevel=2)
+        warnings.warn(
+            f"{cause}, so the step follows its plan without XLA. Compile with jit_compile=False.",
+            stacklevel=2,
+        )
