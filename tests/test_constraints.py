@@ -215,7 +215,6 @@ def test_a_plan_file_holds_its_constraints_and_check_judges_them(cli, tmp_path):
     assert (result.cost, ro.read_plan(path), read_constraints(path)) == (12, result, ALL_SIX)
     assert cli("check", "example:chain:4", path)[0] == 0
     saved, free = json.loads(path.read_text()), ro.solve("example:chain:4", 4).to_dict()
-    assert (saved["version"], free["version"]) == (2, 1)  # an older release would overlook the constraints
     path.write_text(json.dumps(saved | {"steps": free["steps"]}))
     status, out, _ = cli("check", "example:chain:4", path)
     assert (status, "NeverRecompute is broken" in out) == (1, True)

@@ -70,7 +70,9 @@ def test_the_commands(cli, tmp_path):
 
 def test_latency_can_make_a_larger_batch_fit_where_a_smaller_does_not():
     graph = ro.Graph(
-        [ro.Node("x", 1, 10, recomputable=False), ro.Node("b", 1, 10), ro.Node("d", 1, 0)], [("x", "d")]
+        [ro.Node("x", 1, 10, recomputable=False), ro.Node("b", 1, 10), ro.Node("d", 1, 0)],
+        [("x", "d")],
+        seconds_per_cost=1,
     )
     storage = ro.Storage(read_bandwidth=1e9, write_bandwidth=1e9, read_latency=12, write_latency=12)
     assert ro.max_batch(graph, 100, max_overhead=0.85, storage=storage).batch_bound == 10

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import warnings
 
 import pytest
 
@@ -40,23 +39,32 @@ def test_a_storage_takes_the_graphs_unit_unless_it_has_its_own():
         lambda graph: ro.sweep(graph, ["100%"], storage="pcie", workers=1),
     ],
 )
-def test_implausible_seconds_are_a_warning_that_names_the_option(call):
-    with pytest.warns(UserWarning, match="seconds_per_cost"):
+def test_paging_is_not_timed_in_a_unit_that_nobody_stated(call):
+    with pytest.raises(ro.OptionError, match="seconds_per_cost"):
         call(in_nanoseconds())
 
 
-def test_a_plan_made_with_no_unit_is_judged_in_the_graphs_own(tmp_path):
-    with pytest.warns(UserWarning, match="seconds_per_cost"):
-        ro.solve(in_nanoseconds(), "70%", storage="nvme", channels=2).save(path := tmp_path / "plan.json")
+def test_energy_needs_a_unit_only_under_a_deadline():
+    stated = ro.examples.edge_vgg()
+    bare = ro.Graph(stated.nodes, stated.edges, fixed_ram=stated.fixed_ram)
+    rules = {"storage": "raspberry-pi-4", "objective": "energy"}
+    plan = ro.solve(bare, "60%", **rules)
+    assert plan.cost == pytest.approx(ro.solve(stated, "60%", **rules).cost, rel=2e-4)
+    assert ro.solve(bare, "60%", **rules, max_slowdown=1, overlap=True).one_channel_time is None
+    with pytest.raises(ro.OptionError, match="seconds_per_cost"):
+        ro.solve(bare, "60%", **rules, max_slowdown=1.1)
+    with pytest.raises(ro.OptionError, match="seconds_per_cost"):
+        ro.simulate(bare, plan, channels=1)
+
+
+def test_a_saved_plan_that_assumed_seconds_is_judged_in_the_graphs_unit_if_it_has_one(tmp_path):
+    made = ro.solve(in_nanoseconds(seconds_per_cost=1), "70%", storage="nvme", channels=2)
+    (path := tmp_path / "plan.json").write_text(json.dumps(made.to_dict() | {"unit_assumed": True}))
     graph, plan = in_nanoseconds(seconds_per_cost=1e-9), ro.read_plan(path)
     true = ro.simulate(graph, plan.schedule, storage="nvme", channels=2)
     assert ro.simulate(graph, plan).cost == true.cost > 1.1 * plan.cost
-
-
-def test_plausible_seconds_are_not():
-    graph = ro.examples.edge_vgg()
-    with warnings.catch_warnings(action="error"):
-        ro.build_model(ro.Graph(graph.nodes, graph.edges), "80%", storage="raspberry-pi-4")
+    assert ro.simulate(in_nanoseconds(), plan).cost == plan.cost
+    assert plan.to_dict()["unit_assumed"]
 
 
 def test_the_unit_survives_files_and_copies(tmp_path, capsys):

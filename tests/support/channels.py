@@ -34,6 +34,8 @@ def take_step(plain, queues, action, name):
         seconds = queues.wait_for(["page_in"], plain.reads[name]) + node.cost_cpu
     elif action == "free":
         seconds = queues.wait_for(["page_in", "page_out"], [name])
+    elif not queues.busy:  # with no channel, a transfer blocks
+        seconds = getattr(node, f"{action}_time")
     else:
         channel = len(queues.busy) - 1 if action == "page_in" else 0
         start = max(queues.busy[channel], queues.wait_for(["page_in", "page_out"], [name]))
@@ -48,7 +50,7 @@ def time_of(graph, steps, channels):
     for action, name in steps:
         seconds, queues = take_step(plain, queues, action, name)
         total += seconds
-    return total + max(queues.busy)
+    return total + max(queues.busy, default=0)
 
 
 def optimum(graph, budget, channels, *, reorder=False, staged=False, deadline=None):
@@ -77,7 +79,7 @@ def optimum(graph, budget, channels, *, reorder=False, staged=False, deadline=No
         machine, queues, spare = state
         options = [(a, name, after, *take_step(plain, queues, a, name)) for a, name, after in steps(*machine)]
         if len(machine[0]) == len(plain.order) and plain.outputs <= machine[1]:
-            options.append(("end", None, None, max(queues.busy), None))
+            options.append(("end", None, None, max(queues.busy, default=0), None))
         for action, name, after, seconds, later in options:
             is_first = action == "compute" and name not in machine[0]
             delay = seconds - plain.nodes[name].cost_cpu if is_first else seconds

@@ -20,7 +20,7 @@ def small(sizes, reads, outputs="", **options):
 def altered(graph, **attributes):
     """The graph with attributes set on every node."""
     nodes = [dataclasses.replace(node, **attributes) for node in graph.nodes]
-    return ro.Graph(nodes, graph.edges, fixed_ram=graph.fixed_ram)
+    return ro.Graph(nodes, graph.edges, fixed_ram=graph.fixed_ram, seconds_per_cost=graph.seconds_per_cost)
 
 
 def random_graph(seed, operations=(5, 8), paging=False):
