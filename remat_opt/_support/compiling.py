@@ -1,4 +1,4 @@
-"""A kernel's machine code: from Numba's cache, or else from a compiler in another process.
+"""A kernel's machine code: from the cache, or else from a compiler in another process.
 
 A thread would hold the GIL against the solve, and the program could not exit under it. The process fills the
 cache even if the program ends first, and also sends the code back, in case the cache cannot be written.
@@ -15,11 +15,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core import caching, compiler, compiler_lock, registry, serialize
+from numba.core import compiler, compiler_lock, registry, serialize
 
-from remat_opt._support.jit import CALLEES
+from remat_opt._support import kernel_cache
+from remat_opt._support.checked import checksummed, verified
+from remat_opt._support.jit import CALLEES, KERNEL_OPTIONS
 
 _CONTEXT = registry.cpu_target.target_context
+_REGISTERED: set[Callable[..., Any]] = set()
 
 
 class Build:
@@ -27,7 +30,8 @@ class Build:
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self._function, self._signature = function, tuple(map(numba.typeof, arguments))
-        self._compiled = _from_cache(function, self._signature)
+        self._key = kernel_cache.key_of(function, self._signature)
+        self._compiled = _loaded(kernel_cache.load(function, self._key))
         self._process: subprocess.Popen[bytes] | None = None
         self._answer: bytes | None = None
         if self._compiled is None and not numba.config.DISABLE_JIT:
@@ -39,7 +43,9 @@ class Build:
 
     def code(self) -> Callable[..., Any] | None:
         if self._compiled is None and self._answer is not None:
-            self._compiled = _from_answer(self._answer) or _compile(self._function, self._signature)
+            # The other process compiles the source on disk, which an upgrade may have replaced.
+            answered = _loaded(verified(self._key, self._answer))
+            self._compiled = answered or _compile(self._function, self._signature, self._key)[0]
         return self._compiled and self._compiled.entry_point
 
     def cancel(self) -> None:
@@ -52,7 +58,7 @@ class Build:
             if getattr(sys, "frozen", False) or not sys.executable:
                 raise FileNotFoundError("no interpreter")
             self._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                [sys.executable, *["-O"] * sys.flags.optimize, "-P", "-m", __name__],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -69,36 +75,36 @@ class Build:
         threading.Thread(target=wait, name="remat-opt-compiler", daemon=True).start()
 
 
-def _from_cache(function: Callable[..., Any], signature: Any) -> Any:
-    # A damaged file can raise anything, and so does having nowhere to keep a cache.
-    with contextlib.suppress(Exception), compiler_lock.global_compiler_lock:
-        return caching.FunctionCache(function).load_overload(signature, _CONTEXT)
-
-
-def _from_answer(answer: bytes) -> Any:
+def _loaded(code: bytes | None) -> Any:
+    if code is None:
+        return None
+    # These are Numba's internals. If a release changes them, the kernel is compiled in this process.
     with contextlib.suppress(Exception), compiler_lock.global_compiler_lock:
         _CONTEXT.refresh()
-        return compiler.CompileResult._rebuild(_CONTEXT, *pickle.loads(answer))
+        return compiler.CompileResult._rebuild(_CONTEXT, *pickle.loads(code))
 
 
-def _compile(function: Callable[..., Any], signature: Any) -> Any:
-    while CALLEES:
-        callee, options = CALLEES.popitem()
-        numba.extending.register_jitable(error_model="numpy", **options)(callee)
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+def _compile(function: Callable[..., Any], signature: Any, key: str) -> tuple[Any, bytes]:
+    """The kernel, and its code as the cache now holds it."""
+    for callee in CALLEES.keys() - _REGISTERED:
+        numba.extending.register_jitable(**CALLEES[callee])(callee)
+        _REGISTERED.add(callee)
+    dispatcher = numba.njit(function, **KERNEL_OPTIONS)
     dispatcher.compile(signature)
-    compiled = dispatcher.overloads[signature]
+    compiled, code = dispatcher.overloads[signature], b""
     with contextlib.suppress(Exception):
-        cache = caching.FunctionCache(function)
-        try:
-            cache.save_overload(signature, compiled)
-        except Exception:  # its index is damaged
-            cache.flush()
-            cache.save_overload(signature, compiled)
-    return compiled
+        if not compiled.library.has_dynamic_globals:  # addresses, which hold in this process only
+            code = serialize.dumps(compiled._reduce())
+            kernel_cache.save(function, key, code)
+    return compiled, code
+
+
+def _answer_request() -> None:
+    module, name, signature = pickle.load(sys.stdin.buffer)
+    function = getattr(importlib.import_module(module), name).function
+    key = kernel_cache.key_of(function, signature)
+    sys.stdout.buffer.write(checksummed(key, _compile(function, signature, key)[1]))
 
 
 if __name__ == "__main__":
-    module, name, types = pickle.load(sys.stdin.buffer)
-    result = _compile(getattr(importlib.import_module(module), name).function, types)
-    sys.stdout.buffer.write(serialize.dumps(result._reduce()))
+    _answer_request()

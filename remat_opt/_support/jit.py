@@ -21,8 +21,9 @@ Returned = TypeVar("Returned")
 
 _LOADING_SECONDS = 0.4  # about what Numba and a cached kernel take to load
 _LONG_ARRAY = 250_000  # one call on this many items takes as long
+KERNEL_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # Without `_nrt=False` Numba counts references to every array of a tuple on each call.
-_INNER = {"_nrt": False, "no_cfunc_wrapper": True, "forceinline": True}
+_INNER = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "forceinline": True}
 
 # The functions that kernels call, each with its options for Numba.
 CALLEES: dict[Callable[..., Any], dict[str, Any]] = {}
@@ -92,7 +93,7 @@ def vectorised(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """Paste a function into the kernels that call it, which lets it return a view of an array."""
-    CALLEES[function] = {"inline": "always", "_nrt": True}
+    CALLEES[function] = {"inline": "always", "_nrt": True, "error_model": "numpy"}
     return function
 
 
