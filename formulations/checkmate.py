@@ -1,6 +1,6 @@
 """Checkmate's MILP (Jain et al., MLSys 2020)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -45,7 +45,7 @@ class Checkmate(FullFormulation):
     perturbation_seed: int = 0
     first_solve_within: Schedule | None = None
     max_operations: int | None = layout.MAX_OPERATIONS
-    bare: bool = field(default=False, repr=False)
+    bare: bool = False
 
     def __post_init__(self) -> None:
         if self.stage_rule not in _STAGE_RULES:

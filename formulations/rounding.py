@@ -1,7 +1,7 @@
 """Checkmate's LP relaxation with two-phase rounding: round S, then derive R from it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -59,7 +59,7 @@ class Rounding(FullFormulation):
     repair: bool = True
     tighten: bool = True
     max_operations: int | None = layout.MAX_OPERATIONS
-    bare: bool = field(default=False, repr=False)
+    bare: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:

@@ -3,7 +3,6 @@
 import inspect
 import json
 import pkgutil
-import shutil
 from itertools import takewhile
 from pathlib import Path
 
@@ -89,13 +88,3 @@ def test_a_placement_keeps_the_fields_of_version_1():
     assert old.keys() <= new.keys()
     for name in ("blocks", "steps"):
         assert all(was.keys() <= now.keys() for was, now in zip(old[name], new[name], strict=True))
-
-
-def test_a_version_1_journal_resumes_and_gives_the_version_1_sweep(tmp_path):
-    journal = shutil.copy(RELEASED / "journal-v1.jsonl", tmp_path)
-    forms = ro.formulations
-    methods = ["adaptive", forms.Checkmate(perturbation=0.01), forms.Rounding(samples=5)]
-    methods += [forms.Offload(recompute=False), ro.baselines.Knapsack(algorithm="greedy")]
-    table = ro.sweep("example:chain:4", [4], methods, storage="nvme", seed=1, journal=journal)
-    # The seconds are equal too, so none ran again.
-    assert list(table) == list(ro.read_sweep(RELEASED / "sweep-v1.json"))

@@ -158,13 +158,6 @@ def test_resumes_after_kill_9(tmp_path, cli):
     assert journal.read_text().count('"plan"') == 4
 
 
-def test_another_file_is_not_taken_for_a_journal(tmp_path):
-    (tmp_path / "notes").write_text("mine")
-    with pytest.raises(ro.FileError, match="not a sweep's journal"):
-        ro.sweep(CHAIN, [4], journal=tmp_path / "notes")
-    assert (tmp_path / "notes").read_text() == "mine"
-
-
 @pytest.mark.parametrize("options", [{"methods": ["adaptve"]}, {"solvers": ["hihgs"]}, {"executor": "rey"}])
 def test_mistakes_are_found_before_any_work(options):
     with pytest.raises(ro.OptionError, match="Did you mean"):

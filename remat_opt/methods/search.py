@@ -1,7 +1,7 @@
 """The method `search`."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from remat_opt.encodings.runs import given_runs, schedule_from_runs
 from remat_opt.engine.method import Method
@@ -20,7 +20,7 @@ class SearchAlone(Method):
 
     name = "search"
 
-    paging: bool = field(default=False, repr=False)
+    paging: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update(pages=self.paging, takes_storage=self.paging)

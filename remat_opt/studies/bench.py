@@ -13,18 +13,12 @@ from remat_opt.core.problem import Problem, Rules, make_rules
 from remat_opt.core.storage import Storage
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.formulations import Formulation
+from remat_opt.io.node_link import dumps
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.methods.table import METHODS, configured
 from remat_opt.studies.standings import Benchmark
 from remat_opt.studies.sweeps.cell import Cell
-from remat_opt.studies.sweeps.grid import (
-    distinct,
-    listed,
-    rules_for,
-    solver_names,
-    travelling,
-    travelling_graph,
-)
+from remat_opt.studies.sweeps.grid import distinct, listed, rules_for, solver_names, travelling
 from remat_opt.studies.sweeps.table import Row
 from remat_opt.studies.sweeps.workers import Workers
 
@@ -84,7 +78,7 @@ def bench(
     rows: list[Row] = []
     cells, refusals = [], {}
     for graph, name in zip(loaded, distinct([graph.name or "graph" for graph in loaded]), strict=True):
-        text, rules = travelling_graph(graph), common if objective else _default_rules(graph, common)
+        text, rules = dumps(graph), common if objective else _default_rules(graph, common)
         labelled = zip(chosen, distinct([formulation.name for formulation in chosen]), strict=True)
         for budget, (formulation, label), solver in product(asked, labelled, names):
             own = rules_for(formulation, graph, rules)

@@ -1,12 +1,20 @@
 """One cell of a sweep, as it travels to a worker and back."""
 
 import dataclasses
-import hashlib
+import json
 import math
+import shutil
+import uuid
 import warnings
 from functools import cache
+from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyomo.version
+
+from remat_opt._support.checked import digest, source_digest
 from remat_opt.api.model import build_model
 from remat_opt.api.solve import solve
 from remat_opt.constraints import MaxReruns
@@ -16,8 +24,10 @@ from remat_opt.core.result import Result
 from remat_opt.core.schedule import Schedule
 from remat_opt.examples import chain
 from remat_opt.io import node_link
+from remat_opt.solvers import SOLVERS
 
-Outcome = dict[str, Any]  # {"plan": a plan file's content} or {"error": what went wrong}
+# {"source": the digest of the worker's package, "plan": a plan file's content} or {"error": what went wrong}
+Outcome = dict[str, Any]
 
 
 class Cell(NamedTuple):
@@ -32,24 +42,47 @@ class Cell(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The same for the same work, in any process and however many cores there are."""
-        options = sorted(
-            (name, value)
-            for name, value in self.options.items()
-            if name != "threads" and value != () and (name, value) != ("channels", None)
-        )
-        fields = getattr(self.method, "__dict__", {}).values()
-        schedules = [
-            list(field) for field in fields if isinstance(field, Schedule)
-        ]  # their repr is a summary
-        # An option that a repr leaves out counts only where it is set, so that older journals still match.
-        specs = dataclasses.fields(self.method) if dataclasses.is_dataclass(self.method) else ()
-        unshown = [
-            (s.name, x) for s in specs if not s.repr and (x := getattr(self.method, s.name)) != s.default
-        ]
-        return hashlib.sha256(
-            repr((*self[:4], options, schedules, *unshown, *["relax"] * self.relax)).encode()
-        ).hexdigest()[:32]
+        """The same for the same work, in any process and however many cores there are.
+
+        Nothing can show that a user's code does what it did before, so a cell with any never has a key twice.
+        """
+        options = sorted((name, value) for name, value in self.options.items() if name != "threads")
+        try:
+            work = _as_data([self.budget, self.method, self.solver, options, self.relax])
+        except _UsersCode:
+            return uuid.uuid4().hex
+        return digest(self.graph, json.dumps(work), *_versions(self.solver))
+
+
+class _UsersCode(Exception):
+    """A value is neither plain data nor of one of the package's own classes."""
+
+
+def _as_data(value: Any) -> Any:
+    kind = type(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, np.generic | np.ndarray):
+        return _as_data(value.tolist())
+    if isinstance(value, list | tuple | dict | Schedule):
+        return [_as_data(item) for item in (value.items() if isinstance(value, dict) else value)]
+    if dataclasses.is_dataclass(kind) and kind.__module__.startswith("remat_opt."):
+        fields = {spec.name: _as_data(getattr(value, spec.name)) for spec in dataclasses.fields(kind)}
+        return {f"{kind.__module__}.{kind.__qualname__}": fields}
+    raise _UsersCode
+
+
+@cache
+def _versions(solver: str | None) -> tuple[str, ...]:
+    """A later solver may be faster, or mend a false proof. `auto`, or a name of Pyomo's, may be any."""
+    if solver is None:
+        return (np.__version__,)
+    adapters = [SOLVERS[solver.lower()]] if solver.lower() in SOLVERS else SOLVERS.values()
+    found = [np.__version__, pyomo.version.version]
+    for module in filter(None, (adapter.module for adapter in adapters)):
+        found += [package.version for package in metadata.distributions(name=module)]
+    programs = (shutil.which(name) for name in (solver, *(x.program for x in adapters)) if name)
+    return (*found, *(digest(Path(program).read_bytes()) for program in programs if program))
 
 
 def failure(error: BaseException) -> Outcome:
@@ -67,7 +100,7 @@ def run_cell(cell: Cell) -> Outcome:
     except Exception as error:  # a cell that fails must not take the sweep with it
         return failure(error)
     plan["stats"] = {name: value for name, value in plan["stats"].items() if not isinstance(value, list)}
-    return {"plan": plan}
+    return {"source": source_digest(), "plan": plan}
 
 
 def _measure(graph: Graph, cell: Cell) -> Result:

@@ -7,7 +7,6 @@ from typing import Any
 from remat_opt.core.graph import Graph
 from remat_opt.core.problem import Rules
 from remat_opt.errors import OptionError
-from remat_opt.io.node_link import dumps
 from remat_opt.methods.table import METHODS, Choice, Configured, method_for
 from remat_opt.solvers import Solver
 
@@ -32,11 +31,6 @@ def solver_names(solvers: Sequence[str]) -> list[Any]:
 def travelling(method: Configured) -> Choice:
     """A method with its default options travels as its name."""
     return method.name if METHODS.get(method.name) == method else method
-
-
-def travelling_graph(graph: Graph) -> str:
-    """Its unit travels in the storage, which alone needs it, so stating one keeps a journal's cells."""
-    return dumps(graph._with_unit(None))
 
 
 def rules_for(method: Configured, graph: Graph, rules: Rules) -> Rules:

@@ -12,17 +12,11 @@ from remat_opt.core.problem import make_rules
 from remat_opt.core.result import PLAN_FIELDS, Result
 from remat_opt.core.storage import Storage
 from remat_opt.engine.settings import DEFAULT_GAP
+from remat_opt.io.node_link import dumps
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.methods.table import Choice, configured, method_for
 from remat_opt.studies.sweeps.cell import Cell
-from remat_opt.studies.sweeps.grid import (
-    distinct,
-    listed,
-    rules_for,
-    solver_names,
-    travelling,
-    travelling_graph,
-)
+from remat_opt.studies.sweeps.grid import distinct, listed, rules_for, solver_names, travelling
 from remat_opt.studies.sweeps.table import Row, Sweep
 from remat_opt.studies.sweeps.workers import Workers
 
@@ -52,7 +46,8 @@ def sweep(
 ) -> Sweep:
     """Solve every combination in worker processes. The limits are those of each cell.
 
-    journal: a file to which each cell is saved as it finishes. Cells already in it are not run again.
+    journal: a file to which each cell is saved as it finishes. Cells already in it are not run again,
+        unless they use code of your own, or remat_opt or the solver has changed.
     progress: called with the number of cells done and their total.
     """
     pool = Workers(workers, executor, ray_address)
@@ -68,7 +63,7 @@ def sweep(
     loaded = [as_graph(graph) for graph in listed("graphs", graphs)]
     rows, cells = [], []
     for graph, name in zip(loaded, distinct([graph.name or "graph" for graph in loaded]), strict=True):
-        text = travelling_graph(graph)
+        text = dumps(graph)
         labelled = zip(chosen, distinct([method.name for method in chosen]), strict=True)
         for (method, label), budget in product(labelled, listed("budgets", budgets)):
             own_rules = vars(rules_for(method, graph, rules))
