@@ -21,7 +21,7 @@ from torch import nn
 import remat_opt.torch as rt
 from remat_opt._support.garbage import pausing_collection
 from remat_opt.frontends import planner as frontend
-from remat_opt.torch import costs, measuring
+from remat_opt.torch import cache, costs, measuring
 from remat_opt.torch.planning import solving as planning
 from tests.support.architectures import check_against_eager
 from tests.support.torch_checks import (
@@ -308,6 +308,63 @@ def test_a_damaged_cache_is_passed_over(cold, damage):
     for path in cold.rglob("*.json"):
         path.write_text(damage)
     assert compare(Stack(), "50%", steps(), **QUICK).plan.overhead > 0
+
+
+def test_a_cached_file_counts_only_unchanged_under_its_name_and_for_this_release(tmp_path, monkeypatch):
+    cache.write_cached(path := tmp_path / "costs.json", [4096])
+    whole = path.read_bytes()
+    assert cache.read_cached(path) == [4096]
+    for name, content in [("edited.json", whole), ("costs.json", whole.replace(b"[4096]", b"[1096]"))]:
+        (tmp_path / name).write_bytes(content)
+        assert cache.read_cached(tmp_path / name) is None
+    path.write_bytes(whole)
+    monkeypatch.setattr(cache, "source_digest", lambda: "another")
+    assert cache.read_cached(path) is None
+
+
+SCRATCH = {"forward": 0, "backward": 0}  # floats
+
+
+def doubled(x, way):
+    scratch = x.new_ones(SCRATCH[way])
+    return 2 * x + 0 * scratch.sum()
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: doubled(x, "forward"))
+    backward = staticmethod(lambda _, x: doubled(x, "backward"))
+
+
+@torch.library.custom_op("budgets::doubling", mutates_args=())
+def doubling(x: torch.Tensor) -> torch.Tensor:
+    return doubled(x, "forward")
+
+
+doubling.register_fake(torch.empty_like)
+doubling.register_autograd(lambda _, x: 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("function", "way", "executor"),
+    [(Doubling.apply, "forward", "tape"), (Doubling.apply, "backward", "tape")]
+    + [(doubling, "forward", executor) for executor in ("tape", "traced")],
+)
+def test_a_users_operation_is_measured_as_it_is_now(cold, function, way, executor, monkeypatch):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return function(super().forward(x)).square().sum()
+
+    def planned_peak():
+        wrapped = rt.wrap(
+            Model(8, 8), "1GiB", constraints=[ro.constraints.MaxReruns(9)] * (executor == "traced")
+        )
+        for _ in range(3):
+            wrapped(torch.ones(4, 8)).backward()
+        return wrapped.plan.peak_ram
+
+    assert planned_peak() < 2**22
+    monkeypatch.setitem(SCRATCH, way, 2**20)
+    assert planned_peak() > 2**22
 
 
 @pytest.mark.parametrize("budget", ["50%", "1GiB"])

@@ -2,14 +2,13 @@
 
 import json
 import os
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from remat_opt._support.files import write_text
+from remat_opt._support.checked import read_entry, source_digest, write_entry
 
 
 def cache_folder() -> Path:
@@ -22,14 +21,14 @@ def _folder(chosen: str | None) -> Path:
 
 
 def read_cached(path: Path) -> Any:
-    """None where it is missing or damaged."""
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
+    """None where it is missing, damaged, renamed, or written by another release."""
+    content = read_entry(path, _key(path))
+    return None if content is None else json.loads(content)
 
 
 def write_cached(path: Path, content: Any) -> None:
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, json.dumps(content))
+    write_entry(path, _key(path), json.dumps(content).encode())
+
+
+def _key(path: Path) -> str:
+    return f"{path.name} {source_digest()}"

@@ -1,6 +1,7 @@
 """The time and workspace of each operation: measured on the device and cached, or estimated."""
 
 import hashlib
+import os
 import platform
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -21,9 +22,17 @@ from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in
 
 Dimensions = tuple[int, ...]
 
-_FORMAT = 5
 _CPU = torch.device("cpu")
 _HOST_ARGUMENTS = ("philox_seed", "philox_offset")  # memory-efficient attention reads them on the CPU
+# They choose kernels, or the size of workspaces and blocks.
+_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUBLASLT_WORKSPACE_SIZE",
+    "CUDNN_CONV_WSCAP_DBG",
+    "ONEDNN_MAX_CPU_ISA",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+)
 
 
 class Cost(NamedTuple):
@@ -106,7 +115,10 @@ def _sizes(result: Any) -> list[int]:
 
 
 class CostTable:
-    """Measurements on one device, by family and dimensions. The calls of a family differ only in size."""
+    """Measurements on one device, by family and dimensions. The calls of a family differ only in size.
+
+    It outlives the model, so it takes only PyTorch's own operations: other code may change under its name.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -142,7 +154,8 @@ def _table(kind: str, setup: tuple[object, ...], folder: Path) -> CostTable:
 def conditions(device: torch.device) -> tuple[object, ...]:
     """All that decides which kernel runs, how fast, and in how much memory."""
     backends = torch.backends
-    common = (_FORMAT, torch.__version__, torch.are_deterministic_algorithms_enabled())
+    variables = tuple((name, os.environ.get(name)) for name in _VARIABLES)
+    common = (variables, torch.__version__, torch.are_deterministic_algorithms_enabled())
     if device.type == "cpu":
         processor = (platform.node(), backends.cpu.get_cpu_capability(), torch.get_num_threads())
         return (*common, *processor, backends.mkldnn.enabled)
@@ -154,10 +167,6 @@ def conditions(device: torch.device) -> tuple[object, ...]:
 
 def _read_table(path: Path) -> dict[str, dict[Dimensions, Cost]]:
     families: dict[str, dict[Dimensions, Cost]] = {}
-    try:
-        for family, dimensions, seconds, workspace, sizes, gradients, launch in read_cached(path) or ():
-            cost = Cost(float(seconds), int(workspace), [*map(int, sizes)], gradients, float(launch))
-            families.setdefault(family, {})[tuple(map(int, dimensions))] = cost
-    except (ValueError, TypeError):
-        return {}
+    for family, dimensions, *cost in read_cached(path) or ():
+        families.setdefault(family, {})[tuple(dimensions)] = Cost(*cost)
     return families

@@ -5,7 +5,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from remat_opt._support.checked import keep_newest, newest
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import NoPlanError, PlanError, RematError
+from remat_opt.errors import NoPlanError, PlanError
 from remat_opt.frontends.planner import LEAST, TIME_LIMIT, Planner
 from remat_opt.io.plans import result_from_dict
 from remat_opt.simulator import Replay
@@ -198,9 +198,7 @@ class PlanLibrary:
         if "time_limit" in plan.stats:  # a quick plan is found again sooner than it is read
             name = f"{self._kind(graph, device)}-{graph.fingerprint}-{plan.budget}.json"
             write_cached(_folder() / name, plan.to_dict())
-            for path in _newest("*.json")[_MOST_FILES:]:
-                with suppress(OSError):
-                    path.unlink()
+            keep_newest(_folder(), "*.json", _MOST_FILES)
         return plan
 
     def _add(self, plan: Result) -> None:
@@ -213,10 +211,9 @@ class PlanLibrary:
         if kind not in self._loaded:
             self._loaded.add(kind)
             measured = self._planner.measured(device)
-            for path in reversed(_newest(f"{kind}-*.json")[: _MOST_SOURCES // 2]):
-                with suppress(RematError, LookupError, TypeError, ValueError, AssertionError):
-                    plan = result_from_dict(read_cached(path))
-                    float(plan.stats["fixed_ram"] + plan.stats["time_limit"])
+            for path in reversed(newest(_folder(), f"{kind}-*.json")[: _MOST_SOURCES // 2]):
+                if (record := read_cached(path)) is not None:
+                    plan = result_from_dict(record)
                     if measured is not None:  # its proof was for another measurement
                         plan = replace(plan, storage=measured, fingerprint=None)
                     self._add(plan)
@@ -252,10 +249,3 @@ def _activations(graph: Graph) -> int:
 
 def _folder() -> Path:
     return cache_folder() / "plans"
-
-
-def _newest(pattern: str) -> list[Path]:
-    try:
-        return sorted(_folder().glob(pattern), key=lambda path: -path.stat().st_mtime)
-    except OSError:  # another process is tidying up
-        return []

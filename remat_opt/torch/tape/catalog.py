@@ -1,7 +1,7 @@
 """The distinct calls that a wrapper has met, each with its traits and its cost."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from remat_opt.errors import TraceError
-from remat_opt.torch.costs import Cost, CostTable
+from remat_opt.torch.costs import Cost, CostTable, Dimensions
 from remat_opt.torch.devices import is_tuned
 from remat_opt.torch.generators import STATE_BYTES
 from remat_opt.torch.measuring import Meter
@@ -39,6 +39,7 @@ class Catalog:
         self.nodes: dict[Hashable, Any] = {}  # the same, for the backward pass
         self.is_exact = True  # no cost is scaled in the first step, since most training has only that size
         self._traits: dict[Hashable, Traits] = {}
+        self._own_costs: dict[str, dict[Dimensions, Cost]] = {}  # those that the table does not take
         self._exit = ExitStack()
         self._meter: Meter | None = None
 
@@ -46,7 +47,7 @@ class Catalog:
         self, key: Hashable, signature: Signature, trial: Trial, make_room: Callable[[float], None]
     ) -> Priced:
         """`make_room` is told how much a trial may allocate, if one is needed."""
-        family = {} if self.table is None else self.table.family(signature.family)
+        family = self.family(signature)
         kind = trial.custom or trial.func, signature.family
         traits, most = self._traits.get(kind), signature.most_bytes(family)
         if traits is None or self.table is None:
@@ -66,7 +67,7 @@ class Catalog:
         else:
             make_room(math.inf if traits.written else most)
             cost = trial.cost(traits, self.meter())
-            self.table.add(signature.family, signature.dimensions, cost)
+            self.note(signature, cost, is_pytorchs=_is_pytorchs(trial, traits))
             most = sum(cost.sizes) + cost.workspace
         if "convolution" in traits.kernels and is_tuned(self.device):
             make_room(math.inf)
@@ -78,6 +79,16 @@ class Catalog:
             self.nodes.clear()
         priced = self.calls[key] = Priced(traits, cost, most + STATE_BYTES * traits.draws)
         return priced
+
+    def family(self, signature: Signature) -> Mapping[Dimensions, Cost]:
+        shared = {} if self.table is None else self.table.family(signature.family)
+        return {**shared, **self._own_costs.get(signature.family, {})}
+
+    def note(self, signature: Signature, cost: Cost, *, is_pytorchs: bool) -> None:
+        if is_pytorchs and self.table is not None:
+            self.table.add(signature.family, signature.dimensions, cost)
+        else:
+            self._own_costs.setdefault(signature.family, {})[signature.dimensions] = cost
 
     def meter(self) -> Meter:
         if self._meter is None:
@@ -91,3 +102,8 @@ class Catalog:
         self._exit.close()
         if self.table is not None:
             self.table.save()
+
+
+def _is_pytorchs(trial: Trial, traits: Traits) -> bool:
+    package = (getattr(trial.func, "__module__", None) or "torch").partition(".")[0]  # a method has none
+    return package == "torch" and trial.custom is None and not traits.is_custom

@@ -35,10 +35,10 @@ class NodePricer:
         if table is not None:
             signature = call.signature
             may_run = self._may_run and gradients.has_no_effects(node) and all(call.saved)
-            family = table.family(signature.family)
+            family = catalog.family(signature)
             cost = signature.scaled(family, exact=catalog.is_exact) if may_run else signature.nearest(family)
             if cost is None and may_run and (cost := self._measure(node, call, saved)) is not None:
-                table.add(signature.family, signature.dimensions, cost)
+                catalog.note(signature, cost, is_pytorchs=True)
         if cost is None:
             return gradients.resolve(call, gradients.estimate(call), catalog.device), True
         catalog.nodes[call] = gradients.resolve(call, cost, catalog.device)
@@ -73,9 +73,8 @@ def observer_for(catalog: Catalog) -> Callable[[Stop, Table], Callable[[Any, Any
     """For `Follower.watch_unknown`. What ends an observation returns by how much the node went over."""
 
     def begin(stop: Stop, table: Table) -> Callable[[Any, Any], float]:
-        costs, signature = catalog.table, stop.unknown.signature
-        assert costs is not None
-        seen = signature.nearest(costs.family(signature.family))
+        signature = stop.unknown.signature
+        seen = signature.nearest(catalog.family(signature))
         guess = _CAUTION * max(stop.unknown.sizes, default=0)
         need = guess if seen is None else seen.workspace + sum(seen.sizes)
         table.reduce_to(table.room() - need, may_page=False)
@@ -86,8 +85,7 @@ def observer_for(catalog: Catalog) -> Callable[[Stop, Table], Callable[[Any, Any
             pop_dispatch_mode()
             cost = observer.finish(made, incoming)
             if seen is None:
-                costs.add(signature.family, signature.dimensions, cost)
-                costs.save()
+                catalog.note(signature, cost, is_pytorchs=False)
             return cost.workspace + sum(cost.sizes) - room
 
         return end

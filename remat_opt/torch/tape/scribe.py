@@ -1,7 +1,6 @@
 """Making the line for a call that no program foresees, and writing down what it did, for the planner."""
 
 import math
-import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -283,6 +282,6 @@ class Scribe:
 
 
 def _title(key: Any) -> str:
-    """For the costs that processes share. All compiled functions have one name, so theirs are not shared."""
+    """All compiled functions have one name."""
     name = "".join(getattr(key, part, "") or "" for part in ("__module__", "__qualname__", "__name__"))
-    return f"{name}{id(key)}{os.getpid()}" if name.endswith("CompiledFunction") else name or str(key)
+    return f"{name}{id(key)}" if name.endswith("CompiledFunction") else name or str(key)

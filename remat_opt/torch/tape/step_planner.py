@@ -105,9 +105,8 @@ class StepPlanner:
 
 def _has_been_seen(backward: Backward, step: Step) -> bool:
     """Whether a node that `backward` could only guess at has since been seen running."""
-    table = step.catalog.table
     signatures = (point.unknown.signature for point in backward.points if point.unknown is not None)
-    return table is not None and any(x.nearest(table.family(x.family)) for x in signatures)
+    return any(x.nearest(step.catalog.family(x)) for x in signatures)
 
 
 def _hand_over(

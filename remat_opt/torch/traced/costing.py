@@ -30,7 +30,8 @@ def costs_of(nodes: Sequence[fx.Node], call: Call, settings: Settings) -> dict[f
     if settings.costs == "measure" or (settings.costs is None and has_values):
         with Meter(call.device) as meter:
             table = cost_table(call.device)
-            costs = {node: _measured(node, table, meter) for node in nodes}
+            known: dict[str, Cost] = {}
+            costs = {node: _measured(node, known, table, meter) for node in nodes}
         table.save()
     else:
         costs = {node: estimate(_kernel(node), node.meta.get("val")) for node in nodes}
@@ -38,14 +39,19 @@ def costs_of(nodes: Sequence[fx.Node], call: Call, settings: Settings) -> dict[f
     return costs | {node: costs[node]._replace(seconds=_FUSED_SHARE * costs[node].seconds) for node in fused}
 
 
-def _measured(node: fx.Node, table: CostTable, meter: Meter) -> Cost:
+def _measured(node: fx.Node, known: dict[str, Cost], table: CostTable, meter: Meter) -> Cost:
+    """`known` holds this trace's costs of the operators that the table does not take."""
     signature = repr(kernel := _kernel(node))
-    if not table.family(signature):
+    cost = known.get(signature) or table.family(signature).get(())
+    if cost is None:
         cost, expected = measure(kernel, meter), [*map(storage_bytes, tensors_in(node.meta.get("val")))]
         if len(cost.sizes) != len(expected):
             cost = Cost(cost.seconds, max(0, cost.workspace + sum(cost.sizes) - sum(expected)), expected)
-        table.add(signature, (), cost)
-    return table.family(signature)[()]
+        if node.target.namespace in ("aten", "prims"):
+            table.add(signature, (), cost)
+        else:
+            known[signature] = cost
+    return cost
 
 
 def _kernel(node: fx.Node) -> Kernel:
