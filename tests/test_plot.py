@@ -99,3 +99,15 @@ def test_the_lanes_hold_all_the_time_and_every_transfer(rule):
     if plan.channels:
         planned = ro.plot.ram(graph, plan).axes[0].lines[1]
         assert planned.get_xdata()[-1] == pytest.approx(100 * plan.cost / graph.base_cost)
+
+
+def test_a_large_graph_is_thinned_and_keeps_what_stands_out():
+    count, ends = 6000, np.sort(np.random.default_rng(0).integers(100, 5900, (12_000, 2))).tolist()
+    edges = [(0, count - 1), *{(u, v) for u, v in ends if u != v}]
+    graph = ro.Graph([ro.Node(i, 1, 900 if i == 1234 else 1 + i % 7) for i in range(count)], edges)
+    arcs, bars = (axis.collections[0].get_segments() for axis in ro.plot.graph(graph).axes)
+    drawn = {(round(arc[-1, 0]), round(arc[0, 0])) for arc in arcs}
+    assert {(0, count - 1)} < drawn <= set(edges)
+    assert 2500 < len(arcs) <= 10_000
+    assert len(bars) <= 2048
+    assert max((height, x) for _, (x, height) in bars) == (900, 1234)

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from remat_opt._support.extras import require_extra
 from remat_opt._support.files import PathLike, write_text
 from remat_opt._support.units import byte_unit, format_bytes, format_cost, printable
 from remat_opt.analysis.explain import explain
-from remat_opt.core.graph import Graph, numbered
+from remat_opt.core.graph import Graph, Ints, numbered
 from remat_opt.core.result import Result
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.plot.canvas import BLUE, GREEN, GREY, MOST_LABELS, ORANGE, RED, finish, new_figure, plain
@@ -16,27 +17,34 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLOURS = {"forward": BLUE, "backward": ORANGE, "recomputed": RED, "paged": GREEN}
+_COLUMNS = 2048  # twice the pixels across the figure
+_MOST_ARCS = 10_000
 
 
 def graph(graph: GraphSource, plan: Result | None = None, path: PathLike | None = None) -> "Figure":
     """An arc diagram: tensors in the given order, an arc for each read, and each tensor's size below."""
     graph = as_graph(graph)
-    title = f"{graph.name or 'graph'}: {len(graph.operations):,} operations, {len(graph.edges):,} reads"
+    indexed = numbered(graph)
+    sources, readers = indexed.arrays.inputs, indexed.arrays.result_start[indexed.readers]
+    title = f"{graph.name or 'graph'}: {len(graph.operations):,} operations, {len(sources):,} reads"
     figure, (arcs, bars) = new_figure(title, rows=2, height=6)
-    ends = np.array([[graph.tensor_index(node) for node in edge] for edge in graph.edges]).reshape(-1, 2)
+    shown = _distinct_arcs(sources, readers, len(graph))
+    middle, radius = (readers + sources)[shown, None] / 2, (readers - sources)[shown, None] / 2
     angle = np.linspace(0, np.pi, 25)
-    middle, radius = ends.mean(axis=1, keepdims=True), np.diff(ends) / 2
-    gaps = np.full((len(ends), 1), np.nan)
-    x, y = np.hstack([middle + radius * np.cos(angle), gaps]), np.hstack([2 * radius * np.sin(angle), gaps])
-    arcs.plot(x.ravel(), y.ravel(), color=GREY, lw=float(np.clip(250 / max(len(ends), 1), 0.15, 1)))
+    curves = np.dstack([middle + radius * np.cos(angle), 2 * radius * np.sin(angle)])
+    # As one line, the arcs would all be rasterised at once.
+    lines = require_extra("matplotlib.collections", "plot").LineCollection
+    arcs.add_collection(lines(curves, color=GREY, lw=float(np.clip(250 / max(len(shown), 1), 0.15, 1))))
+    arcs.autoscale_view()
     arcs.set(ylabel="reads (height: nodes spanned)", ylim=(0, None))
     arcs.sharex(bars)
     arcs.tick_params(labelbottom=False)
 
-    sizes, roles = numbered(graph).arrays.size, np.array(_roles(graph, plan))
+    sizes, roles = indexed.arrays.size, np.array(_roles(graph, plan))
     unit, factor = byte_unit(sizes.max())
     for role, colour in _COLOURS.items():
         if len(chosen := np.flatnonzero(roles == role)):
+            chosen = chosen[_largest_in_each(chosen * _COLUMNS // len(graph), sizes[chosen])]
             bars.vlines(
                 chosen, 0, sizes[chosen] / factor, color=colour, lw=float(np.clip(400 / len(graph), 0.4, 12))
             )
@@ -65,6 +73,22 @@ def dot(graph: GraphSource, plan: Result | None = None, path: PathLike | None = 
     if path is not None:
         write_text(path, text)
     return text
+
+
+def _distinct_arcs(sources: Ints, readers: Ints, count: int) -> Ints:
+    """The reads to draw: of too many, the longest among those whose ends lie in the same columns."""
+    shown, columns = np.arange(len(sources)), _COLUMNS
+    while len(shown) > _MOST_ARCS:
+        first, last = sources[shown], readers[shown]
+        cells = first * columns // count * columns + last * columns // count
+        shown, columns = shown[_largest_in_each(cells, last - first)], columns // 2
+    return shown
+
+
+def _largest_in_each(groups: Ints, values: Ints) -> Ints:
+    """The position of each group's largest value."""
+    order = np.argsort(-values, kind="stable")
+    return order[np.unique(groups[order], return_index=True)[1]]
 
 
 def _roles(graph: Graph, plan: Result | None) -> list[str]:
