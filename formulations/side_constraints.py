@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import pyomo.core as pyo
 
+from remat_opt._support.clock import check_time
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import NodeId
-from remat_opt.core.limits import Limits
 from remat_opt.errors import OptionError
 from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
 from remat_opt.formulations.costs import WHOLE, shares_of, within_whole
@@ -47,12 +46,14 @@ class Counts:
 
     def add(self, relation: Relation) -> None:
         """Add a linear row."""
+        check_time()
         if relation is not True:
             self._rows.add(pyo.Constraint.Infeasible if relation is False else relation)
 
-    def _impose(self, limits: Limits) -> None:
+    def _impose(self, constraint: Constraint) -> None:
+        limits = self._m.problem.limits_of(constraint)
         # What a cap forbids outright has no variable, so no dual tells what allowing it would save.
-        if not limits.kept and np.isfinite(limits.pressure).all():
+        if not (limits.kept or any(cap.forbids_a_step for cap in limits.caps)):
             self._m.limit_rows[-1] = self._m.limit_rows[-1] or []
         for cap in limits.caps:
             amounts = [self._totals.seen("reruns", k) for k in cap.reruns]
@@ -90,6 +91,7 @@ class _Totals:
         return pyo.quicksum(self._terms[kind].get(item, ())) - int(first_run)
 
     def counter(self, kind: str, item: int) -> Term:
+        check_time()
         block = self._m.block
         count = block.count[kind, item]
         if (kind, item) not in block.counted:
@@ -109,6 +111,7 @@ def write_constraints(m: ScheduleModel) -> None:
     """The rows of the problem's constraint number n are named `constraint_n`."""
     totals = _Totals(m)
     for number, constraint in enumerate(m.problem.rules.constraints):
+        check_time()
         constraint.write(m.problem.graph, Counts(m, totals, f"constraint_{number}"))
 
 

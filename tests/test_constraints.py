@@ -1,10 +1,16 @@
 import json
 import math
+import random
+import sys
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
+import numpy as np
 import pytest
 
 import remat_opt as ro
+from remat_opt._support import clock, jit
+from remat_opt._support.patterns import PatternIndex
 from remat_opt.constraints import (
     Constraint,
     Keep,
@@ -16,6 +22,8 @@ from remat_opt.constraints import (
     PhaseBudget,
     read_constraints,
 )
+from remat_opt.core.graph import numbered
+from remat_opt.core.limits import Limits, Phase
 from remat_opt.formulations import Adaptive, Checkmate, Offload
 from remat_opt.methods.assistance import Assistance
 from remat_opt.methods.milp import Milp
@@ -345,3 +353,83 @@ def test_a_sweep_keeps_constraints_apart_in_its_journal(tmp_path):
 def test_a_warm_start_that_breaks_a_constraint_is_refused():
     with pytest.raises(ro.PlanError, match="NeverRecompute"):
         ro.solve(CHAIN, 4, constraints=[NeverRecompute(0)], warm_start=ro.solve(CHAIN, 4).schedule)
+
+
+def test_of_many_constraints_the_one_broken_first_is_named():
+    for seed, graph, budget, _, _ in constrained_cases(range(40), operations=(5, 8), paging=True):
+        if (steps := ro.solve(graph, budget, "keep-last").schedule) is None:
+            continue
+        constraints = [x for i in range(4) for x in random_constraints(graph, budget, 4 * seed + i)[0]]
+        alone = [ro.simulate(graph, steps, constraints=[x]) for x in constraints]
+        first = min((x.bad_step for x in alone if not x.valid), default=None)
+        together = ro.simulate(graph, steps, constraints=constraints)
+        assert together.bad_step == first
+        assert together.message in [x.message for x in alone if x.bad_step == first]
+
+
+def test_the_index_finds_what_fnmatch_finds():
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("ab_1[]!*\n", k=rng.randint(0, 7))) for _ in range(300)]
+    index = PatternIndex((text, number) for number, text in enumerate(texts))
+    for _ in range(600):
+        wild = ["*", "?", "", "[ab]", "[!a]", "[]a]", "["]
+        pattern = "".join(rng.choice(wild) if rng.random() < 0.2 else x for x in rng.choice(texts))
+        expected = {i for i, text in enumerate(texts) if text == pattern or fnmatchcase(text, pattern)}
+        assert index.fitting(pattern) == expected, pattern
+
+
+def test_each_moment_has_the_room_of_its_tightest_phase():
+    rng, graph = random.Random(0), numbered(ro.examples.chain(20))
+    for count in range(60):
+        phases = [Phase(rng.randint(-2, 120), *rng.choices(range(41), k=2)) for _ in range(count % 12)]
+        at = rng.sample(range(70), 41)
+        spans = [(room, *sorted([at[first], at[last]])) for room, first, last in phases]
+        during, before = Limits(graph, phases=tuple(phases)).capacities(100, np.array(at), 70)
+        assert during.tolist() == [min([100, *(x for x, a, b in spans if a <= t <= b)]) for t in range(70)]
+        assert before.tolist() == [min([100, *(x for x, a, b in spans if a < t <= b)]) for t in range(70)]
+
+
+MANY = {
+    "weights": lambda n: [Linear({str(i): 1 for i in range(n)}, at_most=5)],
+    "ids": lambda n: [kind(str(i)) for i in range(n) for kind in (NeverRecompute, NeverPage, Keep)],
+    "patterns": lambda n: [MaxReruns(1, [f"op_{i}_*", f"*_{i}_out"], each=True) for i in range(n)],
+    "layers": lambda n: [Keep(Matching(layer=f"blocks.{i}", kind="op*", backward=False)) for i in range(n)],
+    "wide": lambda n: [x for i in range(n) for x in (MaxReruns(i), PhaseBudget(99 + i, i, "op_*"))],
+}
+
+
+def long_chain(count):
+    labels = ({"name": f"op_{i}_out", "layer": f"blocks.{i}.mlp"} for i in range(count))
+    nodes = [ro.Node(i, 1, 8, extra=extra) for i, extra in enumerate(labels)]
+    return ro.Graph(nodes, [(i, i + 1) for i in range(count - 1)])
+
+
+@pytest.mark.parametrize("kind", MANY)
+def test_the_work_grows_with_the_constraints_plus_the_graph_and_not_their_product(kind, monkeypatch):
+    def calls(count):
+        def note(*_):
+            nonlocal made
+            made += 1
+
+        graph, constraints, made = long_chain(count), MANY[kind](count), 0
+        sys.setprofile(note)
+        try:
+            assert ro.solve(graph, "100%", "keep-all", constraints=constraints).cost == count
+        finally:
+            sys.setprofile(None)
+        return made
+
+    monkeypatch.setattr(jit.kernel, "compiled", lambda *_: None)
+    calls(20)  # for the imports
+    assert calls(240) < 5 * calls(60)
+
+
+@pytest.mark.parametrize("method", ["adaptive", "checkmate", "search", "greedy", "griewank"])
+def test_a_solve_whose_time_is_up_stops_resolving_constraints(method, monkeypatch):
+    constraints = [NeverRecompute(0), Keep("mistyped")]
+    monkeypatch.setattr(clock, "_OVERTIME", 1e3)
+    with pytest.raises(ro.OptionError, match="mistyped"):
+        ro.solve(CHAIN, 4, method, constraints=constraints, time_limit=0)
+    monkeypatch.setattr(clock, "_OVERTIME", 0)
+    result = ro.solve(CHAIN, 4, method, constraints=constraints, time_limit=0)
+    assert (result.status, result.stats["timed_out"]) == ("no_solution", True)

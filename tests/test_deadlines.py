@@ -1,6 +1,5 @@
 """Deadlines."""
 
-
 import pytest
 
 import remat_opt as ro

@@ -88,3 +88,9 @@ def check_time() -> None:
 def is_overdue() -> bool:
     clock, _ = _enforced.get()
     return clock is not None and clock.is_overdue
+
+
+def check_overtime() -> None:
+    """Like `check_time`, but later: for checking input, whose mistakes a short limit should not hide."""
+    if is_overdue():
+        check_time()

@@ -1,9 +1,10 @@
 """`solve`: any method in one call."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from remat_opt._support.clock import Clock
+from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget
 from remat_opt.core.constraint import Constraint
@@ -66,7 +67,7 @@ def solve(
     if order not in ("given", "list"):
         raise OptionError(unknown("order", order, ("given", "list")))
     chosen = method_for(method, rules.offloads)
-    problem = pose(graph, budget, rules, pages=chosen.pages)
+    problem = pose(graph, budget, rules, clock, pages=chosen.pages)
     if order == "list":
         chosen = InListOrder(chosen, reorder=problem.rules.reorder)
     return new_session(problem, chosen, settings, clock).run()
@@ -78,9 +79,13 @@ def new_session(problem: Problem, method: Method, settings: Settings, clock: Clo
     return Session(problem, method, settings, clock)
 
 
-def pose(graph: GraphSource, budget: Budget, rules: Rules, *, pages: bool) -> Problem:
+def pose(
+    graph: GraphSource, budget: Budget, rules: Rules, clock: Clock | None = None, *, pages: bool
+) -> Problem:
     graph = as_graph(graph)
     problem = Problem(graph, graph.budget_bytes(budget), rules.settled(graph, pages=pages))
     # Missing data and unknown nodes are refused here, not in the middle of a solve.
-    _ = problem.prices, problem.limits
+    _ = problem.prices
+    with suppress(OutOfTime), enforcing(clock):  # the session then finds that it has no time
+        _ = problem.limits
     return problem

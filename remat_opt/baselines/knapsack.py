@@ -1,7 +1,7 @@
 """PyTorch's `activation_memory_budget` rule."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -12,8 +12,8 @@ from remat_opt.baselines.checkpoints import droppable, runs_keeping
 from remat_opt.baselines.estimate import estimate_backward
 from remat_opt.baselines.packers import PACKERS, Packer
 from remat_opt.baselines.split import saved_candidates
-from remat_opt.constraints.selection import Picks, as_picks, tensors_of
 from remat_opt.core.problem import Problem
+from remat_opt.core.selection import Picks, Selector, as_picks
 from remat_opt.engine.session import Session
 from remat_opt.errors import OptionError, unknown
 from remat_opt.simulator import Replay
@@ -37,7 +37,7 @@ class Knapsack(Baseline):
     name = "knapsack"
     algorithm: str | Algorithm = "dp"
     cap: int | None = None
-    candidates: Picks | None = field(default=None, repr=False)
+    candidates: Picks | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.algorithm) and self.algorithm not in list(PACKERS):
@@ -80,7 +80,7 @@ class Knapsack(Baseline):
     def _candidates(self, problem: Problem) -> list[int]:
         if self.candidates is None:
             return saved_candidates(problem)
-        chosen = tensors_of(problem.graph, as_picks("candidates", self.candidates))
+        chosen = sorted(Selector(problem.graph).tensors(as_picks("candidates", self.candidates)))
         for tensor in sorted(set(chosen) - droppable(problem)):
             raise OptionError(
                 f"The candidate {problem.indexed.ids[tensor]!r} is not a forward tensor that may be "

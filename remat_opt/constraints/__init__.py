@@ -2,8 +2,8 @@
 
 from remat_opt.constraints.built_in import Keep, Linear, MaxReruns, NeverPage, NeverRecompute, PhaseBudget
 from remat_opt.constraints.records import read_constraints
-from remat_opt.constraints.selection import Matching
 from remat_opt.core.constraint import Constraint
+from remat_opt.core.selection import Matching
 
 __all__ = [
     "Constraint",

@@ -6,33 +6,33 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
+from remat_opt._support.clock import check_overtime
 from remat_opt._support.units import Budget, parse_budget, require_number
-from remat_opt.constraints.judging import first_fault
-from remat_opt.constraints.selection import (
-    Matching,
-    Pick,
-    Picks,
-    as_pick,
-    as_picks,
-    operations_of,
-    tensors_of,
-)
 from remat_opt.core.constraint import Constraint
-from remat_opt.core.graph import Graph, numbered
+from remat_opt.core.graph import Graph
 from remat_opt.core.limits import Cap, Limits, Phase
+from remat_opt.core.selection import Matching, Pick, Picks, Selector, as_pick, as_picks
 from remat_opt.errors import OptionError
 from remat_opt.simulator import Replay
+from remat_opt.simulator.judging import first_breach
+
+_NONE: Mapping[int, float] = {}
 
 
 class BuiltIn(Constraint):
     def judge(self, graph: Graph, replay: Replay) -> str | None:
-        return first_fault(replay._problem.limits_of(self), replay)
+        breach = first_breach(replay._problem.limits_of(self), replay)
+        return None if breach is None else breach.reason
 
     def write(self, graph: Graph, model: Any) -> None:
-        model._impose(self._limits(graph))
+        model._impose(self)
 
     @abstractmethod
-    def _limits(self, graph: Graph) -> Limits: ...
+    def _limits(self, selector: Selector) -> Limits: ...
+
+    @property
+    def _has_own_judge(self) -> bool:
+        return type(self).judge is not BuiltIn.judge
 
     def _to_record(self) -> dict[str, Any]:
         if type(self).__module__ != __name__:  # a user's subclass may judge otherwise
@@ -52,9 +52,9 @@ class NeverRecompute(BuiltIn):
     def __post_init__(self) -> None:
         self._settle(operations=as_picks("operations", self.operations))
 
-    def _limits(self, graph: Graph) -> Limits:
-        ones = dict.fromkeys(operations_of(graph, as_picks("operations", self.operations)), 1.0)
-        return Limits(numbered(graph), caps=(Cap(ones, {}, 0),))
+    def _limits(self, selector: Selector) -> Limits:
+        ones = selector.each_operation_once(as_picks("operations", self.operations))
+        return Limits(selector.indexed, caps=(Cap(ones, _NONE, 0),))
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ class NeverPage(BuiltIn):
     def __post_init__(self) -> None:
         self._settle(tensors=as_picks("tensors", self.tensors))
 
-    def _limits(self, graph: Graph) -> Limits:
-        ones = dict.fromkeys(tensors_of(graph, as_picks("tensors", self.tensors)), 1.0)
-        return Limits(numbered(graph), caps=(Cap({}, ones, 0),))
+    def _limits(self, selector: Selector) -> Limits:
+        ones = selector.each_tensor_once(as_picks("tensors", self.tensors))
+        return Limits(selector.indexed, caps=(Cap(_NONE, ones, 0),))
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class Keep(BuiltIn):
     def __post_init__(self) -> None:
         self._settle(tensors=as_picks("tensors", self.tensors))
 
-    def _limits(self, graph: Graph) -> Limits:
-        return Limits(numbered(graph), kept=frozenset(tensors_of(graph, as_picks("tensors", self.tensors))))
+    def _limits(self, selector: Selector) -> Limits:
+        return Limits(selector.indexed, kept=selector.tensors(as_picks("tensors", self.tensors)))
 
 
 @dataclass(frozen=True)
@@ -99,12 +99,12 @@ class MaxReruns(BuiltIn):
         picks = None if self.operations is None else as_picks("operations", self.operations)
         self._settle(count=int(self.count), operations=picks)
 
-    def _limits(self, graph: Graph) -> Limits:
-        chosen: Iterable[int] = range(len(graph.operations))
-        if self.operations is not None:
-            chosen = operations_of(graph, as_picks("operations", self.operations))
-        groups = [[operation] for operation in chosen] if self.each else [list(chosen)]
-        return Limits(numbered(graph), caps=tuple(Cap(dict.fromkeys(g, 1.0), {}, self.count) for g in groups))
+    def _limits(self, selector: Selector) -> Limits:
+        picks = None if self.operations is None else as_picks("operations", self.operations)
+        ones = selector.each_operation_once(picks)
+        check_overtime()
+        groups = [{operation: 1.0} for operation in ones] if self.each else [ones]
+        return Limits(selector.indexed, caps=tuple(Cap(group, _NONE, self.count) for group in groups))
 
 
 @dataclass(frozen=True)
@@ -120,13 +120,12 @@ class PhaseBudget(BuiltIn):
         budget = self.budget if isinstance(self.budget, str) else int(amount)
         self._settle(budget=budget, first=as_pick("first", self.first), last=as_pick("last", self.last))
 
-    def _limits(self, graph: Graph) -> Limits:
+    def _limits(self, selector: Selector) -> Limits:
         """A pattern for `first` stands for its earliest match, and one for `last` for its latest."""
-        first, last = (operations_of(graph, [end]) for end in (self.first, self.last))
+        first, last = (selector.operations((end,)) for end in (self.first, self.last))
         ends = (first[0], last[-1]) if first[0] <= last[-1] else (last[0], first[-1])
-        return Limits(
-            numbered(graph), phases=(Phase(graph.budget_bytes(self.budget) - graph.fixed_ram, *ends),)
-        )
+        capacity = selector.graph.budget_bytes(self.budget) - selector.graph.fixed_ram
+        return Limits(selector.indexed, phases=(Phase(capacity, *ends),))
 
 
 @dataclass(frozen=True)
@@ -149,16 +148,18 @@ class Linear(BuiltIn):
                 _require_amount(f"The weight of {pick!r}", weight)
             self._settle(**{name: {as_pick(name, pick): float(weight) for pick, weight in weights.items()}})
 
-    def _limits(self, graph: Graph) -> Limits:
-        def by_number(weights: Mapping[Pick, float], pick_from: Callable[..., list[int]]) -> dict[int, float]:
+    def _limits(self, selector: Selector) -> Limits:
+        def by_number(weights: Mapping[Pick, float], find: Callable[..., Iterable[int]]) -> dict[int, float]:
             total: dict[int, float] = {}
             for pick, weight in weights.items():
-                for number in pick_from(graph, [pick]):
+                check_overtime()
+                for number in sorted(find((pick,))):
                     total[number] = total.get(number, 0.0) + weight
             return total
 
-        cap = Cap(by_number(self.reruns, operations_of), by_number(self.page_outs, tensors_of), self.at_most)
-        return Limits(numbered(graph), caps=(cap,))
+        reruns = by_number(self.reruns, selector.operations)
+        cap = Cap(reruns, by_number(self.page_outs, selector.tensors), self.at_most)
+        return Limits(selector.indexed, caps=(cap,))
 
 
 def _require_amount(name: str, value: Any, *, whole: bool = False) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 from remat_opt._support.files import PathLike
 from remat_opt._support.reading import read_json
 from remat_opt.constraints.built_in import Keep, Linear, MaxReruns, NeverPage, NeverRecompute, PhaseBudget
-from remat_opt.constraints.selection import Matching
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.graph import Graph
 from remat_opt.core.limits import Limits
+from remat_opt.core.selection import Matching, Selector
 from remat_opt.errors import BudgetError, OptionError, PlanError, unknown
 
 _TYPES = {kind.__name__: kind for kind in (NeverRecompute, NeverPage, Keep, MaxReruns, PhaseBudget, Linear)}
@@ -25,7 +25,7 @@ class Own(Constraint):
     def judge(self, graph: Graph, replay: Any) -> str | None:
         raise self._missing()
 
-    def _limits(self, graph: Graph) -> Limits:
+    def _limits(self, selector: Selector) -> Limits:
         raise self._missing()
 
     def _to_record(self) -> dict[str, Any]:

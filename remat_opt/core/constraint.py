@@ -6,17 +6,8 @@ from typing import Any
 
 from remat_opt.core.graph import Graph
 from remat_opt.core.limits import Limits
+from remat_opt.core.selection import Selector
 from remat_opt.errors import OptionError
-
-
-class Fault(str):
-    """A constraint's verdict that also knows the step at which it is broken."""
-
-    step: int | None = None
-
-    def at(self, step: int) -> "Fault":
-        self.step = step
-        return self
 
 
 class Constraint(ABC):
@@ -30,9 +21,14 @@ class Constraint(ABC):
         """Add rows, which every schedule that keeps the rule satisfies, to a formulation's `Counts`."""
         raise NotImplementedError
 
-    def _limits(self, graph: Graph) -> Limits | None:
+    def _limits(self, selector: Selector) -> Limits | None:
         """The rule in the form that heuristics follow, if it has one."""
         return None
+
+    @property
+    def _has_own_judge(self) -> bool:
+        """Whether `judge` may say more than `_limits`, which the simulator checks all at once."""
+        return True
 
     def _to_record(self) -> dict[str, Any]:
         """Its entry in a plan file."""

@@ -1,13 +1,17 @@
 """The built-in constraints in the numbers of one graph: caps on counts, kept tensors and phases."""
 
+from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from remat_opt._support.clock import check_overtime
 from remat_opt.core.graph import Bools, Floats, IndexedGraph, Ints
+from remat_opt.core.graph.node import MAX_BYTES
 
 _SLACK = 1e-9  # relative; so that three weights of 0.1 keep a limit of 0.3
 
@@ -18,6 +22,14 @@ class Cap(NamedTuple):
     reruns: Mapping[int, float]
     page_outs: Mapping[int, float]
     at_most: float
+
+    @property
+    def allowed(self) -> float:
+        return self.at_most * (1 + _SLACK)
+
+    @property
+    def forbids_a_step(self) -> bool:
+        return max(chain(self.reruns.values(), self.page_outs.values()), default=0) > self.allowed
 
 
 class Phase(NamedTuple):
@@ -48,30 +60,43 @@ class Limits:
 
     @classmethod
     def joined(cls, graph: IndexedGraph, parts: Iterable["Limits"]) -> "Limits":
-        parts = list(parts)
-        return cls(
-            graph,
-            tuple(cap for part in parts for cap in part.caps),
-            frozenset[int]().union(*(part.kept for part in parts)),
-            tuple(phase for part in parts for phase in part.phases),
-        )
+        """Of caps that share their weights, and of phases with the same ends, the tightest is kept."""
+        caps: dict[tuple[int, int], Cap] = {}
+        phases: dict[tuple[int, int], Phase] = {}
+        kept: set[frozenset[int]] = set()
+        for part in parts:
+            check_overtime()
+            for cap in part.caps:
+                weights = id(cap.reruns), id(cap.page_outs)
+                if weights not in caps or cap.at_most < caps[weights].at_most:
+                    caps[weights] = cap
+            for phase in part.phases:
+                phases[phase[1:]] = min(phase, phases.get(phase[1:], phase))
+            kept.add(part.kept)
+        return cls(graph, tuple(caps.values()), frozenset[int]().union(*kept), tuple(phases.values()))
+
+    def has(self, limit: Cap | Phase | int) -> bool:
+        """Whether it has a cap or a phase, or keeps a tensor."""
+        if isinstance(limit, int):
+            return limit in self.kept
+        return any(limit is own for own in (self.caps if isinstance(limit, Cap) else self.phases))
 
     @cached_property
     def matrix(self) -> CapMatrix:
-        entries = sorted(
-            (run, number, weight)
-            for number, cap in enumerate(self.caps)
-            for run, weight in [
-                *cap.reruns.items(),
-                *((self.graph.page_in(i), w) for i, w in cap.page_outs.items()),
-            ]
-        )
-        runs, caps, weights = ([entry[column] for entry in entries] for column in range(3))
+        runs: array[int] = array("q")
+        weights: array[float] = array("d")
+        for cap in self.caps:
+            check_overtime()
+            runs.extend(chain(cap.reruns, map(self.graph.page_in, cap.page_outs)))
+            weights.extend(chain(cap.reruns.values(), cap.page_outs.values()))
+        lengths = np.array([len(cap.reruns) + len(cap.page_outs) for cap in self.caps], np.int64)
+        by_run = np.argsort(runs, kind="stable")
+        every_run = np.arange(len(self.graph.arrays.result_start) + 1)
         return CapMatrix(
-            start=np.searchsorted(runs, np.arange(len(self.graph.arrays.result_start) + 1)).astype(np.int64),
-            cap=np.array(caps, np.int64),
-            weight=np.array(weights, np.float64),
-            at_most=np.array([cap.at_most * (1 + _SLACK) for cap in self.caps], np.float64),
+            start=np.searchsorted(np.asarray(runs)[by_run], every_run).astype(np.int64),
+            cap=np.repeat(np.arange(len(self.caps), dtype=np.int64), lengths)[by_run],
+            weight=np.asarray(weights)[by_run],
+            at_most=np.array([cap.allowed for cap in self.caps], np.float64),
         )
 
     def use_of_caps(self, reruns: Ints, page_outs: Ints) -> Floats:
@@ -111,9 +136,36 @@ class Limits:
 
     def capacities(self, capacity: int, first_run_at: Ints, length: int) -> tuple[Ints, Ints]:
         """The room for each of `length` moments, and for what comes just before each."""
-        during, before = np.full(length, capacity, np.int64), np.full(length, capacity, np.int64)
-        for phase in self.phases:
-            start, stop = sorted(first_run_at[[phase.first, phase.last]].tolist())
-            for room in (during[start : stop + 1], before[start + 1 : stop + 1]):
-                np.minimum(room, min(phase.capacity, capacity), out=room)
-        return during, before
+        rooms, (starts, lasts) = self._phase_table[:, 0], self._spans(first_run_at)
+        return (
+            _least_covering(rooms, starts, lasts + 1, length, capacity),
+            _least_covering(rooms, starts + 1, lasts + 1, length, capacity),
+        )
+
+    def tightest_phase_at(self, moment: int, first_run_at: Ints) -> Phase:
+        starts, lasts = self._spans(first_run_at)
+        return min(self.phases[i] for i in np.flatnonzero((starts <= moment) & (moment <= lasts)))
+
+    def _spans(self, first_run_at: Ints) -> Ints:
+        """Two rows: the first and the last moment of each phase."""
+        return np.sort(first_run_at[self._phase_table[:, 1:]]).T
+
+    @cached_property
+    def _phase_table(self) -> Ints:
+        rows = [(min(capacity, MAX_BYTES), first, last) for capacity, first, last in self.phases]
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _least_covering(values: Ints, starts: Ints, stops: Ints, length: int, most: int) -> Ints:
+    """At each position, the least value whose range covers it, or `most`. A long range costs no more.
+
+    A range is two overlapping blocks of a power of two. Each block hands its value down to its halves.
+    """
+    least, lengths = np.full(length, most, np.int64), stops - starts
+    for level in reversed(range(int(lengths.max(initial=0)).bit_length())):
+        width, chosen = 1 << level, lengths >> level == 1
+        for block_starts in (starts[chosen], stops[chosen] - width):
+            np.minimum.at(least, block_starts, values[chosen])
+        if half := width // 2:
+            least[half:] = np.minimum(least[half:], least[:-half])
+    return least

@@ -13,6 +13,7 @@ from remat_opt.core.constraint import Constraint, as_constraints
 from remat_opt.core.graph import Floats, Graph, GraphArrays, IndexedGraph, Ints, numbered
 from remat_opt.core.graph.node import MAX_BYTES
 from remat_opt.core.limits import Limits
+from remat_opt.core.selection import Selector
 from remat_opt.core.storage import Storage
 from remat_opt.errors import GraphError, OptionError, unknown
 
@@ -176,11 +177,12 @@ class Problem:
     def limits_of(self, constraint: Constraint) -> Limits:
         """What one constraint comes to. It need not be among the rules."""
         known = self._limits_by_constraint.get(id(constraint))
-        return known or constraint._limits(self.graph) or Limits(self.indexed)
+        return known or constraint._limits(Selector(self.graph)) or Limits(self.indexed)
 
     @cached_property
     def _limits_by_constraint(self) -> dict[int, Limits | None]:
-        return {id(constraint): constraint._limits(self.graph) for constraint in self.rules.constraints}
+        selector = Selector(self.graph)
+        return {id(constraint): constraint._limits(selector) for constraint in self.rules.constraints}
 
     @cached_property
     def capacities(self) -> tuple[Ints, Ints]:

@@ -14,6 +14,7 @@ from remat_opt.core.timing import Timing
 from remat_opt.errors import OptionError, PlanError
 from remat_opt.simulator import kernel
 from remat_opt.simulator.channels import lanes_of
+from remat_opt.simulator.judging import first_breach
 
 _REASONS = {
     kernel.UNKNOWN_NODE: "the graph has no such node",
@@ -83,12 +84,12 @@ class Replay:
     @property
     def reruns(self) -> Counter[NodeId]:
         """How often each operation is rerun."""
-        return +Counter(dict(zip(self._problem.graph.order, (self._runs - 1).tolist(), strict=True)))
+        return _by_id(self._problem.graph.order, self._runs - 1)
 
     @property
     def page_outs(self) -> Counter[NodeId]:
         """How often each tensor is paged out."""
-        return +Counter(dict(zip(self._problem.indexed.ids, self._page_outs.tolist(), strict=True)))
+        return _by_id(self._problem.indexed.ids, self._page_outs)
 
     @property
     def _rank(self) -> tuple[bool, int, float]:
@@ -160,20 +161,26 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
     return judged
 
 
+def _by_id(ids: tuple[NodeId, ...], counts: Ints) -> Counter[NodeId]:
+    some = np.flatnonzero(counts > 0)
+    return Counter(dict(zip(map(ids.__getitem__, some.tolist()), counts[some].tolist(), strict=True)))
+
+
 def _broken_constraints(judged: Replay) -> list[tuple[int, str]]:
-    faults = []
-    for constraint in judged._problem.rules.constraints:
-        fault, name = constraint.judge(judged._problem.graph, judged), type(constraint).__name__
+    problem, faults = judged._problem, []
+    constraints = problem.rules.constraints
+    if (breach := first_breach(problem.limits, judged)) is not None:
+        owner = next(x for x in constraints if problem.limits_of(x).has(breach.limit))
+        faults.append((breach.step, f"{type(owner).__name__} is broken: {breach.reason}"))
+    for constraint in (x for x in constraints if x._has_own_judge):
+        fault, name = constraint.judge(problem.graph, judged), type(constraint).__name__
         if not (fault is None or isinstance(fault, str)):  # True could mean either
             raise OptionError(
                 f"{name}.judge returned {fault!r:.100}. Return None if the schedule keeps the constraint, "
                 "or else a sentence that says how it breaks it."
             )
         if fault is not None:
-            step = getattr(fault, "step", None)
-            faults.append(
-                (len(judged.schedule) if step is None else step, f"{name} is broken: {fault.rstrip('.')}")
-            )
+            faults.append((len(judged.schedule), f"{name} is broken: {fault.rstrip('.')}"))
     return faults
 
 
