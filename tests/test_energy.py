@@ -34,8 +34,10 @@ def test_the_default_plan_meets_its_deadline_on_one_channel(call):
 
 
 def test_so_it_does_on_the_command_line(cli):
-    arguments = "example:edge-vgg --budget 60% --storage raspberry-pi-4 --objective energy --json".split()
-    plans = [json.loads(cli("solve", *arguments, *more)[1]) for more in ([], ["--overlap"], ["--no-overlap"])]
+    arguments = "example:edge-vgg --budget 60% --storage raspberry-pi-4 --objective energy --json"
+    plans = [
+        json.loads(cli("solve", *f"{arguments} {x}".split())[1]) for x in ("", "--overlap", "--no-overlap")
+    ]
     assert [(plan["channels"], plan["overlap"]) for plan in plans] == [
         (1, False),
         (None, True),

@@ -48,8 +48,8 @@ class Insides:
         except Exception as error:  # a layer is the user's code, and may need real data
             cause = " ".join(str(error).split())[:200]
             raise TraceError(
-                f"The layer {operation.name!r} cannot be traced alone, so what it holds is unknown ({cause}). "
-                "Make it run inside a tf.function, or use from_function on the training step."
+                f"The layer {operation.name!r} cannot be traced alone, so what it holds is unknown "
+                f"({cause}). Make it run inside a tf.function, or use from_function on the training step."
             ) from error
 
 

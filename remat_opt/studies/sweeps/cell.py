@@ -109,13 +109,11 @@ def _measure(graph: Graph, cell: Cell) -> Result:
     rules = {spec.name: limits.pop(spec.name) for spec in dataclasses.fields(Rules)}
     model = build_model(graph, cell.budget, cell.method, **rules)
     plan = model.solve(cell.solver, **limits)
-    if plan.interrupted or plan.status == "infeasible":
+    if plan.status == "infeasible":
         return plan
     relaxation = model.relax(cell.solver, time_limit=limits["time_limit"])
     bound = relaxation.lower_bound if relaxation.status == "optimal" else None
-    return dataclasses.replace(
-        plan, stats={**plan.stats, "relaxed": bound}, interrupted=relaxation.interrupted
-    )
+    return dataclasses.replace(plan, stats={**plan.stats, "relaxed": bound})
 
 
 @cache
