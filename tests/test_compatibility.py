@@ -1,8 +1,9 @@
 """The two promises. No saved file in `released/` is ever changed, but `surface.json` follows the manual."""
 
+import importlib
 import inspect
 import json
-import pkgutil
+from functools import reduce
 from itertools import takewhile
 from pathlib import Path
 
@@ -26,7 +27,8 @@ SURFACE = {
 def resolved(name):
     for extra in {"torch", "tensorflow"} & set(name.split(".")):
         need_module(extra)
-    return pkgutil.resolve_name(name)
+        importlib.import_module(f"remat_opt.{extra}")
+    return reduce(getattr, name.split(".")[1:], ro)
 
 
 @pytest.mark.parametrize("name", SURFACE["members"])

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 import sys
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -412,6 +413,7 @@ def test_the_work_grows_with_the_constraints_plus_the_graph_and_not_their_produc
             made += 1
 
         graph, constraints, made = long_chain(count), MANY[kind](count), 0
+        re.purge()
         sys.setprofile(note)
         try:
             assert ro.solve(graph, "100%", "keep-all", constraints=constraints).cost == count

@@ -80,7 +80,7 @@ def test_no_live_tensor_is_overwritten(run, seed, alignment):
 
 def test_a_solved_network_runs(run):
     graph = ro.examples.edge_vgg()
-    placement = ro.place(graph, ro.solve(graph, "70%", "adaptive-offload", objective="energy", gap=0.01))
+    placement = ro.place(graph, ro.solve(graph, "70%", "adaptive-offload", objective="energy", gap=0.001))
     assert placement.storage_size
     done = run_firmware(run, graph, placement)
     assert (done.returncode, done.stderr) == (0, "")

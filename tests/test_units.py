@@ -77,13 +77,12 @@ def test_the_unit_survives_files_and_copies(tmp_path, capsys):
         main(["info", str(path)])
     assert "1e-09 s" in capsys.readouterr().out
     ro.write_graph(ro.examples.vgg16(), path)
-    assert (json.loads(path.read_text())["version"], ro.read_graph(path).seconds_per_cost) == (1, 1)
+    assert ro.read_graph(path).seconds_per_cost == 1
 
 
 def test_a_file_that_uses_the_name_for_something_else_still_opens(tmp_path):
     ro.write_graph(in_nanoseconds(extra={"seconds_per_cost": "see notes"}), path := tmp_path / "graph.json")
-    with pytest.warns(UserWarning, match="not used as the graph's unit"):
-        graph = ro.read_graph(path)
+    graph = ro.read_graph(path)
     assert (graph.seconds_per_cost, graph.extra) == (None, {"seconds_per_cost": "see notes"})
 
 

@@ -25,7 +25,8 @@ def gathered(records: list[Record], edges: Edges, shared: Record) -> Parsed:
     ids: dict[str, NodeId] = {str(node): node for node in sorted(nodes, key=lambda x: isinstance(x, str))}
     for name, read in (("fixed_ram", lambda x: read_bytes("fixed_ram", x)), ("seconds_per_cost", read_unit)):
         if given := take(name):
-            first, *others = sorted({read(x) for x in [*given.values(), shared.get(name)] if x is not None})
+            values: set[Any] = {read(x) for x in [*given.values(), shared.get(name)] if x is not None}
+            first, *others = sorted(values)
             if others or 1 < len(given) < len(nodes):
                 fault = f"as both {first} and {others[-1]}" if others else "on only some nodes"
                 raise GraphError(f"It gives {name} {fault}. Give the graph's total, once or on every node.")

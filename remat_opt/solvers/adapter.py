@@ -46,7 +46,7 @@ class Adapter(ABC):
     controls: Mapping[str, str] = NO_OPTIONS
     defaults = NO_OPTIONS  # raw options that it always gets, unless the user sets them
     most_threads = 1024
-    most_seconds = 1e9
+    most_seconds: float = 1e9
     # If not empty, its "infeasible" is believed only if a second solve with these options agrees.
     careful_options = NO_OPTIONS
     # Raw options with which it may discard the optimum, or stop short of it and not say so.

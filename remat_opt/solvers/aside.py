@@ -55,7 +55,11 @@ class Call:
         """In place of Pyomo's way to run a solver's program, which keeps the process to itself."""
         if self._clock.interrupted:
             raise OutOfTime
-        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        streams: dict[str, Any] = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
         settings = {"env": command.env, "cwd": command.get("cwd"), "text": True, "errors": "replace"}
         with subprocess.Popen(command.cmd, **streams, **settings) as process:
             self.cancel = process.kill

@@ -26,7 +26,7 @@ class Glpk(LegacyAdapter):
     controls = controls(time_limit="tmlim", gap="mipgap", seed="seed")
     # Its presolve can call a model infeasible whose sizes differ by orders of magnitude.
     careful_options = MappingProxyType({"nointopt": "", "nopresol": ""})
-    most_seconds = 2e6  # it counts milliseconds in 32 bits
+    most_seconds = 2_000_000  # it counts milliseconds in 32 bits
 
     def options_for(self, request: Request, seconds: float) -> dict[str, Any]:
         """It takes whole seconds."""

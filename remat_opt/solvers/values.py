@@ -3,6 +3,7 @@
 from typing import Any
 
 import pyomo.core as pyo
+from pyomo.repn import generate_standard_repn
 
 from remat_opt._support.clock import check_time
 
@@ -35,6 +36,10 @@ def holds(model: pyo.Block, tolerance: float = 1e-4) -> bool:
         value = pyo.value(body, exception=False)
         if value is None or not _is_within(value, lower, upper, tolerance):
             return False
+        if not _is_within(value, lower, upper, 0):  # in a row of tiny units, a small miss is a large one
+            unit = max(map(abs, generate_standard_repn(body, quadratic=False).linear_coefs), default=1)
+            if not _is_within(value, lower, upper, tolerance * unit):
+                return False
     return True
 
 
