@@ -209,6 +209,49 @@ def test_so_it_is_from_networkx():
     assert ro.Graph.from_networkx(graph).extra == {"Fixed_RAM": 9}
 
 
+def chain_with(ids, name, values):
+    nodes = [{"id": x, "cost_cpu": 1, "cost_ram": 8, name: v} for x, v in zip(ids, values, strict=True)]
+    return {"nodes": nodes, "edges": [ids[:2], ids[1:]]}
+
+
+@pytest.mark.parametrize(
+    ("ids", "name", "values"),
+    [
+        (["a", "b", "c"], "shortcut", [None, None, "a"]),
+        (["a 1", "b 1", "c 1"], "uses", ["", "a 1", "a 1, b 1"]),
+        (["a", "b", "c"], "parents", [["image"], ["a"], ["a", "b"]]),
+        ([0, 1, 2], "control_deps", [[], [], [0]]),
+    ],
+)
+def test_inputs_under_another_name_are_not_lost_beside_the_edges(read, ids, name, values):
+    content = chain_with(ids, name, values)
+    with pytest.raises(ro.GraphError, match=f"{name}.*no edge joins"):
+        read(content)
+    kept = read(content, extras=[name])
+    assert len(kept.edges) == 2
+    assert ro.Graph.from_networkx(exported := kept.to_networkx()) == kept
+    del exported.graph["extra_attributes"]
+    with pytest.raises(ro.GraphError, match="no edge joins"):
+        ro.Graph.from_networkx(exported)
+    content["nodes"][0][name] = None
+    assert (ids[0], ids[2]) in read(content, attributes={"inputs": name}).edges
+
+
+@pytest.mark.parametrize(
+    ("ids", "name", "values"),
+    [
+        (["conv", "relu", "conv2"], "type", ["conv", "relu", "conv"]),
+        (["a", "b", "c"], "note", [None, None, "a large one"]),
+        (["a", "b", "c"], "users", [["b"], ["c"], []]),
+        (["a", "b", "c"], "parents", [[], ["a"], ["b"]]),
+        *(([0, 1, 2], name, [2, None, 0]) for name in ("stride", "depth", "input_channels")),
+    ],
+)
+def test_an_id_by_chance_or_an_edge_said_twice_is_just_an_extra(read, ids, name, values):
+    graph = read(chain_with(ids, name, values))
+    assert (len(graph.edges), graph.nodes[2].extra) == (2, {name: values[2]})
+
+
 def test_other_attributes_are_kept_in_silence(read):
     extra = {
         "op": "conv",
@@ -289,7 +332,7 @@ def test_a_saved_graph_keeps_its_extras_as_they_were(read, tmp_path):
         ("id,inputs,cost,size,workspace\n0,,1,100\n1,0,2,200\n2,0,1,3,400", "Quote"),
         (f"{HEAD},note\na,1,8,\nb,1,8,a\nc,1,8,b,a", "Quote"),
         (f"{HEAD},note\n0,1,8,,x\n1,1,8,,y\n2,1,8,0,1", "Quote"),
-        (f"{HEAD},parents\na,1,8,,\nb,2,8,,a\nc,1,8,,b", "no edges"),
+        (f"{HEAD},parents\na,1,8,,\nb,2,8,,a\nc,1,8,,b", "no edge joins"),
         (f"{HEAD}\na,1,8,\nb,1,8,#N/A", "not a node"),
         ("id;cost;size;inputs\n0;1,5;8;\n1;1;8;\n2;1;8;1,0", "one id or two"),
         ("id;cost;size;inputs\n0;1;8;\n1;1;8;0,0\n2;1;8;1,0", "one id or two"),

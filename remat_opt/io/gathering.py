@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from remat_opt.core.graph import NodeId
-from remat_opt.core.graph.node import ATTRIBUTES, read_bytes, read_cost, read_id, read_unit
+from remat_opt.core.graph.node import read_bytes, read_cost, read_id, read_unit
 from remat_opt.core.graph.spelling import EXTRA_REMEDY, EXTRAS, fold
 from remat_opt.errors import GraphError
 from remat_opt.io.inputs import as_id, parse_inputs
@@ -47,13 +47,6 @@ def gathered(records: list[Record], edges: Edges, shared: Record) -> Parsed:
     for record in records:
         if isinstance(record.get("produced_by"), str):
             record["produced_by"] = as_id(record["produced_by"], ids)
-        for name in record.keys() - {*ATTRIBUTES, "name", *shared[EXTRAS]} if not edges else ():
-            words = {str(record[name]), *re.split(r"""[\s,;|'"\[\]]+""", str(record[name]))}
-            if any(ids.get(word, _id_of(record)) != _id_of(record) for word in words):
-                raise GraphError(
-                    f"It has no edges, and {name!r} names nodes. If those are the inputs, map it "
-                    f"(attributes=, or convert --attribute). {EXTRA_REMEDY}"
-                )
     return records, edges, shared
 
 

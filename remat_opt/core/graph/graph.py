@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from remat_opt.core.graph.node import (
     read_bytes,
     read_unit,
 )
-from remat_opt.core.graph.spelling import EXTRA_REMEDY, EXTRAS, doubts, named_extras
+from remat_opt.core.graph.spelling import EXTRA_REMEDY, EXTRAS, doubts, lost_edges, named_extras
 from remat_opt.errors import GraphError
 
 if TYPE_CHECKING:
@@ -106,9 +106,13 @@ class Graph:
                 raise
             extra["seconds_per_cost"] = known.pop("seconds_per_cost")
         graph = cls(map(node_from_record, records), edges, **known, extra=extra)
-        for name, reason in doubts((x.extra for x in graph.nodes), extra, graph.seconds_per_cost, extras):
+        for name, reason in graph._doubts(extras):
             raise GraphError(f"The attribute {name!r} would not be used: {reason} {remedy}")
         return graph
+
+    def _doubts(self, extras: Container[str] = ()) -> Iterator[tuple[str, str]]:
+        yield from doubts((x.extra for x in self.nodes), self.extra, self.seconds_per_cost, extras)
+        yield from lost_edges(self.nodes, self.edges, extras)
 
     def to_networkx(self) -> "nx.DiGraph":
         """A new networkx graph with every attribute, its nodes in the given order."""
@@ -116,7 +120,7 @@ class Graph:
 
         graph = nx.DiGraph()
         graph.graph.update(self._attributes())
-        if doubted := dict(doubts((x.extra for x in self.nodes), self.extra, self.seconds_per_cost)):
+        if doubted := dict(self._doubts()):
             graph.graph[EXTRAS] = ",".join(map(str, doubted))
         graph.add_nodes_from((record.pop("id"), record) for record in map(node_to_record, self.nodes))
         graph.add_edges_from(self.edges)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +23,9 @@ _TELLING = {
     "backward": "backward",
     "fixed": "fixed_ram",
 }
+_ABOUT_INPUTS = re.compile(
+    r"deps?$|depend|pred(s?$|ec)|parent|input(s|ids)?\d*$|reads|^(args|from|after|skip)$"
+)
 _AFFIXES = re.compile(r"^(is|has|graph|node)|(flag|value|list|ids|s)$")
 
 
@@ -64,6 +67,36 @@ def doubts(
             if name not in extras and name != "name" and value is not None:
                 for reason in _reasons(str(name), value, ours, seconds_per_cost):
                     yield name, reason
+
+
+def lost_edges(
+    nodes: Sequence[node.Node], edges: Collection[tuple[node.NodeId, node.NodeId]], extras: Container[str]
+) -> Iterator[tuple[str, str]]:
+    """The attributes that hold ids of other nodes, and so may be inputs that no edge states."""
+    names = dict.fromkeys(name for x in nodes for name in x.extra if name != "name" and name not in extras)
+    ids = {str(x.id) for x in nodes} if names else set()
+    joined = {(str(source), str(target)) for source, target in edges} if names else set()
+    for name in names:
+        is_telling, lost = not edges or _ABOUT_INPUTS.search(fold(str(name))), None
+        for own, other in ((str(x.id), word) for x in nodes for word in _listed(x.extra.get(name), ids)):
+            # A stride is an id by chance, and a layer's type may be the id of the first of its kind.
+            if other in ids and other != own and (is_telling or not other.isdecimal()):
+                if not lost and joined.isdisjoint({(other, own), (own, other)}):
+                    lost = own, other
+            elif not is_telling:
+                lost = None
+                break
+        if lost:
+            remedy = "Add that input, or map the name to inputs (attributes=, or convert --attribute)."
+            yield name, f"node {lost[0]!r} names {lost[1]!r} in it, and no edge joins them. {remedy}"
+
+
+def _listed(value: object, ids: Container[str]) -> list[str]:
+    if isinstance(value, list | tuple | set):
+        return list(map(str, value))
+    text = str(value) if isinstance(value, str | int) else ""
+    parts = [text] if text in ids else map(str.strip, re.split(r"""[,;|'"\[\]]""", text))
+    return [word for part in parts for word in ([part] if part in ids else part.split())]
 
 
 def _reasons(name: str, value: object, ours: tuple[str, ...], seconds: float | None) -> Iterator[str]:
