@@ -200,6 +200,16 @@ def test_an_extra_with_our_very_name_is_kept_under_another(cli, tmp_path):
     assert (node.output, node.extra) == (False, {"extra_output": "1"})
 
 
+@pytest.mark.parametrize("at_the_top", [False, True])
+def test_an_extra_of_the_graph_does_not_hide_the_nodes_attribute_of_that_name(read, at_the_top):
+    remarks = {"workspace": "team", "output": "plan.json"}
+    content = document({"workspace": 50, "output": True}) | (remarks if at_the_top else {"graph": remarks})
+    with pytest.raises(ro.GraphError, match="extras="):
+        read(content)
+    node = read(content, extras=remarks).node("a")
+    assert (node.workspace, node.output, node.extra) == (50, True, {})
+
+
 def test_so_it_is_from_networkx():
     graph = nx.DiGraph(Fixed_RAM=9)
     graph.add_node("a", cost_cpu=1, cost_ram=8)
@@ -229,7 +239,8 @@ def test_inputs_under_another_name_are_not_lost_beside_the_edges(read, ids, name
         read(content)
     kept = read(content, extras=[name])
     assert len(kept.edges) == 2
-    assert ro.Graph.from_networkx(exported := kept.to_networkx()) == kept
+    exported = kept.to_networkx()
+    assert ro.Graph.from_networkx(exported) == kept
     del exported.graph["extra_attributes"]
     with pytest.raises(ro.GraphError, match="no edge joins"):
         ro.Graph.from_networkx(exported)
@@ -308,9 +319,11 @@ def test_a_saved_graph_keeps_its_extras_as_they_were(read, tmp_path):
     ro.write_graph(graph, tmp_path / "saved.json")
     content = json.loads((tmp_path / "saved.json").read_text())
     del content["extra_attributes"]
-    with pytest.warns(UserWarning, match="saved with .* as an extra"):
-        from_a_release = read(json.dumps(content | {"version": 1}) + "\n")
-    for again in (ro.read_graph(tmp_path / "saved.json"), from_a_release):
+    with pytest.warns(UserWarning, match="saved with .* as an extra") as warned:
+        from_a_release = read(released := json.dumps(content | {"version": 1}) + "\n")
+    assert warned[0].filename == __file__
+    in_silence = read(released, extras=[*extra, *graph.extra])
+    for again in (ro.read_graph(tmp_path / "saved.json"), from_a_release, in_silence):
         assert (again, again.node("a").extra, again.extra) == (graph, extra, graph.extra)
 
 
@@ -334,6 +347,8 @@ def test_a_saved_graph_keeps_its_extras_as_they_were(read, tmp_path):
         (f"{HEAD},note\n0,1,8,,x\n1,1,8,,y\n2,1,8,0,1", "Quote"),
         (f"{HEAD},parents\na,1,8,,\nb,2,8,,a\nc,1,8,,b", "no edge joins"),
         (f"{HEAD}\na,1,8,\nb,1,8,#N/A", "not a node"),
+        (f"{HEAD}\n,ms,MB,\na,1,8,", "units go in the headings"),
+        ('{"nodes": [],}', "trailing commas"),
         ("id;cost;size;inputs\n0;1,5;8;\n1;1;8;\n2;1;8;1,0", "one id or two"),
         ("id;cost;size;inputs\n0;1;8;\n1;1;8;0,0\n2;1;8;1,0", "one id or two"),
         ("id,cost (ms),size,inputs,seconds_per_cost\na,1,8,,1", "both 0.001 and 1"),

@@ -86,7 +86,9 @@ def parse_json(text: str) -> Any:
             raise Unreadable(
                 "It holds more than one JSON value, as JSON Lines does. Save just one."
             ) from None
-        raise Unreadable(f"It is not complete JSON ({str(cause)[:100]}). Save it again.") from None
+        raise Unreadable(
+            f"It is not complete JSON ({str(cause)[:100]}). Save it as JSON: no comments, no trailing commas."
+        ) from None
 
 
 def read_json(path: PathLike, error: type[RematError]) -> Any:

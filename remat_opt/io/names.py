@@ -63,6 +63,7 @@ class Names:
             name for name in named_extras(shared.pop(EXTRAS, None)) if self.attribute(name) not in self.own
         }
         on_nodes = {name for record in records for name in record}
+        kept |= self.extras & on_nodes & shared.keys()  # it is ours in one place, and an extra in the other
         for ours in self.own.keys() - {"name", *map(self.attribute, [*on_nodes, *shared])}:
             raise GraphError(f"It has no {self.own[ours]!r} to read as {ours}. Check the name's spelling.")
         units = {self.meaning(name).unit for name in on_nodes - kept if self.attribute(name) == "cost_cpu"}
@@ -79,7 +80,8 @@ class Names:
         """The file's list of extras cannot hide an `exact` name, since it serves the graph and its nodes."""
         renamed: Record = {}
         for name, value in record.items():
-            ours, unit = Meaning() if name in kept and name not in exact else self.meaning(name)
+            is_exact = name in exact and name not in self.own
+            ours, unit = Meaning(name if is_exact else None) if name in kept else self.meaning(name)
             if ours is None and name in self.own:
                 continue  # the user has named another attribute for this
             ours = ours or (f"extra_{name}" if name in exact else name)

@@ -55,7 +55,7 @@ def parse(text: str, extras: Set[str] = frozenset()) -> tuple[Parsed, bool]:
     if not isinstance(shared, dict):
         raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
     if document.get("format") == FORMAT and EXTRAS not in document and text == f"{json.dumps(content)}\n":
-        document[EXTRAS] = _extras_as_saved(nodes, shared)
+        document[EXTRAS] = _extras_as_saved(nodes, shared, extras)
     listed = named_extras(document.pop(EXTRAS, None)) | named_extras(shared.get(EXTRAS))
     lists = [document.pop(key) for key in ("edges", "links") if document.get(key) is not None]
     for name, reason in doubts((), document, extras=listed | extras):
@@ -63,7 +63,7 @@ def parse(text: str, extras: Set[str] = frozenset()) -> tuple[Parsed, bool]:
     if isinstance(shared.get("node_default"), dict) and "node_default" not in listed:
         defaults = shared.pop("node_default")  # networkx keeps them from GraphML
         nodes = [defaults | node for node in nodes]
-    return (nodes, list(_edges(lists)), shared | {EXTRAS: listed}), bool(lists)
+    return (nodes, list(_edges(lists)), shared | {EXTRAS: listed | document.keys() & extras}), bool(lists)
 
 
 def _with_our_keys(content: Record) -> Record:
@@ -73,12 +73,12 @@ def _with_our_keys(content: Record) -> Record:
     return document
 
 
-def _extras_as_saved(nodes: list[Record], shared: Record) -> list[str]:
+def _extras_as_saved(nodes: list[Record], shared: Record, known: Set[str]) -> list[str]:
     """Release 0.1 wrote no list of them. In a file that is just as it wrote it, every other name is one."""
     of_nodes = [{name: x[name] for name in x.keys() - node.ATTRIBUTES} for x in nodes]
     of_graph = {name: shared[name] for name in shared.keys() - graph.ATTRIBUTES}
-    for name in dict(doubts(of_nodes, of_graph)):
-        warnings.warn(f"The graph was saved with {name!r} as an extra, which is not used.", stacklevel=2)
+    for name in dict(doubts(of_nodes, of_graph, extras=known)):
+        warnings.warn(f"The graph was saved with {name!r} as an extra. {EXTRA_REMEDY}", stacklevel=5)
     return [*{name for x in (*of_nodes, of_graph) for name in x}, "seconds_per_cost"]
 
 

@@ -74,7 +74,7 @@ def _record(line: int, cells: list[str], header: _Header) -> Record:
         if row.get(column) in MISSING and name not in ("id", "inputs", "name"):
             del row[column]
     if header.ours["id"] not in row:
-        raise GraphError(f"Line {line} has no id. Give it one, or remove the line.")
+        raise GraphError(f"Line {line} has no id. Give it one, or remove it; units go in the headings.")
     return row
 
 
