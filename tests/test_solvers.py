@@ -216,6 +216,7 @@ def test_a_solvers_verdict_on_ones_own_model_is_passed_on(solver, verdict):
     assert result.status == "no_solution"
     assert result.message.startswith(f"The solver {solver!r} finds the model")
     assert verdict in result.message
+    assert "takes any size" not in result.message
     assert ("unbounded" in result.message) == (verdict == "unbounded")
     if verdict == "infeasible":
         assert model.relax(solver).status == "infeasible"
@@ -255,6 +256,26 @@ def test_a_row_that_highs_would_misread_is_refused_by_name(weight, cause):
     block.mine = pyo.Constraint(expr=block.flag + weight * block.size >= 2)
     with pytest.raises(ro.SolverError, match=f"mine has .*{cause}"):
         model.solve()
+
+
+@pytest.mark.parametrize("place", ["weight", "offset", "parameter"])
+def test_a_row_with_nan_is_refused_by_name(solver, place):
+    model = ro.build_model("example:chain:4", 4, "checkmate")
+    block = model.pyomo
+    block.flag = pyo.Var(within=pyo.Binary)
+    block.price = pyo.Param(initialize=math.nan, mutable=True, within=pyo.Any)
+    weight, offset = {"weight": (math.nan, 0), "offset": (1, math.nan), "parameter": (block.price, 0)}[place]
+    block.mine = pyo.Constraint(expr=weight * block.flag + offset >= 1)
+    for run in (model.solve, model.relax):
+        with pytest.raises(ro.SolverError, match=r"mine has .*not a finite number"):
+            run(solver)
+
+
+def test_a_model_without_an_objective_is_refused(solver):
+    model = ro.build_model("example:chain:8", "80%", Mistaken(is_unbounded=True))
+    model.pyomo.cost.deactivate()
+    with pytest.raises(ro.SolverError, match="0 active objectives"):
+        model.solve(solver)
 
 
 def test_a_failure_of_the_solver_is_named_and_proves_nothing(monkeypatch):

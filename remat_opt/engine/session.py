@@ -205,7 +205,8 @@ class Session:
             message = ""  # its remedies would be guesses
         verdict = self.solvers_verdict * (status != "optimal")
         notes = [message, verdict, *self.notes, *incumbent.contradictions]
-        if status == "no_solution" and self.method.alternative and not (self.is_settled or self.customised):
+        is_explained = self.is_settled or self.customised or verdict
+        if status == "no_solution" and self.method.alternative and not is_explained:
             notes.append(f"Or try the method {self.method.alternative!r}, which takes any size.")
         if self.clock.interrupted and status in ("feasible", "no_solution"):
             notes.insert(0, "Interrupted.")

@@ -25,6 +25,7 @@ from pyomo.repn import generate_standard_repn
 from remat_opt._support.clock import check_time
 from remat_opt.core.graph import Floats
 from remat_opt.errors import SolverError
+from remat_opt.solvers.values import only_objective
 
 _INFINITE, _DROPPED, _TOLERANCE = 1e20, 1e-9, 1e-6  # HiGHS's own
 _NUMBERS = (int, float)
@@ -61,17 +62,13 @@ class Matrix:
             self.starts.append(len(self.indices))
             lowers.append(-math.inf if lower is None else lower - constant)
             uppers.append(math.inf if upper is None else upper - constant)
-        objectives = list(model.component_data_objects(pyo.Objective, active=True))
-        if len(objectives) != 1:
-            raise SolverError(f"The model has {len(objectives)} active objectives. Keep exactly one active.")
-        self.sign = 1 if objectives[0].is_minimizing() else -1
+        objective = only_objective(model)
+        self.sign = 1 if objective.is_minimizing() else -1
         costs: dict[int, float] = {}
-        self.offset = self._collect(objectives[0].expr, self.sign, costs, objectives[0])
+        self.offset = self._collect(objective.expr, self.sign, costs, objective)
         self.costs = [costs.get(column, 0.0) for column in range(len(self.variables))]
         if not all(abs(cost) < _INFINITE for cost in self.costs):
-            raise SolverError(
-                f"{objectives[0].name} has a coefficient that is not below 1e20. Scale it down."
-            )
+            raise SolverError(f"{objective.name} has a coefficient that is not below 1e20. Scale it down.")
         self.values, self.row_lower, self.row_upper = (
             np.array(x, np.float64) for x in (values, lowers, uppers)
         )
@@ -84,6 +81,8 @@ class Matrix:
         self._refuse(
             row_of[~np.isfinite(self.values)], "a coefficient that is not a finite number. Correct it"
         )
+        is_nan = np.isnan(self.row_lower) | np.isnan(self.row_upper)
+        self._refuse(np.flatnonzero(is_nan), "a constant that is not a finite number. Correct it")
         np.maximum.at(largest, row_of, np.abs(self.values))
         exponents = np.frexp(largest)[1]
         scales = np.ldexp(1.0, np.select([exponents > 40, exponents < -20], [20 - exponents, -exponents]))

@@ -33,7 +33,7 @@ from remat_opt.solvers.request import (
     Request,
     failed,
 )
-from remat_opt.solvers.values import holds
+from remat_opt.solvers.values import holds, require_numbers
 
 # A solver's own limit starts after Pyomo has handed the model over.
 _HANDOVER_SECONDS_PER_ROW = 8e-5
@@ -116,6 +116,7 @@ class PyomoAdapter(Adapter):
         )
 
     def solve(self, model: pyo.ConcreteModel, request: Request) -> Outcome:
+        require_numbers(model)
         load_plugins()
         call = Call(request.clock)
         # Pyomo leaves its files behind when a solver fails or is stopped.

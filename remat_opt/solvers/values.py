@@ -1,11 +1,13 @@
-"""Checking the values that a model's variables hold."""
+"""Checking a model, and the values that its variables hold."""
 
 from typing import Any
 
 import pyomo.core as pyo
+from pyomo.core.expr.numvalue import native_types
 from pyomo.repn import generate_standard_repn
 
 from remat_opt._support.clock import check_time
+from remat_opt.errors import SolverError
 
 
 def logical_parts(model: pyo.Block) -> list[str]:
@@ -14,11 +16,30 @@ def logical_parts(model: pyo.Block) -> list[str]:
     return sorted(kinds & {"Disjunction", "LogicalConstraint", "Complementarity"})
 
 
+def only_objective(model: pyo.Block) -> Any:
+    objectives = list(model.component_data_objects(pyo.Objective, active=True))
+    if len(objectives) != 1:
+        raise SolverError(f"The model has {len(objectives)} active objectives. Keep exactly one active.")
+    return objectives[0]
+
+
+def require_numbers(model: pyo.Block) -> None:
+    """Pyomo hands NaN on, and a solver may then overlook the row."""
+    for part in (only_objective(model), *model.component_data_objects(pyo.Constraint, active=True)):
+        check_time()
+        terms = [part.expr]
+        for term in terms:
+            if type(term) not in native_types:
+                terms += term.args if term.is_expression_type() else [term()] if term.is_fixed() else ()
+            elif term != term:
+                raise SolverError(f"{part.name} has a term that is not a finite number. Correct it.")
+
+
 def has_bounded_objective(model: pyo.Block) -> bool:
     """Whether the variables' own bounds keep it from improving for ever."""
     from pyomo.contrib.fbbt.fbbt import compute_bounds_on_expr
 
-    goal = next(model.component_data_objects(pyo.Objective, active=True))
+    goal = only_objective(model)
     return compute_bounds_on_expr(goal.expr)[not goal.is_minimizing()] is not None
 
 
