@@ -91,6 +91,37 @@ def test_ctrl_c_between_two_probes_keeps_a_studys_answer(study, monkeypatch):
     assert (caught.value.result.status, caught.value.result.plan.interrupted) == ("feasible", True)
 
 
+@pytest.mark.parametrize("study", [ro.sweep, ro.bench])
+def test_ctrl_c_keeps_the_finished_cells_of_a_table(study):
+    def after_one(done, total):
+        if done:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        study(["example:chain:4", HARD[0]], [12], ["adaptive"], workers=1, progress=after_one)
+    finished, left = caught.value.result
+    assert (finished.status, finished.cost) == ("optimal", 9)
+    assert (left.status, left.message) == ("error", "Interrupted.")
+
+
+@pytest.mark.parametrize("command", ["sweep --methods", "bench --formulations"])
+def test_a_stopped_command_prints_its_finished_cells_and_leaves_an_earlier_table(command, tmp_path):
+    program = """
+from remat_opt.cli import main
+from remat_opt.studies.sweeps.journal import Journal
+add = Journal.add
+Journal.add = lambda *arguments: (add(*arguments), print(flush=True))
+main()
+"""
+    (table := tmp_path / "table.csv").write_text("earlier")
+    arguments = f"{command} adaptive example:chain:4 {HARD[0]} --budgets 12 --workers 1 --time-limit 600"
+    with started(program, *arguments.split(), "--output", table, scratch=tmp_path) as process:
+        process.terminate()
+        output, errors = process.communicate(timeout=60)
+        assert (process.returncode, errors) == (-signal.SIGTERM, "")
+    assert ("optimal" in output, "Interrupted" in output, table.read_text()) == (True, True, "earlier")
+
+
 def test_a_programs_own_handler_runs_and_what_it_raises_waits_for_the_end():
     calls = []
     signal.signal(signal.SIGTERM, lambda *_: calls.append(1))

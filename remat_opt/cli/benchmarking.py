@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from remat_opt._support.signals import interruptible, interruption
 from remat_opt._support.units import format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import counting_cells, print_json, print_table, shown_as
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from remat_opt.studies.standings import Benchmark, Standing
 
 
+@interruptible
 def bench(
     graphs: Annotated[
         list[str] | None,
@@ -76,9 +78,10 @@ def bench(
             journal=journal,
             progress=progress,
         )
-    if output is not None:
+    is_whole = interruption().cause is None  # or else the journal has the cells, and an earlier table stays
+    if output is not None and is_whole:
         table.save(output)
-    if profile is not None:
+    if profile is not None and is_whole:
         from remat_opt import plot
 
         plot.profile(table, profile)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from remat_opt._support.signals import interruptible, interruption
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.cli import options
 from remat_opt.cli.output import counting_cells, print_json, print_table, shown_as
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _PLOTS = ("tradeoff", "profile", "ram", "lifetimes", "lanes", "matrices", "graph")
 
 
+@interruptible
 def sweep(
     graphs: Annotated[list[str], Argument(metavar="GRAPH...", help="Graph files, or example:NAME.")],
     budgets: Annotated[list[str], Option("--budgets", "--budget", metavar="B,B", help="As in 90%,70%,8GiB.")],
@@ -73,7 +75,8 @@ def sweep(
             journal=journal,
             progress=progress,
         )
-    if output is not None:
+    is_whole = interruption().cause is None  # or else the journal has the cells, and an earlier table stays
+    if output is not None and is_whole:
         table.save(output)
     if as_json:
         print_json(table.to_dict())

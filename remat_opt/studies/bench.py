@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from remat_opt._support.files import PathLike
+from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget
 from remat_opt.api.solve import pose
 from remat_opt.core.constraint import Constraint
@@ -39,6 +40,7 @@ BUDGETS = ("80%", "60%")
 TIME_LIMIT = 4.0
 
 
+@interruptible
 def bench(
     graphs: "GraphSource | Sequence[GraphSource] | None" = None,
     budgets: Sequence[Budget] | None = None,

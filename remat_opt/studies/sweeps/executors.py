@@ -1,4 +1,4 @@
-"""Running cells in worker processes. Each executor yields (position, outcome) as cells finish."""
+"""Cells in worker processes. An executor yields (position, outcome) as they finish, until a signal."""
 
 import os
 import signal
@@ -33,8 +33,7 @@ def run_locally(cells: Sequence[Cell], workers: int) -> Finished:
     idle = [_new_worker(scratch.name) for _ in range(min(workers, len(cells)))]
     running: dict[Future[Outcome], tuple[Any, int, bool]] = {}
     try:
-        while waiting or running:
-            interruption().raise_if_set()
+        while (waiting or running) and interruption().cause is None:
             while waiting and idle:
                 worker, (position, is_retry) = idle.pop(), waiting.popleft()
                 running[_submit(worker, cells[position])] = (worker, position, is_retry)
@@ -153,7 +152,8 @@ def run_on_ray(cells: Sequence[Cell], workers: int, address: str | None) -> Fini
         running = {task.remote(cell): position for position, cell in enumerate(cells)}
         while running:
             while not (ready := ray.wait(list(running), timeout=POLL_SECONDS)[0]):
-                interruption().raise_if_set()
+                if interruption().cause is not None:
+                    return
             (reference,) = ready
             try:
                 outcome = ray.get(reference)

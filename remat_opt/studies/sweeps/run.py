@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from remat_opt._support.files import PathLike
+from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget
 from remat_opt.core.bound import is_proven
 from remat_opt.core.constraint import Constraint
@@ -21,6 +22,7 @@ from remat_opt.studies.sweeps.table import Row, Sweep
 from remat_opt.studies.sweeps.workers import Workers
 
 
+@interruptible
 def sweep(
     graphs: "GraphSource | Sequence[GraphSource]",
     budgets: Sequence[Budget],

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from remat_opt._support.files import PathLike
-from remat_opt._support.signals import deferring_signals
 from remat_opt._support.units import require_number
 from remat_opt.engine.settings import Settings
 from remat_opt.errors import OptionError, ProofWarning, unknown
@@ -19,6 +18,7 @@ from remat_opt.studies.sweeps.journal import Journal
 from remat_opt.studies.sweeps.table import Row
 
 _EXECUTORS = ("local", "ray")
+_UNFINISHED: Outcome = {"error": "Interrupted."}
 
 Report = Callable[[int, int], object]
 
@@ -42,6 +42,7 @@ class Workers:
     def fill(
         self, rows: list[Row], cells: list[Cell], journal: PathLike | None, progress: Report | None
     ) -> list[Row]:
+        """For an `interruptible` caller: at a signal, the cells that are left become errors."""
         filled = []
         outcomes = self._run(cells, Journal(journal), progress or (lambda done, total: None))
         for row, cell, outcome in zip(rows, cells, outcomes, strict=True):
@@ -66,9 +67,9 @@ class Workers:
             running = (
                 run_on_ray(work, self._count, self._ray_address) if on_ray else run_locally(work, self._count)
             )
-            with deferring_signals(), closing(running):
+            with closing(running):
                 for count, (position, outcome) in enumerate(running, start=1):
                     outcomes[order[position]] = outcome
                     journal.add(order[position], outcome)
                     report(len(cells) - len(work) + count, len(cells))
-        return [outcomes[key] for key in keys]
+        return [outcomes.get(key, _UNFINISHED) for key in keys]
