@@ -73,12 +73,15 @@ def lost_edges(
     nodes: Sequence[node.Node], edges: Collection[tuple[node.NodeId, node.NodeId]], extras: Container[str]
 ) -> Iterator[tuple[str, str]]:
     """The attributes that hold ids of other nodes, and so may be inputs that no edge states."""
-    names = dict.fromkeys(name for x in nodes for name in x.extra if name != "name" and name not in extras)
-    ids = {str(x.id) for x in nodes} if names else set()
-    joined = {(str(source), str(target)) for source, target in edges} if names else set()
-    for name in names:
+    holders: dict[str, list[node.Node]] = {}
+    for x in nodes:
+        for name in (name for name in x.extra if name != "name" and name not in extras):
+            holders.setdefault(name, []).append(x)
+    ids = {str(x.id) for x in nodes} if holders else set()
+    joined = {(str(source), str(target)) for source, target in edges} if holders else set()
+    for name, holding in holders.items():
         is_telling, lost = not edges or _ABOUT_INPUTS.search(fold(str(name))), None
-        for own, other in ((str(x.id), word) for x in nodes for word in _listed(x.extra.get(name), ids)):
+        for own, other in ((str(x.id), word) for x in holding for word in _listed(x.extra[name], ids)):
             # A stride is an id by chance, and a layer's type may be the id of the first of its kind.
             if other in ids and other != own and (is_telling or not other.isdecimal()):
                 if not lost and joined.isdisjoint({(other, own), (own, other)}):
