@@ -7,7 +7,8 @@ process has done little such work, and while another process compiles it. Its re
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
+NUMBA_BYTES = 120 * 2**20
 _LOADING_SECONDS = 0.4  # about what Numba and a cached kernel take to load
 _LONG_ARRAY = 250_000  # one call on this many items takes as long
 KERNEL_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -32,6 +34,7 @@ CALLEES: dict[Callable[..., Any], dict[str, Any]] = {}
 class _Process:
     def __init__(self) -> None:
         self.interpreted_seconds = 0.0
+        self.saves_memory = False
         self.builds: dict[Hashable, Build] = {}
         self.lock = threading.Lock()
 
@@ -70,6 +73,8 @@ class kernel(Generic[Arguments, Returned]):
 
     def compiled(self, *arguments: Any) -> Callable[..., Returned] | None:
         """The machine code for arguments of these types, or None while it is being compiled."""
+        if _process.saves_memory and not is_loaded():
+            return None
         from remat_opt._support.compiling import Build
 
         key = self.function, _kind(arguments)
@@ -95,6 +100,16 @@ def inlined(function: Function) -> Function:
     """Paste a function into the kernels that call it, which lets it return a view of an array."""
     CALLEES[function] = {"inline": "always", "_nrt": True, "error_model": "numpy"}
     return function
+
+
+@contextmanager
+def saving_memory(is_on: bool) -> Iterator[None]:
+    """Numba is then not loaded in the block, by any thread. It would stay, with about `NUMBA_BYTES`."""
+    before, _process.saves_memory = _process.saves_memory, is_on
+    try:
+        yield
+    finally:
+        _process.saves_memory = before
 
 
 def is_loaded() -> bool:
