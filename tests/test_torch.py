@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import remat_opt.torch as rt
-from tests.support.torch_checks import assert_identical
+from tests.support.torch_checks import assert_identical, files_in
 from tests.support.torch_models import MODELS, measured_peak, step
 
 QUICK = {"time_limit": 2, "gap": 0.01}
@@ -99,9 +99,9 @@ def test_paging_runs_and_cleans_up(noisy, tmp_path):
     assert_identical(train(wrapped, batch), train(eager, batch))
     assert measured_peak(wrapped, batch) <= wrapped.plan.budget
     loss = wrapped(**batch)["loss"]
-    assert list(tmp_path.glob("*/*"))
+    assert files_in(tmp_path)
     loss.backward()
-    assert not list(tmp_path.iterdir())
+    assert not files_in(tmp_path)
 
 
 def test_whatever_changes_the_graph_replans(noisy):

@@ -226,7 +226,7 @@ def test_auto_follows_the_free_memory(monkeypatch):
 def test_a_budget_that_cannot_be_met_names_the_layer_and_changes_nothing():
     model = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Sequential(nn.Linear(WIDTH, 512), nn.Dropout()))
     x, state = batch(), torch.get_rng_state()
-    with pytest.raises(ro.NoPlanError, match=r"1\.[01]/.*Raise the budget to at least"):
+    with pytest.raises(ro.NoPlanError, match=r"(?s) of 1\.[01] .*Raise the budget to about"):
         rt.wrap(model, "1MiB")(x)
     assert (model[0].num_batches_tracked, model[0].running_mean.any()) == (0, False)
     assert torch.equal(state, torch.get_rng_state())

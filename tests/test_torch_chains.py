@@ -343,7 +343,7 @@ def test_an_error_names_what_kept_a_chain_whole_and_other_things_to_change():
     step(model, batch())
     with pytest.raises(ro.NoPlanError) as caught:
         wrap(model, WIDE_BYTES, optimizer_in_backward=True)(**batch())
-    for part in ("whole for `dropout`", "until zero_grad", "no parameter has a post-accumulate hook"):
+    for part in ("whole for `dropout`", "Call zero_grad", "no parameter has a post-accumulate hook"):
         assert part in str(caught.value)
     assert "--" not in str(caught.value)
 

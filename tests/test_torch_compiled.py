@@ -137,3 +137,37 @@ def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
 def test_bad_options(options):
     with pytest.raises(ro.OptionError, match="compile"):
         rt.wrap(Stack(), "50%", **options)
+
+
+def compiled_in_place(model):
+    model.compile()
+    return model
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda model, budget: (wrapped := rt.wrap(model, budget), torch.compile(wrapped)),
+        lambda model, budget: (wrapped := rt.wrap(torch.compile(model), budget), wrapped),
+        lambda model, budget: (wrapped := rt.wrap(compiled_in_place(model), budget), wrapped),
+        lambda model, budget: (block := rt.budget(budget), block(torch.compile(model).__call__)),
+    ],
+    ids=["outside", "inside", "in place", "in a block"],
+)
+@pytest.mark.filterwarnings("error::remat_opt.errors.BudgetWarning")
+def test_torch_compile_compiles_and_keeps_the_budget(combine):
+    torch.compiler.reset()
+    plain, x = Stack(depth=3), batch()
+    model, budget = copy.deepcopy(plain), bytes_for(0.7, plain, x)
+    planned, call = combine(model, budget)
+    for each in (call, plain):
+        train_step(each, x)
+    torch.testing.assert_close(gradients(model), gradients(plain))
+    model.zero_grad()
+    with torch.profiler.profile() as profiler:
+        train_step(call, x)
+    assert "aten::gelu" not in {event.name for event in profiler.events()}
+    assert step_peak(model, x, lambda _, x: train_step(call, x)) <= budget
+    assert planned.graph.fixed_ram < 1.1 * resident_bytes(model, {"x": x})
+    with torch.no_grad():
+        torch.testing.assert_close(call(x), plain(x))

@@ -40,6 +40,7 @@ from tests.support.torch_checks import (
     batch,
     bytes_for,
     compare,
+    files_in,
     gradients,
     is_on_tape,
     step_peak,
@@ -100,12 +101,6 @@ def late(monkeypatch):
     monkeypatch.setattr(paging, "Transfer", Late)
     monkeypatch.setattr(paging, "_LEAST_QUEUED", 0)
     return log
-
-
-def files_in(folder):
-    """With those that this process has open there, and that have no name."""
-    opened = [os.path.realpath(path) for path in Path("/proc/self/fd").glob("*")]
-    return [*folder.iterdir(), *(path for path in opened if path.startswith(str(folder)))]
 
 
 def pages(wrapped):

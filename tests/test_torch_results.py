@@ -364,10 +364,8 @@ def test_a_gradient_penalty_inside_a_wrapped_function():
 def test_the_models_own_checkpointing(reentrant):
     model = Stack(lambda model, x: checkpoint(model.noisy, x, use_reentrant=reentrant))
     model.noisy = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout())
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        compare(model, "90%", steps(), **QUICK)
-    assert reentrant or "checkpointing" in str(said[0].message)
+    for budget in ("90%", "100%"):
+        compare(model, budget, steps(), **QUICK)
 
 
 class Unsaved(Stack):

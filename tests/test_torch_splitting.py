@@ -362,6 +362,7 @@ def test_a_split_loss_under_distributed_data_parallel(tmp_path, monkeypatch):
             torch.testing.assert_close(step(parallel, arguments), step(model, arguments), rtol=0, atol=1e-12)
             torch.testing.assert_close(gradients(wrapped), gradients(model), rtol=0, atol=1e-12)
     finally:
+        parallel = None  # as the group's last holder, it would wait for Gloo's threads and keep the GIL
         torch.distributed.destroy_process_group()
     assert was_split(wrapped)
 
@@ -466,7 +467,7 @@ def test_a_budget_that_cannot_be_met_names_the_layers_and_the_option():
     model, arguments = language_model()
     with pytest.raises(
         ro.NoPlanError,
-        match=r"MiB of results of lm_head.* Leaving out split=False would need about [2-5]\.\d+ MiB",
+        match=r"(?s)results of lm_head +7.81 MiB.* Leaving out split=False would need about [2-5]\.\d+ MiB",
     ):
         rt.wrap(model, "8MiB", split=False, optimizer_in_backward=True)(**arguments)
 
@@ -474,7 +475,7 @@ def test_a_budget_that_cannot_be_met_names_the_layers_and_the_option():
 def test_the_losss_own_tensors_are_called_logits():
     arguments, model = batch(), Language()
     budget = resident_bytes(model, arguments) + 8 * 160 * CLASSES
-    with pytest.raises(ro.NoPlanError, match="KiB of logits"):
+    with pytest.raises(ro.NoPlanError, match=r"\n  logits +[\d.]+ KiB"):
         rt.wrap(model, budget, split=False, optimizer_in_backward=True)(**arguments)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -20,7 +21,9 @@ from torch.utils.data import DataLoader
 
 import remat_opt.torch as rt
 from tests.support.ranks import QUICK, VOCABULARY, recomputes, tiny_llama, trainer_for, weights
+from tests.support.recipes import RECIPES, check_recipe
 from tests.support.torch_checks import Stack, assert_identical, batch, gradients
+from tests.support.torch_models import peak_of
 
 pytestmark = [
     pytest.mark.usefixtures("seeded_torch", "fresh_accelerate"),
@@ -119,6 +122,14 @@ def test_accelerate_casts_the_wrapper_and_leaves_the_model():
     assert "forward" not in vars(model)
 
 
+@pytest.mark.parametrize("name", ["SFT", "DPO with LoRA", "GRPO", "a VAE"])
+def test_a_librarys_own_recipe_gives_the_same_weights_within_the_budget(name, tmp_path):
+    for library in RECIPES[name][1].split():
+        need_module(library)
+    plain, budget, peak = check_recipe(name, tmp_path)
+    assert peak <= budget <= plain
+
+
 class Regression(lightning.LightningModule):
     def __init__(self, rate=0.01):
         super().__init__()
@@ -166,6 +177,26 @@ def test_lightning_fits_saves_and_resumes(tmp_path):
     fit(resumed, tmp_path / "ours", 2, ours)
     assert recomputes(resumed)
     assert_identical(weights(resumed), weights(eager))
+
+
+@pytest.mark.parametrize("library", ["Trainer", "Lightning"])
+def test_a_trainer_in_a_block_needs_no_wrapper(library, tmp_path):
+    def trained(context):
+        torch.manual_seed(0)
+        with context:
+            model = tiny_llama() if library == "Trainer" else Regression()
+            train = (
+                trainer_for(model, tmp_path).train
+                if library == "Trainer"
+                else lambda: fit(model, tmp_path, 1)
+            )
+            return peak_of(train), weights(model), sum(x.nbytes for x in model.parameters())
+
+    most, expected, own = trained(nullcontext())
+    room = 2 * own + (most - 2 * own) * 6 // 10
+    peak, found, _ = trained(rt.budget(own + room, **QUICK))
+    assert_identical(found, expected)
+    assert peak <= room
 
 
 def test_diffusers_trains_saves_and_loads(tmp_path):

@@ -1,4 +1,4 @@
-"""`trace`, `wrap` and `backend`."""
+"""The public functions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from remat_opt._support.files import PathLike
-from remat_opt._support.units import Budget
+from remat_opt._support.units import Budget, require_number
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import OptionError
+from remat_opt.errors import BudgetError, OptionError, PlanError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner
+from remat_opt.torch.block import BudgetBlock
 from remat_opt.torch.function import PlannedFunction
-from remat_opt.torch.module import plain_method, unwrapped, wrapper_of
+from remat_opt.torch.generators import Seeds
+from remat_opt.torch.module import plain_method, runner_of, unwrapped, wrapper_of
+from remat_opt.torch.reporting import Report
 from remat_opt.torch.runner import Runner
 from remat_opt.torch.runtime.paging import measured_storage
 from remat_opt.torch.settings import Settings
@@ -111,25 +114,96 @@ def wrap(
         if args or kwargs:
             runner.prepare(wrapped, plain_method(wrapped, "forward"), args, kwargs or {})
         return wrapped
-    if not callable(model) or isinstance(model, type):
-        kind = "class" if isinstance(model, type) else type(model).__name__
-        raise OptionError(
-            f"A {kind} cannot be wrapped. Pass a torch.nn.Module, or a function that calls some."
-        )
-    function = model.__wrapped__ if isinstance(model, PlannedFunction) else model
+    function = _parts_of(model)[1]
     if args or kwargs:
         runner.prepare(None, function, args, kwargs or {})
     return PlannedFunction(function, runner)
 
 
+def budget(budget: Budget, **options: Any) -> BudgetBlock:
+    """A context in which all training keeps the budget, whatever its models, losses and optimizers.
+
+    It covers the models and optimizers that the block uses, and every tensor that it makes. The options are
+    those of `wrap`.
+    """
+    if "plan" in options:
+        raise OptionError("A saved plan is for one model. Give it to wrap.")
+    return BudgetBlock(Runner(*_configured(budget, options), is_for_all=True))
+
+
 def backend(budget: Budget, **options: Any) -> Backend:
     """A backend for `torch.compile`, with the options of `wrap`. All graphs of a step share the budget."""
+    planner, settings = _configured(budget, options)
+    settings.require_traceable()
+    return Backend(planner, settings)
+
+
+def max_batch(
+    model: Callable[..., Any],
+    make_batch: Callable[[int], Any],
+    budget: Budget,
+    *,
+    most: int = 2**20,
+    **options: Any,
+) -> int:
+    """The largest n, up to `most`, at which `wrap` can train the model on `make_batch(n)` within the budget.
+
+    n may be a batch size or a length. `make_batch` returns a tensor, a tuple of arguments, or a mapping of
+    keyword arguments. The optimizer's state counts if the optimizer exists already. The options are those of
+    `wrap`. Each try runs one forward pass, and leaves the model as it was.
+    """
+    require_number("most", most, least=1, whole=True)
+    planner, settings = _configured(budget, options)
+    if not (planner.is_in_bytes or planner.budget == AUTO):
+        raise BudgetError(
+            f"A budget of {budget!r} grows with the batch. Give a size, such as '24GiB', or 'auto'."
+        )
+
+    def request(n: int) -> tuple[Any, ...]:
+        with Seeds(torch.device("cpu"), everything=True).replayed():
+            made = make_batch(n)
+        arguments = ((), dict(made)) if isinstance(made, Mapping) else (_positional(made), {})
+        module, forward = _parts_of(model)
+        return module, forward, *arguments
+
+    fitting, too_large = 0, most + 1
+    while too_large - fitting > 1:
+        n = min(most, max(1, 2 * fitting)) if too_large > most else (fitting + too_large) // 2
+        runner = Runner(planner, settings)
+        if n == 1:
+            runner.prepare(*request(n))  # which says why, if not even that fits
+        fitting, too_large = (n, too_large) if n == 1 or runner.fits(*request(n)) else (fitting, n)
+    return fitting
+
+
+def report(planned: Any) -> Report:
+    """Where the memory and the time of the latest step go, for what `wrap` or `budget` returned."""
+    runner = planned._runner if isinstance(planned, PlannedFunction | BudgetBlock) else runner_of(planned)
+    if runner is None:
+        raise OptionError(f"A {type(planned).__name__} has no plan. Pass what wrap or budget returned.")
+    if runner.graph is None or runner.plan is None:
+        raise PlanError("No step has been planned yet. Run one, or give wrap an example.")
+    return Report.of(runner.graph, runner.plan, runner.latest.parts)
+
+
+def _parts_of(model: Any) -> tuple[torch.nn.Module | None, Callable[..., Any]]:
+    """The plain module, if it is one, and what runs it."""
+    if isinstance(model, torch.nn.Module):
+        return (plain := unwrapped(model)), plain.forward
+    if not callable(model) or isinstance(model, type):
+        kind = "class" if isinstance(model, type) else type(model).__name__
+        raise OptionError(
+            f"A {kind} cannot be wrapped. Pass a torch.nn.Module, or a function that calls some."
+        )
+    return None, model.__wrapped__ if isinstance(model, PlannedFunction) else model
+
+
+def _configured(budget: Budget, options: dict[str, Any]) -> tuple[Planner, Settings]:
     plan = options.pop("plan", None)
     settings = Settings(
         **{spec.name: options.pop(spec.name) for spec in fields(Settings) if spec.name in options}
     )
-    settings.require_traceable()
-    return Backend(_planner(budget, plan, options, settings), settings)
+    return _planner(budget, plan, options, settings), settings
 
 
 def _planner(

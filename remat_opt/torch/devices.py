@@ -1,5 +1,6 @@
 """What a budget has to know about a device: its allocator's habits, and how much it has free."""
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -17,6 +18,7 @@ _CUDA_BLOCK = 512
 _MOST_CUBLAS, _MOST_CUBLAS_LT = 32 * _MIB, _MIB  # by default, for a PyTorch that cannot be asked
 _THREADS = 2  # of the forward pass and of the backward pass
 _LEAST_PROBE = 16 * _MIB  # a smaller request finds a gap
+_LEAST_REAL_BUDGET = 256 * _MIB
 _MOST_PIECES = 8
 _streams: defaultdict[torch.device, set[object]] = defaultdict(set)
 _CGROUP = Path("/sys/fs/cgroup")
@@ -61,6 +63,11 @@ def library_bytes(device: torch.device) -> int:
         sizes = max(_MOST_CUBLAS, sum(1024 * int(a) * int(b) for a, b in asked)), _MOST_CUBLAS_LT
     streams = max([1, *(len(seen) for each, seen in _streams.items() if device.index in (None, each.index))])
     return _THREADS * streams * sum(block_bytes(size, device) for size in sizes)
+
+
+def counts_real_ram(device: torch.device, budget: float | None) -> bool:
+    """Whether a budget is to hold for the whole process. A smaller one is lost beside the libraries."""
+    return device.type == "cpu" and budget is not None and _LEAST_REAL_BUDGET <= budget < math.inf
 
 
 def is_tuned(device: torch.device) -> bool:

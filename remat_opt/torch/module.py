@@ -2,8 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Callable
-from types import MethodType
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -11,9 +12,14 @@ import torch
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import TraceError
+from remat_opt.torch.activity import activity
+from remat_opt.torch.entries import note_reached, run_method
 from remat_opt.torch.private.modules import COMPILED_CALL
 from remat_opt.torch.private.parallel import REPLICATE, share_sharding
 from remat_opt.torch.runner import Runner
+from remat_opt.torch.scope import is_at_top
+from remat_opt.torch.tensors import tensors_in
+from remat_opt.torch.traced.whole import is_capturing
 
 # The methods that run a step. Lightning's may call the model's parts and never its forward.
 _ENTRIES = ("forward", "training_step")
@@ -46,7 +52,8 @@ class _Unshared:
 
     def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
         if module is not None and self._name in self._overrides(module):
-            return self._overrides(module)[self._name]
+            value = self._overrides(module)[self._name]
+            return value if self._method is None or activity.is_inside else _assigned(module, value)
         if module is None or self._method is None:
             return self._method
         # Dynamo cannot trace the making of a method.
@@ -59,6 +66,73 @@ class _Unshared:
     def __delete__(self, module: torch.nn.Module) -> None:
         if self._overrides(module).pop(self._name, None) is None:
             raise AttributeError(self._name)
+
+
+class _Method:
+    """Any other method of the model. The class still shows the model's own function."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function, self._planned = function, _planned(function)
+
+    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
+        if module is None:
+            return self._function
+        if torch.compiler.is_dynamo_compiling():
+            return functools.partial(self._planned, module)
+        return MethodType(self._function if activity.is_inside else self._planned, module)
+
+
+def _planned(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def method(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _through(self, functools.partial(function, self), args, kwargs)
+
+    return method
+
+
+def _assigned(module: torch.nn.Module, value: Any) -> Any:
+    """A library that replaces `forward` reads it back, and expects the same kind of thing."""
+    if torch.compiler.is_dynamo_compiling():
+        return lambda *args, **kwargs: _through(module, value, args, kwargs)
+    if isinstance(value, MethodType) and value.__self__ is module:
+        return MethodType(_planned(value.__func__), module)
+    return functools.wraps(value)(lambda *args, **kwargs: _through(module, value, args, kwargs))
+
+
+def _through(module: torch.nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if is_capturing() or (own := _own(module)) is None:
+        return call(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return (
+            own.runner.run(module, call, args, kwargs)
+            if tensors_in((args, kwargs))
+            else call(*args, **kwargs)
+        )
+    if activity.scope is not None or not is_at_top():
+        return call(*args, **kwargs)
+    whole = functools.partial(call, *args, **kwargs)
+    return _reached(module, run_method(own.runner.for_parts, module, whole, (args, kwargs)))
+
+
+def _reached(module: torch.nn.Module, value: Any) -> Any:
+    """The caller has got this from the wrapper, so a part of the model in it comes under the budget."""
+    if not (torch.compiler.is_dynamo_compiling() or activity.is_inside or activity.scope is not None):
+        part, own = value.__self__ if isinstance(value, MethodType) else value, _own(module)
+        if (
+            own is not None
+            and isinstance(part, torch.nn.Module)
+            and part is not module
+            and part is not own.model
+        ):
+            note_reached(part, module, own.runner, _code_of(_model_class(module)))
+    return value
+
+
+@functools.lru_cache(maxsize=256)
+def _code_of(kind: Any) -> frozenset[CodeType]:
+    members = (x for owner in kind.__mro__ if owner is not torch.nn.Module for x in vars(owner).values())
+    functions = (inspect.unwrap(x) for x in members if isinstance(x, FunctionType))
+    return frozenset(x.__code__ for x in functions if isinstance(x, FunctionType))
 
 
 class _Report:
@@ -90,6 +164,9 @@ class PlannedModule(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _enter(self, "forward", args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return _reached(self, super().__getattr__(name))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         own = _own(self)
@@ -127,6 +204,11 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model if own is None else own.model
 
 
+def runner_of(model: Any) -> Runner | None:
+    own = _own(model)
+    return None if own is None else own.runner
+
+
 def plain_method(module: torch.nn.Module, name: str) -> Callable[..., Any]:
     """A wrapper's method as the model would run it."""
     return vars(module)[name] if name in vars(module) else getattr(super(PlannedModule, module), name)
@@ -153,10 +235,23 @@ def _planned_class(base: Any) -> Any:
         def method(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return _enter(self, name, args, kwargs)
 
-        found = next(vars(owner)[name] for owner in base.__mro__ if name in vars(owner))
-        return _Unshared(name, functools.wraps(found)(method) if callable(found) else method)
+        return _Unshared(name, functools.wraps(found[name])(method) if callable(found[name]) else method)
 
-    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    def item(self: torch.nn.Module, key: Any) -> Any:
+        return _reached(self, base.__getitem__(self, key))
+
+    def items(self: torch.nn.Module) -> Iterator[Any]:
+        return iter([_reached(self, x) for x in base.__iter__(self)])
+
+    found = {name: x for owner in reversed(base.__mro__) for name, x in vars(owner).items()}
+    others = found.keys() - dir(torch.nn.Module)
+    members: dict[str, Any] = {
+        name: _Method(found[name])
+        for name in others
+        if isinstance(found[name], FunctionType) and "__" not in name
+    }
+    members |= {name: x for name, x in (("__getitem__", item), ("__iter__", items)) if name in found}
+    members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {name: getattr(base, name) for name in ("plan", "graph") if hasattr(base, name)}
     members |= {COMPILED_CALL: _Unshared(COMPILED_CALL, None), REPLICATE: _replicate}
     members |= {name: entry(name) for name in _ENTRIES if name in dir(base)}

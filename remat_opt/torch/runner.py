@@ -1,10 +1,11 @@
 """Choosing the executor for each call."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
+from types import MethodType
 from typing import Any, TypeAlias
 
 import torch
@@ -13,13 +14,27 @@ from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, OptionError, RematError, TraceError
-from remat_opt.frontends.planner import Planner
+from remat_opt.frontends.planner import AUTO, LEAST, Planner
+from remat_opt.torch.activity import activity, entering
+from remat_opt.torch.messages import logger, warn
+from remat_opt.torch.planning.floor import explain_floor
 from remat_opt.torch.planning.lowering import GRADIENTS_STAY, is_tape_plan
-from remat_opt.torch.planning.solving import logger, warn
-from remat_opt.torch.private.modules import tables_of
+from remat_opt.torch.private.compilers import backend_name
+from remat_opt.torch.private.modes import linger, take_out
+from remat_opt.torch.private.modules import (
+    INDUCTOR,
+    call_as_usual,
+    call_plainly,
+    compiled_part,
+    keep_fast_paths,
+    tables_of,
+)
+from remat_opt.torch.private.optimizers import every_optimizer
 from remat_opt.torch.private.tracing import FakeTensor
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.executor import TapeExecutor, TapeFailure
+from remat_opt.torch.tape.inference import Inference
+from remat_opt.torch.tape.watcher import Watcher
 from remat_opt.torch.traced.call import Request
 from remat_opt.torch.traced.executor import TracedExecutor
 from remat_opt.torch.traced.origins import Refusal
@@ -29,18 +44,24 @@ Model: TypeAlias = torch.nn.Module | None  # None for a function
 Forward = Callable[..., Any]
 
 _ROUNDED_OTHERWISE = ("rnn", "fused_lstm", "fused_gru", "cudnn_batch_norm", "miopen_batch_norm")  # in a trace
+_FOR_ONE_GRAPH = ("constraints", "warm_start", "reorder", "order", "method")
 _SECONDS_TO_TRACE_A_CALL = 0.03  # with its gradient
-
-_running = threading.local()  # a wrapped call inside another comes under the outer budget
 
 
 class Runner:
-    """The tape, unless the options need a trace or only a trace fits."""
+    """The tape, unless the options need a trace or only a trace fits.
 
-    def __init__(self, planner: Planner, settings: Settings) -> None:
-        self._planner, self._settings, self._compiles = planner, settings, settings.compile
-        self._tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
-        self._latest: TapeExecutor | TracedExecutor = self._tape
+    One that `is_for_all` covers every model that it meets, as a wrapped function does.
+    """
+
+    def __init__(self, planner: Planner, settings: Settings, *, is_for_all: bool = False) -> None:
+        self._planner, self._settings, self._is_for_all = planner, settings, is_for_all
+        self.tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
+        self._inference = Inference(self.tape)
+        self.latest: TapeExecutor | TracedExecutor = self.tape
+        self.may_compile = True
+        self.goes_on: dict[int, bool] = {}  # by the id of a module: whether its step goes on after its call
+        self.last_called: int | None = None  # the id of the module whose step ended with its call just now
         given = planner.options.get("warm_start") if planner.saved is None else planner.saved.schedule or ()
         # The tape may leave its plan, and so could break a constraint.
         saved = () if planner.saved is None else planner.saved.constraints
@@ -49,58 +70,156 @@ class Runner:
         self.needs_trace = planner.reorders or is_constrained or has_traced_plan
         if settings.compile:
             settings.require_traceable()
+        keep_fast_paths()
+        every_optimizer()
 
     @property
     def plan(self) -> Result | None:
-        return self._latest.plan
+        return self.latest.plan
 
     @property
     def graph(self) -> Graph | None:
-        return self._latest.graph
+        return self.latest.graph
+
+    @cached_property
+    def for_parts(self) -> "Runner":
+        """For the other ways into the model. Options that name operations are for its `forward` alone."""
+        planner, saved = self._planner, self._planner.saved
+        if saved is None and not self.needs_trace and "warm_start" not in planner.options:
+            return self
+        options = {x: y for x, y in planner.options.items() if x not in _FOR_ONE_GRAPH}
+        budget = planner.budget if saved is None else planner.budget or saved.budget or saved.peak_ram
+        return Runner(replace(planner, budget=budget, saved=None, options=options), self._settings)
+
+    @property
+    def compiles(self) -> bool:
+        return self._settings.compile and self.may_compile
 
     def prepare(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Plan for an example, and leave the model as it was."""
-        with _outermost(), torch.enable_grad():
-            self._step(Request(model, forward, args, kwargs), is_rehearsal=True)
+        request, backend = _uncompiled(Request(model, forward, args, kwargs))
+        with entering(), torch.enable_grad():
+            self._step(request, backend, is_rehearsal=True)
         if self.plan is None:
             remedy = "Unfreeze it, or call it under no_grad."
             raise TraceError(f"Nothing that the model returns needs a gradient. {remedy}")
 
-    def run(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not is_capturing():
-            return torch.compiler.disable(self.run)(model, forward, args, kwargs)
-        if is_capturing() or not torch.is_grad_enabled() or getattr(_running, "is_set", False):
-            return forward(*args, **kwargs)
-        with _outermost():
-            return self._step(Request(model, forward, args, kwargs), is_rehearsal=False)
+    def fits(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Like `prepare`, with no time spent on saying why not."""
+        request = _uncompiled(Request(model, forward, args, kwargs))[0]
+        try:
+            if self._must_trace(model) or self.compiles:
+                self.prepare(*request)
+            else:
+                with entering(), torch.enable_grad(), _attributes_restored(model):
+                    self.tape.run(*request, is_rehearsal=True)
+        except TapeFailure as failure:
+            if not isinstance(failure.error, NoPlanError):
+                raise failure.error from None
+            return False
+        except (NoPlanError, torch.OutOfMemoryError):
+            return False
+        return True
 
-    def _step(self, request: Request, *, is_rehearsal: bool) -> Any:
-        if (must_trace := self._must_trace(request.model)) or self._compiles or self._latest is self._traced:
-            self._latest = self._traced
+    def run(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A wrapped call inside another, or inside a scope, comes under the outer budget."""
+        if is_capturing():
+            return forward(*args, **kwargs)
+        request = Request(model, forward, args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._enter)(request, backend_name())
+        return self._enter(request, None)
+
+    def _enter(self, request: Request, backend: str | None) -> Any:
+        scope = activity.scope
+        if activity.is_inside:
+            return request.forward(*request.args, **request.kwargs)
+        if scope is not None and (scope.runner is not self.for_parts or scope.is_open):
+            return scope.run(request, backend)
+        return self.call(request, is_trained=torch.is_grad_enabled(), backend=backend)
+
+    def call(self, request: Request, *, is_trained: bool, backend: str | None) -> Any:
+        """A step that ends with the call. `backend` is that of the `torch.compile` that makes it."""
+        quick = torch.compile(request.forward) if backend == INDUCTOR and not is_trained else request.forward
+        request, inner = _uncompiled(request)
+        with entering():
+            if not is_trained:
+                return self._inference.run(*self.for_tape(request), quick)
+            returned = self._step(request, backend or inner, is_rehearsal=False)
+        self.watch()
+        return returned
+
+    def watch(self) -> None:
+        """Count what the caller allocates, until the backward pass."""
+        outside = self.tape.outside
+        if outside.counts and outside.waiting() is not None:
+            watchers = take_out(Watcher)
+            is_on = any(x.outside is outside and not x.is_over for x in watchers)
+            linger(watchers if is_on else [*watchers, Watcher(outside, outside.waiting)])
+
+    def traces(self, request: Request, backend: str | None) -> bool:
+        return (
+            self.needs_trace
+            or self.compiles
+            or (self.may_compile and INDUCTOR in (backend, _uncompiled(request)[1]))
+        )
+
+    def for_tape(self, request: Request) -> Request:
+        return request._replace(model=None) if self._is_for_all else request
+
+    def _step(self, request: Request, backend: str | None, *, is_rehearsal: bool) -> Any:
+        compiles = self.compiles or (backend is not None and self._begin_compiling(request, backend))
+        if (must_trace := self._must_trace(request.model)) or compiles or self.latest is self._traced:
+            self.latest = self._traced
             try:
                 return self._traced.run(request, is_rehearsal=is_rehearsal)
             except (TraceError, NoPlanError) as error:
-                if must_trace or (isinstance(error, NoPlanError) and not self._compiles):
+                if isinstance(error, NoPlanError) and (must_trace or not compiles):
+                    raise self._explained(error) from None
+                if must_trace:
                     raise
-                if self._compiles:  # the budget comes first, and the tape keeps it for more models
+                if compiles:  # the budget comes first, and the tape keeps it for more models
                     reason = f"{error.args[0]}." if isinstance(error, Refusal) else error
                     reason = "No compiled plan fits the budget." if isinstance(error, NoPlanError) else reason
                     warn(f"The model runs uncompiled from here on. {reason}")
-            self._compiles, self._latest = False, self._tape
+            self.may_compile, self.latest = False, self.tape
         try:
             with _attributes_restored(request.model) if is_rehearsal else nullcontext():
-                return self._tape.run(*request, is_rehearsal=is_rehearsal)
+                return self.tape.run(*self.for_tape(request), is_rehearsal=is_rehearsal)
         except TapeFailure as error:
             failure = error.with_traceback(None)
         if not self._trace_stands_in(request, failure, is_rehearsal):
-            raise self._tape.error_for(failure)
+            raise self.tape.error_for(failure)
         if not is_rehearsal and self.plan and (excess := failure.forward_peak - (self.plan.budget or 0)) > 0:
             remedy = "which only a trace can meet. Give wrap an example, to trace before it."
             warn(f"The first forward pass went {format_bytes(excess)} over the budget, {remedy}")
         return self._traced.run(request, is_rehearsal=is_rehearsal)
 
+    def _begin_compiling(self, request: Request, backend: str) -> bool:
+        """`torch.compile`, outside the wrapper or inside, means the same as compile=True."""
+        settings = self._settings
+        if backend.endswith("eager"):  # it runs the kernels that the tape does
+            return False
+        needs_tape = request.model is None or settings.split or settings.optimizer_in_backward
+        if self.may_compile and (needs_tape or backend != INDUCTOR):
+            self.may_compile = False
+            warn(
+                "The model runs uncompiled. A plan is compiled only by Inductor, for a module, and with "
+                "neither split=True nor optimizer_in_backward."
+            )
+        if self.may_compile:
+            self._settings = replace(settings, compile=True)
+            self._traced = TracedExecutor(self._planner, self._settings)
+        return self.may_compile
+
+    def _explained(self, error: NoPlanError) -> NoPlanError:
+        traced, planner = self._traced, self._planner
+        if traced.sought is None or planner.is_constrained or planner.budget in (None, AUTO, LEAST):
+            return error
+        return NoPlanError(explain_floor(traced.sought, planner.budget or 0, traced.parts, ()))
+
     def _must_trace(self, model: Model) -> bool:
-        if model is None and (self.needs_trace or self._compiles):
+        if model is None and (self.needs_trace or self.compiles):
             remedy = "Put the function in one's forward."
             raise OptionError(f"Reordering, compile=True and a traced graph's plan need a module. {remedy}")
         first = None if model is None else next(model.parameters(), None)
@@ -113,14 +232,18 @@ class Runner:
         planner, settings = self._planner, self._settings
         limit = planner.options.get("time_limit") or math.inf
         left = limit - len(failure.kernels) * _SECONDS_TO_TRACE_A_CALL
-        is_first = request.model is not None and failure.is_undone and self._tape.plan is None
+        is_first = request.model is not None and failure.is_undone and self.tape.plan is None
         # A trace holds the logits whole and all the gradients, so it cannot beat a tape that does not.
         if not is_first or failure.was_split or settings.optimizer_in_backward or settings.compile:
             return False
         if left < math.inf:
             planner = replace(planner, options={**planner.options, "time_limit": left})
         try:
-            if left <= 0 or any(name in x for x in failure.kernels for name in _ROUNDED_OTHERWISE):
+            if (
+                left <= 0
+                or failure.has_script
+                or any(name in x for x in failure.kernels for name in _ROUNDED_OTHERWISE)
+            ):
                 raise TraceError("it would exceed time_limit" if left <= 0 else "it would round differently")
             traced = TracedExecutor(planner, settings, stands_in=True)
             traced.run(request, is_rehearsal=True)
@@ -130,20 +253,20 @@ class Runner:
             logger.info("A trace cannot stand in: %s", error)
             return False
         logger.info("Only a trace meets the budget, and now stands in for %s", type(request.model).__name__)
-        self._latest = self._traced = traced
+        self.latest = self._traced = traced
         return True
 
     def __reduce__(self) -> Any:
         return Runner, (self._planner, self._settings)  # a copy plans again
 
 
-@contextmanager
-def _outermost() -> Iterator[None]:
-    before, _running.is_set = getattr(_running, "is_set", False), True
-    try:
-        yield
-    finally:
-        _running.is_set = before
+def _uncompiled(request: Request) -> tuple[Request, str | None]:
+    """A compiled model would be one kernel to the plan, so its own code is taken. With its backend."""
+    owner = getattr(request.forward, "__self__", request.model)
+    part, backend = (isinstance(owner, torch.nn.Module) and compiled_part(owner)) or (None, None)
+    if part is None or (part is owner and getattr(request.forward, "__func__", None) is not call_as_usual):
+        return request, backend
+    return request._replace(forward=MethodType(call_plainly, part)), backend
 
 
 @contextmanager

@@ -51,6 +51,7 @@ class Settings:
                     "one out."
                 )
 
-    def reserved_bytes(self, trained: int) -> int:
-        """The room to leave, where the trained parameters take `trained` bytes."""
-        return int(parse_budget(self.reserve)) + (self.optimizer_states + self.accumulate_gradients) * trained
+    def reserved_bytes(self, trained: int, state: int = 0, coming: int = 0) -> int:
+        """The room to leave, given the bytes of trained parameters and of state that exists or is coming."""
+        for_state = max(self.optimizer_states * trained - state, coming)
+        return int(parse_budget(self.reserve)) + for_state + self.accumulate_gradients * trained

@@ -59,18 +59,25 @@ class Signature(NamedTuple):
         is_small = cost is not None and cost.workspace <= _SMALL_WORKSPACE * sum(cost.sizes)
         return cost if is_small or self.dimensions in family else None
 
-    def nearest(self, family: Mapping[Dimensions, Cost]) -> Cost | None:
-        """The cost from the nearest measurement, if one is near. The workspace errs high."""
+    def _closest(self, family: Mapping[Dimensions, Cost]) -> Dimensions | None:
         if self.dimensions in family:
-            return family[self.dimensions]
+            return self.dimensions
         best, distance = None, math.inf
         for measured in family:
             each = self._growth(measured)
             low, high = min(each), max(each)
             if low >= 1 / _MOST_SHRINKING and high <= _MOST_GROWTH and max(1 / low, high**2) < distance:
                 best, distance = measured, max(1 / low, high**2)
-        if best is None:
-            return None
+        return best
+
+    def growth_over_nearest(self, family: Mapping[Dimensions, Cost]) -> float:
+        """Of its results over those in the `nearest` cost, which are as they were measured."""
+        return 1.0 if (best := self._closest(family)) is None else max(self._ratios(best), default=1.0)
+
+    def nearest(self, family: Mapping[Dimensions, Cost]) -> Cost | None:
+        """The cost from the nearest measurement, if one is near. The workspace errs high."""
+        if (best := self._closest(family)) is None or best == self.dimensions:
+            return family.get(self.dimensions)
         cost, ratios = family[best], self._ratios(best)
         seconds = cost.seconds * max(ratios, key=lambda ratio: abs(math.log(ratio)))
         growth = max(1, *ratios, *self._growth(best))

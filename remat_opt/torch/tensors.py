@@ -1,6 +1,8 @@
 """Tensors apart from their values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.private.tensors import is_plain, local_part, stored_entries
 
 _new_tuple = tuple.__new__
+_NOT_DATA = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, type, ModuleType)
+_OBJECT_DEPTH, _MOST_MEMBERS = 2, 1000
 
 
 class Layout(NamedTuple):
@@ -70,6 +74,26 @@ def leaves_of(value: Any) -> Sequence[Any]:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
+
+
+def tensors_on(objects: Iterable[Any]) -> list[torch.Tensor]:
+    """Those among the attributes of objects, such as a graph library's batch, and of their attributes."""
+    found: list[torch.Tensor] = []
+    for _ in range(_OBJECT_DEPTH):
+        owners = (x for x in objects if not isinstance(x, _NOT_DATA))
+        objects = [
+            *islice((y for x in owners for y in _members(getattr(x, "__dict__", None))), _MOST_MEMBERS)
+        ]
+        found += [x for x in objects if isinstance(x, torch.Tensor)]
+    return found
+
+
+def _members(value: Any, depth: int = 3) -> Iterator[Any]:
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    elif depth:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _members(item, depth - 1)
 
 
 def storage_bytes(tensor: torch.Tensor) -> int:

@@ -1,6 +1,8 @@
 """Comparing a wrapped model with the plain one."""
 
 import copy
+import os
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -17,6 +19,12 @@ def assert_identical(ours, theirs):
 
 def is_on_tape(wrapped):
     return "<forward ends>" in wrapped.graph.order
+
+
+def files_in(folder):
+    """With those that this process has open there, and that have no name."""
+    opened = [os.path.realpath(path) for path in Path("/proc/self/fd").glob("*")]
+    return [*folder.iterdir(), *(path for path in opened if path.startswith(str(folder)))]
 
 
 def gradients(model):

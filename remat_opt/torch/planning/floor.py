@@ -1,62 +1,78 @@
-"""Saying what makes a step's least budget, and which option would lower it."""
+"""Saying what makes a step's least budget, and what would lower it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from remat_opt._support.units import format_bytes
-from remat_opt.core.graph import Graph, Node, numbered
+from remat_opt._support.units import Budget, format_bytes
+from remat_opt.core.graph import Graph, Node
 from remat_opt.engine.counting import fullest_moment
 from remat_opt.studies.least_memory import min_memory
+from remat_opt.torch.planning.fitting import followable
+from remat_opt.torch.planning.lowering import TURN
+from remat_opt.torch.planning.usage import table, uses_at_peak
 from remat_opt.torch.private.autograd import post_accumulate_hooks
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
 
-_LAYERS_SHOWN = 4
+_LAYERS_SHOWN = 3
 _SECONDS, _GAP = 1.5, 0.02  # for each figure
 _FOR_CHUNKS, _ROUNDING = 0.25, 0.005
 _WORTH_NAMING = 0.95  # of the floor
 
 
-def explain_floor(graph: Graph, settings: Settings, splitter: Splitter) -> str:
-    floor, resident = fullest_moment(graph)
-    by_layer: Counter[str] = Counter()
-    for tensor in resident:
-        node, maker = graph.nodes[tensor], graph.operations[numbered(graph).producer[tensor]]
-        kind = "gradients" if node.backward else "results" if node.output else "activations"
-        layer = maker.extra.get("layer")
-        if not layer and splitter.is_logits(node.cost_ram):  # the loss's own, which no layer makes
-            what = "gradients of logits" if node.backward else "logits"
-        else:
-            what = f"{kind} of {layer or 'the top module'}"
-        by_layer[what] += node.cost_ram
-    shown = by_layer.most_common(_LAYERS_SHOWN)
-    parts = [f"{format_bytes(graph.fixed_ram)} of parameters, inputs and reserves"]
-    parts += [f"{format_bytes(size)} of {what}" for what, size in shown if size]
-    if rest := floor - graph.fixed_ram - sum(size for _, size in shown):
-        parts.append(f"{format_bytes(rest)} of other tensors and workspace")
-    remedies = []
+def explain_floor(
+    graph: Graph,
+    budget: Budget,
+    parts: Mapping[str, int],
+    remedies: Sequence[str],
+    is_logits: Callable[[int], bool] | None = None,
+) -> str:
+    """`parts` are what is known of `fixed_ram`."""
+    smallest = min_memory(graph, time_limit=_SECONDS, gap=_GAP).plan
+    rows, shown = Counter[str](), 0
+    for kind, layer, size in uses_at_peak(graph, smallest, parts, is_logits):
+        shown += layer is not None
+        whose = "other layers" if shown > _LAYERS_SHOWN else layer or "the top module"
+        rows[kind if layer is None else f"{kind} of {whose}"] += size
+    least = smallest.peak_ram or 0
+    figures = table((name, format_bytes(size)) for name, size in [*rows.items(), ("in all", least)])
+    limit = budget if isinstance(budget, int) else graph.budget_bytes(budget)
+    if TURN in graph.order:
+        least = followable(graph, smallest, graph.base_peak).peak_ram
+    first = f'Raise the budget to about {format_bytes(_padded(least))}. The budget "min" finds the least.'
+    if least <= limit:
+        first = "Give the solver a longer time_limit, or loosen its other options. Raise the budget a little."
+    advice = [first, "Use a smaller batch. remat_opt.torch.max_batch finds the largest.", *remedies]
+    lines = [f"No plan fits a step of {graph.name} in {format_bytes(limit)}. The smallest one found holds:"]
+    return "\n".join([*lines, figures, "What would help:", *(f"  - {x}" for x in advice)])
+
+
+def remedies_for(
+    graph: Graph, kept: int, parameters: Sequence[Any], settings: Settings, splitter: Splitter
+) -> list[str]:
+    """For a taped step. `kept` are the bytes of gradients from earlier steps."""
+    found, floor = [], fullest_moment(graph)[0]
     for option, change, spare in _options(settings, splitter):
-        nodes = map(change, graph.nodes)
-        lighter = Graph(nodes, graph.edges, fixed_ram=graph.fixed_ram, seconds_per_cost=1.0)
+        lighter = Graph(
+            map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram, seconds_per_cost=1.0
+        )
         if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
             least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
-            least += int(spare * (least - graph.fixed_ram) + _ROUNDING * least)
-            remedies.append(f" {option} would need about {format_bytes(least)}.")
-    return f"At its fullest the step cannot do without {', '.join(parts)}.{''.join(remedies)}"
-
-
-def advice_on_start(kept: int, parameters: Iterable[Any], settings: Settings) -> str:
-    """`kept` are the bytes of gradients from earlier steps."""
-    advice = ['The budget "min" finds one that works.']
+            least += int(spare * (least - graph.fixed_ram))
+            found.append(f"{option} would need about {format_bytes(_padded(least))}.")
     if kept:
-        advice.append(f"The gradients of earlier steps take {format_bytes(kept)} until zero_grad frees them.")
+        found.append("Call zero_grad before the forward pass, unless you accumulate gradients.")
     if settings.optimizer_in_backward and not any(map(post_accumulate_hooks, parameters)):
-        advice.append(
+        found.append(
             "optimizer_in_backward=True saves nothing, since no parameter has a post-accumulate hook."
         )
-    return " ".join(advice)
+    return [*found, *filter(None, [splitter.obstacle])]
+
+
+def _padded(size: int) -> int:
+    return size + int(_ROUNDING * size)
 
 
 def _options(settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Callable[[Node], Node], float]]:

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remat_opt._support.checked import keep_newest, newest
+from remat_opt._support.jit import NUMBA_BYTES, saving_memory
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, PlanError
@@ -32,6 +34,7 @@ _ANY_GAP = 0.99  # the first plan that fits ends the solve
 _TRIED = 6
 _GUIDES_ADVANTAGE = 1.02  # how much more the forward pass's own plan may cost
 _MOST_SOURCES, _MOST_FILES = 64, 512
+_FOR_NUMBA = 0.1  # of a budget
 _TIGHTENINGS = 4
 
 
@@ -60,6 +63,12 @@ class PlanLibrary:
 
         Unless it `persists`, it soon gives up on a hard budget.
         """
+        with _sparing_the_process(budget, device):
+            return self._choose(graph, budget, device, guide, persists)
+
+    def _choose(
+        self, graph: Graph, budget: int | str, device: torch.device, guide: Result | None, persists: bool
+    ) -> Result:
         if self._planner.saved is not None:
             return self._saved(graph, int(budget), device)
         if isinstance(budget, int) and graph.base_peak <= budget and "method" not in self._planner.options:
@@ -93,7 +102,8 @@ class PlanLibrary:
         if is_final or tried >= TIME_LIMIT or not self._can_afford(self._next_limit(graph, plan)):
             return None
         assert plan.budget is not None
-        return self._solve_with_care(graph, plan.budget, device, plan)
+        with _sparing_the_process(plan.budget, device):
+            return self._solve_with_care(graph, plan.budget, device, plan)
 
     def _can_afford(self, seconds: float) -> bool:
         earned = 0 if self._started is None else _SHARE_OF_TIME * (time.monotonic() - self._started)
@@ -112,11 +122,13 @@ class PlanLibrary:
         limit = TIME_LIMIT if takes_all else self._next_limit(graph, old)
         warm = {} if old is None or "method" in options else {"warm_start": old.schedule}
         try:
-            plan = self._solve(graph, budget, device, time_limit=limit, **warm)
+            with saving_memory(False) if limit == TIME_LIMIT and old is None else nullcontext():
+                plan = self._solve(graph, budget, device, time_limit=limit, **warm)
         except NoPlanError:
             if old is None and limit == TIME_LIMIT:
                 raise
-            plan = old or self._solve(graph, budget, device)
+            with saving_memory(False):  # a hard budget needs the local search
+                plan = old or self._solve(graph, budget, device)
         if old is not None and (old.cost or 0) < (plan.cost or 0):
             plan = old
         if self._started is None:
@@ -226,6 +238,13 @@ class PlanLibrary:
             options.append((device.type, repr(speeds)))
         kind = planner.budget, options, _operations(graph.order)
         return hashlib.sha256(repr(kind).encode()).hexdigest()[:24]
+
+
+def _sparing_the_process(budget: int | str, device: torch.device) -> AbstractContextManager[None]:
+    """On the CPU, the solver's own memory is of the kind that is short."""
+    return saving_memory(
+        device.type == "cpu" and isinstance(budget, int) and _FOR_NUMBA * budget < NUMBA_BYTES
+    )
 
 
 def _as_result(judged: Replay, plan: Result) -> Result:

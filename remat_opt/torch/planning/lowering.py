@@ -7,7 +7,7 @@ from typing import Any
 
 from remat_opt.constraints import Matching, NeverPage
 from remat_opt.core.graph import Graph, Node
-from remat_opt.torch.planning.records import HELD, Backward, Entry, Point, Recording
+from remat_opt.torch.planning.records import HELD, Backward, Beside, Entry, Point, Recording
 from remat_opt.torch.runtime.slots import label
 
 # Names that no operation can have.
@@ -31,9 +31,12 @@ class Lowered:
     groups: list[list[Entry]]  # the entries of each forward node
     ids: list[str]  # by slot
     outputs: set[int]  # the slots that stay to the end
+    beside: Beside
 
 
-def lower(tape: Recording, backward: Backward, name: str, *, pages: bool, pages_gradients: bool) -> Lowered:
+def lower(
+    tape: Recording, backward: Backward, name: str, beside: Beside, *, pages: bool, pages_gradients: bool
+) -> Lowered:
     """What a plan may page, and paging could not free, is counted in `fixed_ram`."""
     entries, seconds_of = tape.entries, _clock([*tape.entries, *backward.points])
     ids = [_id(label(x.name), offset) for x in entries for offset in range(x.stop - x.first)]
@@ -41,7 +44,8 @@ def lower(tape: Recording, backward: Backward, name: str, *, pages: bool, pages_
     end = len(backward.points)
     outputs = {slot for slot, release in enumerate(tape.releases) if release == HELD}
     outputs |= {slot for slot, point in needed_until.items() if point == end}
-    fixed_ram, sizes, gradient_sizes = tape.resident + tape.copies, list(tape.sizes), list(backward.sizes)
+    fixed_ram = tape.resident + tape.copies + beside.during
+    sizes, gradient_sizes = list(tape.sizes), list(backward.sizes)
     kinds = (sizes, outputs, pages), (gradient_sizes, backward.stored, pages_gradients)
     for table, chosen, may_page in kinds:
         for index in chosen if may_page else ():
@@ -60,6 +64,7 @@ def lower(tape: Recording, backward: Backward, name: str, *, pages: bool, pages_
             marker = _HOLD.format(label(entry.name))
             unborn = {slot for slot in holds[position] if born.get(slot, len(entries)) > position}
             workspace = sum(sizes[slot] for slot in unborn) + entry.workspace
+            workspace += max(0, beside.before - beside.during)
             nodes.append(Node(marker, 0, 0, workspace=workspace, recomputable=False))
             edges += [(ids[slot], marker) for slot in holds[position] if slot not in unborn]
 
@@ -76,7 +81,8 @@ def lower(tape: Recording, backward: Backward, name: str, *, pages: bool, pages_
         nodes.append(replace(first, cost_cpu=seconds, workspace=workspace, recomputable=False, extra=extra))
         nodes.extend(replace(x, produced_by=own) for x in others)
 
-    add_backward(TURN, 0, 0, backward.arriving, {})
+    arriving = sum(gradient_sizes[x] for x in backward.arriving)  # they are among the bytes in between
+    add_backward(TURN, 0, max(0, beside.between - beside.during - arriving), backward.arriving, {})
     for point in backward.points:
         own, (layer, operator, _) = label(point.name), point.name
         extra = {"op": operator, "layer": layer, UNPACKS: bool(point.slots)}
@@ -84,7 +90,7 @@ def lower(tape: Recording, backward: Backward, name: str, *, pages: bool, pages_
         edges += [(ids[slot], own) for slot in point.slots] + [(gradient_ids[x], own) for x in point.reads]
     edges += [(ids[slot], label(backward.points[x].name)) for slot, x in needed_until.items() if x < end]
     graph = Graph(nodes, edges, name=name, fixed_ram=fixed_ram, seconds_per_cost=1.0)
-    return Lowered(graph, tape, backward, [*groups.values()], ids, outputs)
+    return Lowered(graph, tape, backward, [*groups.values()], ids, outputs, beside)
 
 
 def _clock(work: Sequence[Entry | Point]) -> Callable[[Entry | Point], float]:

@@ -71,13 +71,18 @@ class Memo:
         if look in alike:
             return [alike[look]]
         larger = [x for x in alike if all(map(int.__le__, look.dimensions, x.dimensions))]
-        larger = [x for x in larger if x.has_gradients == look.has_gradients]
-        return [alike[other] for other in sorted(larger, key=lambda other: other.elements)]
+        # A plan that makes the gradients also serves a step that adds to them, if there is room for both.
+        larger = [x for x in larger if x.has_gradients <= look.has_gradients]
+        return [alike[x] for x in sorted(larger, key=lambda x: (x.elements, not x.has_gradients))]
 
     def is_near(self, look: Look, known: Program) -> bool:
         """Whether a step is large enough for the plan of `known` to waste little on it."""
         alike = self._by_look.get(look.pattern, {}).items()
         return any(step is known and look.elements >= _NEAR * other.elements for other, step in alike)
+
+    def has_dimensions(self, look: Look, known: Program) -> bool:
+        alike = self._by_look.get(look.pattern, {}).items()
+        return any(step is known and look.dimensions == other.dimensions for other, step in alike)
 
     def note_use(self, look: Look) -> None:
         if look not in self._by_look.get(look.pattern, {}):
@@ -93,6 +98,12 @@ class Memo:
         tables: list[dict[Any, Program]] = [self._by_tape, *self._by_look.values()]
         for table in tables:
             table.update({key: new for key, known in table.items() if known is old})
+
+    def supersede(self, look: Look, old: Program, new: Program) -> None:
+        """It has less room, and so serves the old one's steps too."""
+        self._by_tape = {key: known for key, known in self._by_tape.items() if known is not old}
+        self.replace(old, new)
+        self._by_look[look.pattern][look] = new
 
     def add(self, look: Look, key: Hashable, known: Program) -> None:
         self._uses.pop(look, None)

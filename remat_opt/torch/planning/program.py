@@ -19,6 +19,8 @@ class Program:
     lowered: Lowered
     plan: Result
     found_bytes: int  # the part of `fixed_ram` that was only found while it ran
+    parts: dict[str, int]  # of all that is resident, by what the user would call them
+    adds_gradients: bool  # to those of earlier steps
 
     @cached_property
     def directions(self) -> Directions:

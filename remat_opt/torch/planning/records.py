@@ -7,6 +7,8 @@ from remat_opt.torch.runtime.slots import Name
 
 HELD = 1 << 60  # the release of a slot that outlives the forward pass
 
+JOINED = "+"  # ends the name of a point that stands for several of autograd's nodes
+
 # What the forward pass does with a new slot. A spare is held, once autograd saves it, while there is room.
 DROP, KEEP, PAGE, KEEP_AND_PAGE, SPARE = range(5)
 
@@ -35,6 +37,17 @@ class Line:
     let_go: Any = ()  # the slots whose memory is free by now
     roles: Any = None  # of its tensors, where autocast casts some
     noted_casts: Any = ()  # the slots of those of autocast's casts in it that are noted
+
+
+class Beside(NamedTuple):
+    """The bytes that the rest of the program holds beside a step."""
+
+    before: int = 0  # through its forward pass
+    between: int = 0  # at most, between its two passes
+    during: int = 0  # through its backward pass
+
+    def excess_over(self, other: "Beside") -> int:
+        return max(0, *(ours - theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 class Entry(NamedTuple):
@@ -92,6 +105,6 @@ class Recording:
     pinned: set[int] = field(default_factory=set)  # slots that must stay, though their call could be rerun
     reread: set[int] = field(default_factory=set)  # slots that a backward pass inside it unpacked
     resident: int = 0  # the bytes that were there before it
-    copies: int = 0  # the bytes of given values that it had to copy
+    copies: int = 0  # the bytes of given values that it had to copy, and of these records where they count
     is_regular: bool = True  # a later step can follow it line by line
     has_other_hooks: bool = False  # such as those of `torch.utils.checkpoint`

@@ -1,11 +1,6 @@
 """Asking for a plan in the middle of training, with a line on the terminal and one in the log."""
 
-import logging
 import math
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +9,10 @@ import torch
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import BudgetWarning, NoPlanError
+from remat_opt.errors import NoPlanError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner, carried_over
 from remat_opt.torch.devices import free_bytes
-
-logger = logging.getLogger("remat_opt.torch")
+from remat_opt.torch.messages import logger, showing
 
 _USABLE = 0.9  # of the free memory; the rest is for fragmentation
 _GRID = 16  # steps to each doubling, so that a small change in free memory needs no new plan
@@ -28,22 +22,6 @@ def automatic_budget(device: torch.device, resident: int) -> int:
     """What the device has free, on top of the `resident` bytes of the budget that it already holds."""
     room = max(_USABLE * free_bytes(device), 1)
     return resident + math.floor(2 ** (math.floor(_GRID * math.log2(room)) / _GRID))
-
-
-@contextmanager
-def showing(text: str) -> Iterator[None]:
-    """A spinner with the time so far, where standard error is a terminal."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), TextColumn("remat-opt: {task.description}", markup=False), TimeElapsedColumn()
-    streams: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}
-    with Progress(*columns, console=Console(stderr=True), transient=True, **streams) as progress:
-        progress.add_task(text, total=None)
-        yield
 
 
 def plan_graph(
@@ -71,10 +49,6 @@ def _sparing(planner: Planner, graph: Graph, spare: float, limits: dict[str, Any
         return carried_over(replace(planner, budget=tighter).plan(graph, **limits), graph, budget)
     except NoPlanError:
         return None
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, BudgetWarning, stacklevel=2)
 
 
 def log_plan(plan: Result, action: str) -> None:

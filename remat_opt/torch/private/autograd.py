@@ -64,7 +64,7 @@ def apply_plainly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return super(_SingleLevelFunction, function).apply(*args, **kwargs)
 
 
-def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply_as_usual(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     handler = _interception.handler
     if handler is None or torch.compiler.is_compiling():
         return apply_plainly(function, *args, **kwargs)
@@ -78,14 +78,18 @@ def intercept_functions(handler: Callable[..., Any] | None) -> None:
     """
     if "apply" not in vars(_SingleLevelFunction):
         unseen_by_dynamo(apply_plainly, and_callees=False)
-        _SingleLevelFunction.apply = classmethod(unseen_by_dynamo(_apply, and_callees=False))
+        _SingleLevelFunction.apply = classmethod(unseen_by_dynamo(apply_as_usual, and_callees=False))
     _interception.handler = handler
 
 
 @contextmanager
-def not_intercepted() -> Iterator[None]:
-    handler, _interception.handler = _interception.handler, None
+def intercepting(handler: Callable[..., Any] | None) -> Iterator[None]:
+    before = _interception.handler
+    intercept_functions(handler)
     try:
         yield
     finally:
-        _interception.handler = handler
+        _interception.handler = before
+
+
+not_intercepted = functools.partial(intercepting, None)

@@ -44,6 +44,16 @@ def captured_objects() -> tuple[list[Any], bool]:
     return list(effects.keepalive), bool(kinds - {"CompileableContextVar"})
 
 
+def backend_name() -> str:
+    """Of the `torch.compile` that is tracing the caller."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return str(InstructionTranslator.current_tx().output.compiler_fn._compiler_name)
+
+
+backend_name._dynamo_marked_constant = True  # type: ignore[attr-defined]  # the public way imports Dynamo
+
+
 def refusal_in(error: Exception) -> tuple[list[str], list[tuple[str, int]]] | None:
     """Where the error is Dynamo's: the ids of the modules and the lines that it was in, outermost first."""
     from torch._dynamo.exc import TorchDynamoException

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _python_dispatch as dispatch
 from torch.utils._device import DeviceContext
 
@@ -90,12 +90,53 @@ def has_own_handler(types: Sequence[Any]) -> bool:
 def enter_beneath(mode: Any, *, lowest: bool = False) -> None:
     """Put a function mode under the caller's, so that it sees the calls as those have changed them."""
     modes = _get_current_function_mode_stack()
-    modes.insert(0 if lowest else sum(map(_is_ours, modes)), mode)
+    modes.insert(0 if lowest else _above_ours(modes), mode)
     _set_function_modes(modes)
+
+
+def _above_ours(modes: Sequence[Any]) -> int:
+    return max((place + 1 for place, x in enumerate(modes) if _is_ours(x)), default=0)
 
 
 def leave(mode: Any) -> None:
     _set_function_modes([x for x in _get_current_function_mode_stack() if x is not mode])
+
+
+def take_out(kind: type) -> list[Any]:
+    """Remove the function modes of a class, and return them."""
+    modes = _get_current_function_mode_stack() if function_mode_count() else []
+    if found := [x for x in modes if isinstance(x, kind)]:
+        _set_function_modes([x for x in modes if not isinstance(x, kind)])
+    return found
+
+
+class Lingering(TorchFunctionMode):
+    """A mode that stays on after the call that began it, until it `is_over`."""
+
+    is_over = False
+    height = 0  # a higher one sees a call first
+
+
+def linger(modes: Sequence[Lingering]) -> None:
+    """Put them under the caller's modes. Only that of `set_default_device` must lie lower still."""
+    if modes or function_mode_count():
+        torch.overrides._pop_mode_temporarily = _popped
+        every = sorted(dict.fromkeys([*take_out(Lingering), *modes]), key=lambda x: x.height)
+        stack = _get_current_function_mode_stack()
+        stack[_above_ours(stack) : _above_ours(stack)] = [x for x in every if not x.is_over]
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        _set_function_modes(sorted(stack, key=lambda x: x is not default))
+
+
+@contextmanager
+def _popped() -> Iterator[Any]:
+    """PyTorch takes a mode off while it handles a call. This lets one stay off afterwards."""
+    mode = torch.overrides._pop_mode()
+    try:
+        yield mode
+    finally:
+        if not (isinstance(mode, Lingering) and mode.is_over):
+            torch.overrides._push_mode(mode)
 
 
 @contextmanager

@@ -1,11 +1,70 @@
 """A module's own tables, and its calls. The public iterators cost a tenth of a small model's step."""
 
+import functools
+from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
 
 import torch
+from torch.nn import Module, MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
 
-MODULE_CALL = torch.nn.Module._call_impl.__code__  # a frame of it on the stack names a running layer
+from remat_opt.torch.private.modes import Modes, function_mode_count, unseen_by_dynamo
+
+# A module's call with its hooks, uncompiled. A frame of it on the stack names a running layer.
+call_plainly = Module._call_impl
+MODULE_CALL = call_plainly.__code__
+call_as_usual = Module._wrapped_call_impl
 
 COMPILED_CALL = "_compiled_call_impl"  # where `Module.compile` puts its result
 
+INDUCTOR = "inductor"
+
 tables_of = attrgetter("_modules", "_parameters", "_buffers")
+
+_has_torch_function = torch.overrides.has_torch_function
+
+
+def compiled_part(module: Module) -> tuple[Module, str] | None:
+    """For a result of `torch.compile` or `Module.compile`: what it was given, and the backend's name."""
+    if "dynamo_ctx" in vars(module):
+        found = getattr(module.dynamo_ctx, "callback", None)
+        while found is not None and not hasattr(found, "_compiler_name"):
+            found = getattr(found, "_torchdynamo_orig_backend", None)
+        return None if found is None else (module._orig_mod, found._compiler_name)
+    if (call := vars(module).get(COMPILED_CALL)) is None:
+        return None
+    return module, INDUCTOR if getattr(call, "get_compiler_config", type(None))() else "eager"
+
+
+def intercept_modules(handler: Callable[..., Any] | None, thread: Any) -> None:
+    """Send modules' calls to `handler`, unless `thread.is_inside`. A hook could not stand round a call."""
+
+    def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if handler is None or torch.compiler.is_compiling() or thread.is_inside:
+            return call_as_usual(module, *args, **kwargs)
+        return handler(module, args, kwargs)
+
+    Module.__call__ = call_as_usual if handler is None else unseen_by_dynamo(call, and_callees=False)
+
+
+@functools.cache
+def keep_fast_paths() -> None:
+    """These layers take other kernels in evaluation, unless a function mode is on. Ours must not count."""
+
+    def has_torch_function(arguments: Any) -> bool:
+        with Modes.of_the_caller().in_force():
+            return bool(_has_torch_function(arguments))
+
+    def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module.training or torch.compiler.is_compiling() or not function_mode_count():
+            return call_plainly(module, *args, **kwargs)
+        before, torch.overrides.has_torch_function = torch.overrides.has_torch_function, has_torch_function
+        try:
+            return call_plainly(module, *args, **kwargs)
+        finally:
+            torch.overrides.has_torch_function = (
+                before if before is has_torch_function else _has_torch_function
+            )
+
+    for kind in (MultiheadAttention, TransformerEncoderLayer, TransformerEncoder):
+        kind._call_impl = call

@@ -51,6 +51,7 @@ class Operator:
         )
         self.communicates = namespace in _COMMUNICATION
         self.is_pointwise = torch.Tag.pointwise in tags or name in ("_to_copy", "cat", "mean", "sum")
+        self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.only_allocates = "empty" in name
 

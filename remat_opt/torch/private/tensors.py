@@ -30,6 +30,11 @@ def whole_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if (base := tensor._base) is None else base
 
 
+def changes_of(tensor: torch.Tensor) -> int:
+    """Its version, or zero for one from inference mode, which has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def mark(tensor: torch.Tensor) -> bool:
     """False where the memory is not PyTorch's own, as for a NumPy array or a mapped file."""
     try:

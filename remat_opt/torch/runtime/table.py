@@ -13,6 +13,7 @@ from remat_opt.torch.runtime.paging import Pager
 from remat_opt.torch.runtime.slots import GONE, IN_USE, MARKED, UNMARKED, Block, Slot
 from remat_opt.torch.tensors import Layout, bytes_of
 
+AMPLE = 10  # with room for so many times what is known to be needed, no care is taken of the unknown
 _AFTER_A_SHORTAGE = 0.95  # of what the device has refused
 
 
@@ -43,6 +44,8 @@ class Table:
         self.clock = 0
         self.peers: weakref.WeakSet[Table] = weakref.WeakSet()  # of steps under the same budget
         self.inputs = 0  # the bytes of the step's own arguments, for its peers to count
+        self.beside: Callable[[], int] = int  # the bytes that the budget covers outside all steps
+        self.is_waiting = True  # for its backward pass
         self.stored_gradients = (-1, 0)  # the backward pass that makes them, and their bytes
         self._held: dict[int, None] = {}  # may list slots that have since been dropped
         self._on_free, self._is_padded = self._freed, device.type == "cuda"
@@ -140,8 +143,11 @@ class Table:
             slot.held = None
 
     def used(self) -> int:
-        """With what the peers hold."""
-        return self.live + sum(x.live + x.inputs for x in self.peers if x.live) if self.peers else self.live
+        """With what the peers hold, and the rest of the program."""
+        own = self.live + self.beside()
+        return (
+            own + sum(x.live + x.inputs for x in self.peers if x.live or x.is_waiting) if self.peers else own
+        )
 
     def room(self) -> float:
         return min(self.capacity, self.ceiling) - self.gradients

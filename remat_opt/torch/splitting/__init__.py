@@ -5,7 +5,8 @@ are `noting`'s to add to its `region`, as `steps`. Where the rows are narrow aga
 entropy, `chunks` runs the region. Any other use computes it whole. The `splitter` sets each step's `policy`.
 """
 
+from remat_opt.torch.splitting.catcher import Catcher
 from remat_opt.torch.splitting.deferred import gradient_target
-from remat_opt.torch.splitting.splitter import Splitter
+from remat_opt.torch.splitting.splitter import Splitter, has_head
 
-__all__ = ["Splitter", "gradient_target"]
+__all__ = ["Catcher", "Splitter", "gradient_target", "has_head"]

@@ -2,14 +2,14 @@
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from remat_opt.torch.private.autograd import is_below_autograd
-from remat_opt.torch.private.modes import enter_beneath, leave
+from remat_opt.torch.private.modes import leave
 from remat_opt.torch.splitting.deferred import DESCRIPTIONS, Deferred, name_of
 from remat_opt.torch.splitting.embedding import embed
 from remat_opt.torch.splitting.policy import Policy
@@ -25,18 +25,13 @@ class Catcher(TorchFunctionMode):
         self._policy = policy
         self._regions: list[weakref.ref[Region]] = []
 
-    def call(self, forward: Callable[[], Any]) -> Any:
+    def end(self, *, has_failed: bool) -> None:
+        leave(self)
         try:
-            enter_beneath(self)
-            try:
-                returned = forward()
-            finally:
-                leave(self)
-            self.settle()
-            for reference in self._regions:
-                if (region := reference()) is not None:
+            if not has_failed:
+                self.settle()
+                for region in filter(None, (reference() for reference in self._regions)):
                     region.finish()
-            return returned
         finally:
             self._policy.is_over, self._policy.tied = True, {}
 
@@ -67,10 +62,8 @@ class Catcher(TorchFunctionMode):
 
     def _defer(self, product: Product, region: Region | None) -> Deferred | None:
         policy = self._policy
-        if (
-            not (torch.is_grad_enabled() and is_dense(product.rows))
-            or id(product.weights[0]) in policy.refused
-        ):
+        is_wanted = torch.is_grad_enabled() or not policy.is_trained
+        if not (is_wanted and is_dense(product.rows)) or id(product.weights[0]) in policy.refused:
             return None
         logits_bytes, may_be_chain = policy.logits_bytes(product), policy.may_start_a_chain(product)
         if not (logits_bytes or may_be_chain):

@@ -8,7 +8,7 @@ from remat_opt.errors import TraceError
 from remat_opt.torch.private.autograd import RESET_HOOKS
 from remat_opt.torch.private.modes import unseen_by_dynamo, without_function_modes, without_subclasses
 from remat_opt.torch.private.operators import operator_of
-from remat_opt.torch.private.tensors import make_wrapper, trees, version_of
+from remat_opt.torch.private.tensors import changes_of, make_wrapper, trees
 from remat_opt.torch.splitting.chunks import whole_gradients
 from remat_opt.torch.splitting.noting import note
 from remat_opt.torch.splitting.products import Product
@@ -94,7 +94,7 @@ class Deferred(torch.Tensor):
 
     def _computed(self, reader: str) -> torch.Tensor:
         with without_function_modes():
-            if version_of(self):  # its history has moved on, and that of its value has not
+            if changes_of(self):  # its history has moved on, and that of its value has not
                 raise TraceError(_WRITTEN_UNSEEN)
         self._value.region.read(reader)
         return self._value.tensor

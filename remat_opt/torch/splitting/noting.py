@@ -25,7 +25,7 @@ def note(func: Any, value: Value, args: Arguments, kwargs: Keywords) -> Any:
     rule = _RULES.get(func)
     if rule is None or value.region.is_bypassed or not may_put_off():
         return None
-    if not torch.is_grad_enabled() and rule is not endings.cross_entropy:
+    if torch.is_grad_enabled() != value.region.has_grad and rule is not endings.cross_entropy:
         return None
     has_tensors = any(isinstance(x, torch.Tensor | Value) for x in (*args, *kwargs.values()))
     return None if has_tensors and rule not in _TAKING_TENSORS else rule(func, value, args, kwargs)

@@ -35,6 +35,7 @@ class Policy:
     widths: Collection[int] | None  # that a chain can have, where the model's weights are known
     refused: set[int]  # the ids of weights that are left alone, which outlives the step
     tied: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)  # see `embedding`
+    is_trained: bool = True
     is_over: bool = False  # the wrapped call has returned
 
     avoided: int = 0  # the bytes of logits that have not been computed
@@ -49,7 +50,11 @@ class Policy:
         size = SCORE_BYTES * rows * product.results
         is_head = product.function == "linear" and is_head_shaped(product.weights[0].shape)
         is_large = rows >= 2 * _LEAST_ROWS and LOSS_COPIES * size > self.most_for_a_head
-        return size if is_head and is_large and any(x.requires_grad for x in operands) else 0
+        return (
+            size
+            if is_head and is_large and (any(x.requires_grad for x in operands) or not self.is_trained)
+            else 0
+        )
 
     def may_start_a_chain(self, product: Product) -> bool:
         rows = math.prod(product.rows.shape[:-1])

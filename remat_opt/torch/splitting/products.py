@@ -53,7 +53,7 @@ def autocast_of(device: torch.device) -> torch.dtype | None:
 
 def is_dense(x: Any) -> bool:
     is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return is_plain and x.is_floating_point() and not (x.is_nested or x.is_meta or x.is_inference())
+    return is_plain and x.is_floating_point() and not (x.is_nested or x.is_meta)
 
 
 def has_other_hooks() -> bool:

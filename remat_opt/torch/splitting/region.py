@@ -14,7 +14,7 @@ from remat_opt._support.units import format_bytes
 from remat_opt.errors import BudgetWarning, TraceError
 from remat_opt.torch.private.autograd import top_hooks
 from remat_opt.torch.private.modes import Modes, unrecorded
-from remat_opt.torch.private.tensors import version_of
+from remat_opt.torch.private.tensors import changes_of
 from remat_opt.torch.seals import Seal
 from remat_opt.torch.splitting.policy import Policy
 from remat_opt.torch.splitting.products import Product, autocast_of, has_other_hooks, other_dispatch_modes
@@ -67,6 +67,7 @@ class Region:
         self._calls: list[tuple[Callable[..., Any], torch.dtype | None]] = []  # as eager makes them
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._hooks, self._seals, self._logits_bytes, self._overrun = top_hooks(), Seals(()), 0, 0
+        self._is_inference, self.has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self.is_open = self.is_head = True
         self.is_read = self.has_run_in_chunks = False
         self.is_bypassed = False  # by a custom function, or other code that goes round `__torch_function__`
@@ -78,7 +79,7 @@ class Region:
         self.steps.append(step)
         self.operands.append(operands)
         self._calls.append((call, autocast_of(self.input.device)))
-        self._versions += [(x, version_of(x)) for x in operands]
+        self._versions += [(x, changes_of(x)) for x in operands]
         return len(self.steps) - 1
 
     def may_widen(self, rows: torch.Tensor) -> bool:
@@ -109,8 +110,13 @@ class Region:
             self._seals = Seals(x for x, _ in self._versions if x.is_cpu or isinstance(x, Parameter))
 
     def finish(self) -> None:
-        """As the call ends. What the model has kept of a chain is computed before the weights change."""
-        if not self.is_head and self.values and not self._has_changed():
+        """As the call ends. A chain's values, and logits that fit, are computed before weights change."""
+        fits = not self.policy.is_trained and self._logits_bytes <= (self.policy.room or 0)
+        if (
+            (not self.is_head or (fits and not self.has_run_in_chunks))
+            and self.values
+            and not self._has_changed()
+        ):
             self.read("")
         if self.policy.room is not None and self._logits_bytes > self.policy.room:
             self._overrun = self._logits_bytes
@@ -118,7 +124,7 @@ class Region:
 
     def _has_changed(self) -> bool:
         with unrecorded():
-            return any(version_of(x) != version for x, version in self._versions) or self._seals.are_broken()
+            return any(changes_of(x) != version for x, version in self._versions) or self._seals.are_broken()
 
     def require_unchanged(self) -> None:
         if self._has_changed():
@@ -150,14 +156,14 @@ class Region:
             own = torch.autograd.graph.saved_tensors_hooks(*self._hooks or (torch.detach, lambda x: x))
             # A checkpoint that reads a value must not take these calls for its own.
             with (
-                torch.inference_mode(False),
-                torch.enable_grad(),
+                torch.inference_mode(self._is_inference),
+                torch.set_grad_enabled(self.has_grad),
                 own if has_other_hooks() else nullcontext(),
             ):
                 tensors = self.computed({x.index for x in values})
             for value in values:
                 value.tensor, value.rows = tensors[value.index], self.input
-                value.version = version_of(value.tensor)
+                value.version = changes_of(value.tensor)
             self._report(reader)
         self.is_read, self.is_open = True, False
         self.rule_out_head()
@@ -173,16 +179,18 @@ class Region:
             )
         if reader in ("", *PRODUCTS):
             return
-        if self.is_head:
+        if self.is_head and self.steps[1].width not in (self.policy.widths or ()):
             self.policy.obstacle = f"The logits had to be computed whole for `{reader}`. {_HOW_TO_SPLIT}"
-        elif self.steps[-1].function not in PRODUCTS:  # or nothing says that it is an MLP
+        elif (
+            self.may_be_chain and self.steps[-1].function not in PRODUCTS
+        ):  # or nothing says that it is an MLP
             self.policy.obstacle = self.policy.obstacle or (
                 f"A wide layer had to be computed whole for `{reader}`. To have it split, keep only "
                 "activations and arithmetic between its two products."
             )
 
     def notice_writes(self) -> None:
-        self.is_altered |= self.is_read and any(version_of(x.tensor) != x.version for x in self.values)
+        self.is_altered |= self.is_read and any(changes_of(x.tensor) != x.version for x in self.values)
 
     def bypass(self) -> None:
         """A custom function holds its values out of the plan's reach, so later steps leave a chain alone."""

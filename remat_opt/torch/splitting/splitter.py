@@ -1,5 +1,6 @@
 """Deciding for each step whether its head and its chains are split, by what earlier tries have shown."""
 
+import copy
 import math
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -49,6 +50,10 @@ class _Weights:
         return {rows * width * (2 if is_lowered else size) for width, size in self.element_sizes.items()}
 
 
+def has_head(parameters: Iterable[torch.Tensor]) -> bool:
+    return bool(_Weights(list(parameters)).heads)
+
+
 class Splitter:
     """`choice` is the user's `split`. A split loss recomputes nothing, so chains are the last resort."""
 
@@ -85,6 +90,12 @@ class Splitter:
         self.key = self._share, self._forces_heads, self._forces_chains, len(refused), *map(math.isinf, most)
         return Catcher(self._latest) if min(most) < math.inf else None
 
+    def for_inference(self, parameters: list[torch.Tensor], room: int) -> Catcher | None:
+        """With no gradients, a loss holds its logits twice and a gated chain three wide values."""
+        if self._choice is False or any(map(is_sharded, parameters)):
+            return None
+        return Catcher(Policy(room, 1.0, room * LOSS_COPIES / 2, room / 2, None, set(), is_trained=False))
+
     def _most_for_a_head(self, arguments: list[torch.Tensor], room: int | None) -> float:
         if not self._may_have_head or self._forces_heads:
             return 0 if self._may_have_head else math.inf
@@ -103,6 +114,10 @@ class Splitter:
             gradients = sum(x.nbytes for x in coming if not (is_lazy(x) or post_accumulate_hooks(x)))
             most = (most - gradients) / _CAUTION
         return most if widest >= LEAST_WIDE_BYTES and GATED_COPIES * widest > most else math.inf
+
+    @property
+    def can_try_harder(self) -> bool:
+        return copy.copy(self).try_harder()
 
     def try_harder(self) -> bool:
         """After a step that had no plan. Returns whether another try would differ."""

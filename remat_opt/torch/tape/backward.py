@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from remat_opt.torch.devices import block_bytes
-from remat_opt.torch.planning.records import Backward, Point
+from remat_opt.torch.planning.records import JOINED, Backward, Point
 from remat_opt.torch.private.autograd import expected_gradients, post_accumulate_hooks
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.runtime.slots import Name
@@ -43,7 +43,10 @@ class Predictor:
         layer_of: Callable[[int], str],
         device: torch.device,
         storing: Storing,
+        call_of: Callable[[int], int] | None = None,
     ) -> None:
+        """With `call_of`, which tells the forward call of a node, each call's nodes become one point."""
+        self._call_of, self._latest_call = call_of, -1
         self._graph, self._price, self._layer_of, self._device = graph, price, layer_of, device
         self._is_sharded, self._adds, self._hooks_free = storing
         self._ranks = {number: rank for rank, number in enumerate(sorted(graph.nodes))}
@@ -74,6 +77,7 @@ class Predictor:
         arriving = tuple([x and x.layout for x in incoming])
         leaving = tuple([None if target is None else self._expected(target, slot) for target, slot in edges])
         call = NodeCall(node.name(), options_of(node), arriving, tuple(map(_layout, saved)), leaving)
+        del self._layouts[node]
         idle = NodeCost(0, 0, 0, [], [None] * len(edges))
         cost, is_guess = self._price(node, call, saved) if slots else (idle, False)
         first = len(sizes)
@@ -104,7 +108,31 @@ class Predictor:
             figures = self._ranks[number], name, cost.seconds, cost.launch, max(0, workspace)
             kind = not has_no_effects(node), call if is_guess else None
             point = Point(*figures, unpacked, ordinals, earlier, makes, *kind)
-            self._backward.points.append(point)
+            self._add(
+                point,
+                -1 if self._call_of is None or any(kind) else self._call_of(number + self._graph.start),
+                live,
+            )
+
+    def _add(self, point: Point, call: int, live: set[int]) -> None:
+        points, sizes = self._backward.points, self._backward.sizes
+        if call == self._latest_call >= 0:
+            first = points.pop()
+            held = sum(sizes[x] for x in first.makes)
+            peak = held + max(first.workspace, point.workspace + sum(sizes[x] for x in point.makes))
+            makes = [x for x in (*first.makes, *point.makes) if x in live or x in self._backward.stored]
+            point = first._replace(
+                name=(first.name[0], first.name[1].removesuffix(JOINED) + JOINED, first.name[2]),
+                seconds=first.seconds + point.seconds,
+                launch=first.launch + point.launch,
+                workspace=peak - sum(sizes[x] for x in makes),
+                slots=[*dict.fromkeys(first.slots + point.slots)],
+                saved=first.saved + point.saved,
+                reads=[x for x in dict.fromkeys(first.reads + point.reads) if x not in first.makes],
+                makes=makes,
+            )
+        points.append(point)
+        self._latest_call = call
 
     def _live_gradients(self) -> set[int]:
         return {x.storage for slots in self._waiting.values() for x in slots.values()}

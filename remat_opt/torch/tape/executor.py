@@ -1,34 +1,33 @@
 """Running one call of the model: by a known step's program where one suits, and otherwise recorded whole."""
 
 import math
-import sys
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
 
-from remat_opt._support.garbage import pausing_collection
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.engine.verdict import TRY_REORDERING
 from remat_opt.errors import NoPlanError, RematError, TraceError
-from remat_opt.frontends.planner import LEAST, Planner, without_flags
+from remat_opt.frontends.planner import LEAST, Planner
 from remat_opt.torch.costs import cost_table
 from remat_opt.torch.generators import Seeds
-from remat_opt.torch.planning.floor import advice_on_start, explain_floor
+from remat_opt.torch.messages import logger, warn
+from remat_opt.torch.planning.floor import explain_floor, remedies_for
 from remat_opt.torch.planning.memo import Look
 from remat_opt.torch.planning.program import Program
-from remat_opt.torch.planning.solving import logger, warn
+from remat_opt.torch.planning.records import Beside
 from remat_opt.torch.runtime.paging import Pager
-from remat_opt.torch.runtime.table import Table
+from remat_opt.torch.runtime.table import AMPLE, Table
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.catalog import Catalog
+from remat_opt.torch.tape.checkpointing import Checkpoints, in_place_of_checkpoints
 from remat_opt.torch.tape.follower import Follower
-from remat_opt.torch.tape.start import Start, Starts
+from remat_opt.torch.tape.outside import Outside
+from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.step import Step
 from remat_opt.torch.tape.step_planner import StepPlanner
 from remat_opt.torch.tensors import leaves_of
@@ -45,33 +44,42 @@ _MORE_ROOM = 1.1  # as "auto" may find
 class TapeFailure(Exception):
     """The tape cannot run this call. If `is_undone`, buffers and generators are as before it."""
 
-    def __init__(self, error: RematError, *, is_undone: bool, forward_peak: int, kernels: list[str]) -> None:
-        self.error, self.is_undone, self.forward_peak = error, is_undone, forward_peak
-        self.kernels = kernels  # of each operation that ran
+    def __init__(self, error: RematError, step: Step, *, is_undone: bool) -> None:
+        self.error, self.is_undone, self.start = error, is_undone, step.start
+        self.forward_peak = step.scribe.peak + step.start.footprint.total
+        self.kernels = [entry.kernels for entry in step.scribe.recording.entries]
+        lines = step.scribe.recording.lines
+        self.has_script = step.start.members.has_script or any(
+            type(x.func) is torch.ScriptFunction for x in lines
+        )
         self.was_split = False
-        self.graph: Graph | None = None  # that no plan fits
 
 
 class TapeExecutor:
     def __init__(self, planner: Planner, settings: Settings) -> None:
-        self._settings, self._starts = settings, Starts(settings, notices_gradients=planner.saved is None)
-        self._channels, self._measure_storage = planner.channels, planner.measured
-        self._splitter = Splitter(settings.split, wants_least=planner.budget == LEAST)
-        self._planner = StepPlanner(planner, settings, self._splitter)
-        self._limits, self._memo = self._planner.limits, self._planner.memo
+        self._settings, self._channels, self._measure_storage = settings, planner.channels, planner.measured
+        self.splitter = Splitter(settings.split, wants_least=planner.budget == LEAST)
+        self._planner = StepPlanner(planner, settings, self.splitter)
+        self.limits, self._memo = self._planner.limits, self._planner.memo
+        notices = planner.saved is None
+        self.outside = Outside(settings, counts=notices and self.limits.is_absolute, notices=notices)
         self._catalog = cache(Catalog)  # one for each table of costs and device
-        self._latest: Program | None = None
-        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self.latest: Program | None = None
         self._credit: float = _STEPS_PER_DEPARTURE
         self._departed: Look | None = None  # the next step that looks like it is recorded whole
+        self._unfit: tuple[Look, Beside] | None = None  # what was expected beside a step, and had no room
 
     @property
     def plan(self) -> Result | None:
-        return None if self._latest is None else self._latest.plan
+        return None if self.latest is None else self.latest.plan
 
     @property
     def graph(self) -> Graph | None:
-        return None if self._latest is None else self._latest.lowered.graph
+        return None if self.latest is None else self.latest.lowered.graph
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {} if self.latest is None else self.latest.parts
 
     def run(self, model: Model, forward: Any, args: Any, kwargs: Any, *, is_rehearsal: bool = False) -> Any:
         """A rehearsal restores buffers, arguments and generators."""
@@ -82,12 +90,9 @@ class TapeExecutor:
                 break
             except TapeFailure as failure:
                 abandoned = max(abandoned, failure.forward_peak)
-                failure.was_split = self._splitter.avoided > 0
-                lacks_room = isinstance(failure.error, NoPlanError)
-                if not (lacks_room and failure.is_undone and self._splitter.try_harder()):
-                    failure.graph = self._planner.latest_graph if lacks_room else None
+                if not self.tries_again(failure):
                     raise
-        budget = self.plan.budget if self.plan and self._limits.is_absolute and not is_rehearsal else None
+        budget = self.plan.budget if self.plan and self.limits.is_absolute and not is_rehearsal else None
         if budget and abandoned > budget:
             warn(
                 f"The first forward pass went {format_bytes(abandoned - budget)} over the budget, before it "
@@ -95,60 +100,167 @@ class TapeExecutor:
             )
         return returned
 
+    def tries_again(self, failure: TapeFailure) -> bool:
+        """Whether the call can be repeated, with more splitting."""
+        failure.was_split = self.splitter.avoided > 0
+        return isinstance(failure.error, NoPlanError) and failure.is_undone and self.splitter.try_harder()
+
     def error_for(self, failure: TapeFailure) -> RematError:
         """With the floor explained, which takes seconds and so waits until nothing else can be tried."""
-        if failure.graph is None:
+        sought = self._planner.sought
+        if sought is None or not isinstance(failure.error, NoPlanError):
             return failure.error
-        floor = explain_floor(failure.graph, self._settings, self._splitter)
-        message = str(failure.error)
-        if self._splitter.has_split:  # reordering takes a trace, which splits nothing
-            message = message.replace(f", or {without_flags(TRY_REORDERING)}", "")
-        return NoPlanError(f"{message} {floor} {self._splitter.obstacle}".rstrip())
+        start = failure.start
+        kept, parts = start.footprint.gradients, start.footprint.parts()
+        remedies = remedies_for(sought[0], kept, start.parameters, self._settings, self.splitter)
+        return NoPlanError(explain_floor(*sought, parts, remedies, self.splitter.is_logits))
 
     def _run(self, model: Model, forward: Any, args: Any, kwargs: Any, is_rehearsal: bool) -> Any:
-        leaves = leaves_of((args, kwargs))
-        start = self._starts.of(model, forward, leaves)
-        start.top, footprint = id(sys._getframe()), start.footprint
-        peers = [x for x in self._followers if not x.is_finished] if self._limits.is_absolute else []
-        held = footprint.resident + footprint.gradients + sum(x.table.live for x in peers)
-        start.budget = self._limits.absolute(start.device, held)
-        call = partial(forward, *args, **kwargs)
-        room = None if start.budget is None else start.budget - footprint.total
-        catcher = self._splitter.for_step(start.parameters, leaves, room)
-        if catcher is not None:
-            call = partial(catcher.call, call)
-            start.look = start.look._replace(pattern=(start.look.pattern, self._splitter.key))
+        step = self.begin(model, forward, leaves_of((args, kwargs)), is_rehearsal=is_rehearsal)
+        if isinstance(step, Start):
+            with in_place_of_checkpoints(checkpoints := Checkpoints(step.members.buffers, step.device)):
+                returned = forward(*args, **kwargs)
+            checkpoints.repeat_writes()
+            return returned
+        return self.finish(
+            step, partial(step.inside, partial(forward, *args, **kwargs)), is_rehearsal=is_rehearsal
+        )
+
+    def start(self, model: Model, forward: Any, leaves: Sequence[Any]) -> tuple[Start, list[Follower]]:
+        """With the live steps that share its budget."""
+        outside = self.outside
+        outside.take_over_results()
+        start = outside.starts.of(model, forward, leaves)
+        footprint, peers = start.footprint, outside.followers() if self.limits.is_absolute else []
+        held = (
+            footprint.resident + footprint.gradients + footprint.beside() + sum(x.table.live for x in peers)
+        )
+        start.budget, start.beside = self.limits.absolute(start.device, held), outside.expected(start)
+        return start, peers
+
+    def catalog(self, device: torch.device) -> Catalog:
+        return self._catalog(None if self._settings.costs == "estimate" else cost_table(device), device)
+
+    def begin(
+        self,
+        model: Model,
+        forward: Any,
+        leaves: Sequence[Any],
+        *,
+        is_rehearsal: bool = False,
+        is_open: bool = False,
+    ) -> Step | Start:
+        """Only its start, if there is nothing to do but call the model."""
+        start, peers = self.start(model, forward, leaves)
+        start.is_open = is_open
+        room = None if start.budget is None else start.budget - start.footprint.total - start.beside.before
+        catcher = self.splitter.for_step(start.parameters, leaves, room)
+        if catcher is not None or is_open:
+            start.look = start.look._replace(
+                pattern=(start.look.pattern, catcher and self.splitter.key, is_open)
+            )
+            start.beside = self.outside.expected(start)
         may_follow = not is_rehearsal and self._credit >= 0 and start.look != self._departed
-        step, is_watched = None, False
-        for program in self._memo.at_least_as_large(start.look) if may_follow else ():
-            if program.fits_as_it_is and self._limits.always_fits:
-                self._latest = program
-                return call()
-            capacity = self._capacity(start, program, peers)
-            is_watched = program.fits_as_it_is and program.eager_peak <= capacity
-            if is_watched or self._suits(start, program, capacity):
-                step = self._new_step(start, peers, program, start.look, follows=True)
-                break
-        if step is None:
-            self._measure_storage(start.device)  # there is room for that only before the step
-            look, guide = self._memo.nearest(start.look) or (None, None)
-            step, is_watched = self._new_step(start, peers, guide, look, follows=False), False
-            for peer in peers:
-                peer.catch_up()
-        if catcher is not None:
-            step.before_custom = catcher.settle
+        program, is_watched = self._program_for(start, peers) if may_follow else (None, False)
+        if is_watched and self.limits.always_fits and catcher is None:
+            self.latest = program
+            return start
+        if program is not None:
+            step = self._new_step(start, peers, program, start.look, follows=True)
+            step.follower.peak = program.eager_peak if is_watched else program.peak
+            spare = int(self._capacity(start, program, peers) - step.follower.peak)
+            step.follower.allowed = Beside(*(x + spare for x in program.lowered.beside))
+            step.begin(catcher, is_watched=is_watched)
+            return step
+        self._measure_storage(start.device)  # there is room for that only before the step
+        look, guide = self._memo.nearest(start.look) or (None, None)
+        step = self._new_step(start, peers, guide, look, follows=False)
+        for peer in peers:
+            peer.catch_up()
+        if is_rehearsal or guide is None:
+            step.seeds = Seeds(start.device, everything=True)
+            step.tape.undo_limit = math.inf if is_rehearsal else _LARGEST_UNDO
+        step.begin(catcher, is_watched=False)
+        return step
+
+    def _program_for(self, start: Start, peers: list[Follower]) -> tuple[Program | None, bool]:
+        """One to follow, and whether there is so much room that the step is only watched."""
+        known = self._memo.at_least_as_large(start.look)
+        for program in known:
+            capacity = self._capacity(start, program, peers) - start.beside.excess_over(
+                program.lowered.beside
+            )
+            is_ample = self.limits.always_fits or AMPLE * program.eager_peak <= capacity
+            if program.fits_as_it_is and is_ample and not start.is_open:
+                return program, True
+            if self._suits(start, program, capacity):
+                return program, False
+            is_same = self._memo.has_dimensions(start.look, program) and program.can_be_followed
+            if (
+                is_same
+                and program.peak > capacity
+                and not peers
+                and (start.look, start.beside) != self._unfit
+            ):
+                refitted = self._planner.refit(start, program)
+                self._unfit = None if refitted else (start.look, start.beside)
+                return refitted, False
+        return None, False
+
+    def finish(
+        self, step: Step, rest: Callable[[], Any], *, is_rehearsal: bool = False, may_retry: bool = True
+    ) -> Any:
+        """Run the `rest` of its forward pass, which gives its results, and prepare the backward pass."""
+        failure: RematError
         try:
+            has_failed = True
+            try:
+                returned, has_failed = rest(), False
+            finally:
+                step.end(has_failed=has_failed)
+                if is_rehearsal:
+                    step.take_back()
             if step.is_whole:
-                return self._record(start, step, call, is_rehearsal)
-            return self._follow(start, step, call, is_watched)
+                self._plan(step, returned, is_rehearsal, may_retry)
+            else:
+                self._confirm(step, returned)
+            self._note(step, returned)
+            return returned
+        except NoPlanError as error:
+            # The error itself would keep this step's tensors alive.
+            returned, failure = None, NoPlanError(str(error))
+        except RuntimeError as error:
+            if "support saved tensor hooks" not in str(error):
+                raise
+            failure = TraceError(
+                "The model differentiates with torch.func, which does not allow the hooks that a plan needs. "
+                "Use torch.autograd.grad with create_graph=True."
+            )
         finally:
             step.catalog.settle()
+        raise TapeFailure(failure, step, is_undone=may_retry and step.take_back())
+
+    def abandon(self, step: Step) -> None:
+        """End an open step whose results are unknown. A backward pass may still come, and finds no plan."""
+        step.end(has_failed=False)
+        if not step.follower.is_finished:
+            step.follower.catch_up()
+            self._planner.improvise(step, ())
+            self._note(step, ())
+        step.catalog.settle()
+
+    def _note(self, step: Step, returned: Any) -> None:
+        start = step.start
+        self.outside.note_step(start, step.follower, returned)
+        if start.budget is not None or self.latest is not None:
+            budget = start.budget or start.footprint.total + (self.latest.capacity if self.latest else 0)
+            self.outside.note_call(step.catalog, budget)
 
     def _capacity(self, start: Start, program: Program, peers: list[Follower]) -> float:
         """What is left for a step like this program's, with every other live step at its peak."""
         if start.budget is None:
             return program.capacity
-        budget = min(start.budget, self._limits.ceiling)
+        budget = min(start.budget, self.limits.ceiling)
         return budget - start.initial_bytes - program.found_bytes - sum(x.peak for x in peers)
 
     def _suits(self, start: Start, program: Program, capacity: float) -> bool:
@@ -159,90 +271,53 @@ class TapeExecutor:
             return False
         return program.peak <= capacity and self._memo.is_near(start.look, program)
 
-    def _follow(self, start: Start, step: Step, call: Callable[[], Any], is_watched: bool) -> Any:
-        program = self._latest = step.guide
+    def _confirm(self, step: Step, returned: Any) -> None:
+        start, program = step.start, step.guide
         assert program is not None
-        step.follower.peak = program.eager_peak if is_watched else program.peak
-        with pausing_collection():  # it would promote each note, and so set off full collections
-            returned = step.run(call, is_watched=is_watched)
+        self.latest = program
         if step.has_departed:
             logger.info("A step has left the path of its plan, and evicts as it goes")
             self._credit, self._departed = self._credit - _STEPS_PER_DEPARTURE, start.look
-            self._planner.improvise(start, step, returned)
-            return returned
+            self._planner.improvise(step, returned)
+            return
         step.follower.trust(program)
         self._credit = min(self._credit + 1, 2 * _STEPS_PER_DEPARTURE)
         self._memo.note_use(start.look)
         self._planner.improve(start, program)
-        return returned
 
-    def _record(self, start: Start, step: Step, call: Callable[[], Any], is_rehearsal: bool) -> Any:
-        is_first = step.guide is None
-        seeds = Seeds(start.device, everything=True) if is_rehearsal or is_first else None
-        step.tape.undo_limit = math.inf if is_rehearsal else _LARGEST_UNDO * is_first
-        failure: RematError
-        try:
-            try:
-                returned = step.run(call)
-            finally:
-                if is_rehearsal and seeds is not None:
-                    step.tape.take_back()
-                    seeds.restore()
-            self._departed = None if start.look == self._departed else self._departed
-            if step.follower.saved or any(getattr(x, "requires_grad", False) for x in leaves_of(returned)):
-                self._latest = self._planner.plan(start, step, returned, is_rehearsal=is_rehearsal)
-                if self._latest is step.guide:
-                    self._credit += self._credit < 0
-                    self._planner.improve(start, self._latest)
-            return returned
-        except NoPlanError as error:
-            # The error itself would keep this step's tensors alive.
-            advice = advice_on_start(start.footprint.gradients, start.parameters, self._settings)
-            returned, failure = None, NoPlanError(f"{error} {advice}")
-        except RuntimeError as error:
-            if "support saved tensor hooks" not in str(error):
-                raise
-            failure = TraceError(
-                "The model differentiates with torch.func, which does not allow the hooks that a plan needs. "
-                "Use torch.autograd.grad with create_graph=True."
-            )
-        is_undone = seeds is not None and step.tape.take_back()
-        if seeds is not None:
-            seeds.restore()
-        kernels = [entry.kernels for entry in step.scribe.recording.entries]
-        raise TapeFailure(
-            failure,
-            is_undone=is_undone,
-            forward_peak=step.scribe.peak + start.footprint.total,
-            kernels=kernels,
-        )
+    def _plan(self, step: Step, returned: Any, is_rehearsal: bool, may_retry: bool) -> None:
+        self._departed = None if step.start.look == self._departed else self._departed
+        if step.follower.saved or any(getattr(x, "requires_grad", False) for x in leaves_of(returned)):
+            self.latest = self._planner.plan(step, returned, is_rehearsal=is_rehearsal, may_retry=may_retry)
+            if self.latest is step.guide:
+                self._credit += self._credit < 0
+                self._planner.improve(step.start, self.latest)
 
     def _new_step(
         self, start: Start, peers: list[Follower], guide: Program | None, look: Look | None, *, follows: bool
     ) -> Step:
         """`look` is the guide's."""
-        costs = None if self._settings.costs == "estimate" else cost_table(start.device)
-        catalog = self._catalog(costs, start.device)
         table = Table(start.device, Pager(self._settings.page_directory, self._channels))
         table.inputs, table.may_page = start.footprint.inputs, follows or start.budget is not None
         table.on_shortage = partial(self._plan_with_less, start.footprint.total)
+        table.beside = start.footprint.beside
         table.on_change = self._record_every_step
-        step = Step(start, table, catalog, guide, follows=follows)
+        step = Step(start, table, self.catalog(start.device), guide, follows=follows)
         for peer in peers:
             table.peers.add(peer.table)
             peer.table.peers.add(table)
             peer.peers.add(step.follower)
             step.follower.peers.add(peer)
-        self._followers.add(step.follower)
         scribe, is_unfamiliar = step.scribe, look != start.look
-        scribe.keeps_spares = self._limits.always_fits or (start.budget is not None and is_unfamiliar)
+        scribe.keeps_spares = self.limits.always_fits or (start.budget is not None and is_unfamiliar)
         scribe.expected_bytes = start.initial_bytes + (0 if guide is None else guide.found_bytes)
         if start.budget is not None:
-            scribe.limit = min(start.budget, self._limits.ceiling)
+            scribe.limit = min(start.budget, self.limits.ceiling)
             scribe.margin = _MARGIN * max(0, scribe.limit - scribe.expected_bytes) * is_unfamiliar
+            scribe.margin += max(0, start.beside.before - start.footprint.beside())
         else:
             growth = 1.0 if look is None else start.look.elements / look.elements
-            scribe.limit = scribe.expected_bytes + self._limits.forward_capacity(guide, growth)
+            scribe.limit = scribe.expected_bytes + self.limits.forward_capacity(guide, growth)
         return step
 
     def _record_every_step(self) -> None:
@@ -251,5 +326,5 @@ class TapeExecutor:
 
     def _plan_with_less(self, resident: int, capacity: float) -> None:
         logger.info("The device ran out of memory inside a step, so later ones are planned with less")
-        self._limits.ceiling = min(self._limits.ceiling, resident + capacity)
+        self.limits.ceiling = min(self.limits.ceiling, resident + capacity)
         self._memo.clear()

@@ -10,9 +10,10 @@ import torch
 from remat_opt._support.units import format_bytes
 from remat_opt.torch.conditions import neutral
 from remat_opt.torch.devices import can_allocate
+from remat_opt.torch.messages import logger, warn
 from remat_opt.torch.planning.directions import Directions, Stop
 from remat_opt.torch.planning.program import Program
-from remat_opt.torch.planning.solving import logger, warn
+from remat_opt.torch.planning.records import Beside
 from remat_opt.torch.private.allocator import stream_reader
 from remat_opt.torch.private.autograd import keeps_graph, running_pass
 from remat_opt.torch.private.modes import unrecorded
@@ -26,6 +27,7 @@ from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tensors import bytes_of
 
 _NONE = Directions(set(), set(), set(), [], {}, 0, 0)
+_REMEDY = "Raise the budget, or put that code in a wrapped function, where it is planned too."
 
 
 class Follower:
@@ -46,6 +48,8 @@ class Follower:
         self._pass, self._position = -1, -1
         self._others = 0  # bytes of gradients that other steps have stored since this one began
         self._has_warned = False
+        self.allowed = Beside()  # by its program
+        self.seen = [0, 0, 0]  # the same three figures, as they turn out
 
     @property
     def is_finished(self) -> bool:
@@ -70,6 +74,21 @@ class Follower:
                 tape.catch_up()
                 for block in self.table.blocks.values():
                     block.slot = None
+
+    def make_room_beside(self, need: int, *, is_sure: bool) -> None:
+        """For code between its two passes. A `need` that is only a guess is not remembered."""
+        table = self.table
+        self.seen[1] = max(self.seen[1], table.beside() + need * is_sure)
+        if self._program is not None and table.beside() + need <= self.allowed.between:
+            return
+        may_page = self._program is not None  # what it has not noted cannot be rebuilt
+        for follower in (self, *self.peers):
+            follower.catch_up()
+        with unrecorded():
+            table.make_room(need) if is_sure else table.reduce_to(table.room() - need, may_page=may_page)
+        if table.excess > 0 and not self._has_warned:
+            self._has_warned, excess = True, format_bytes(int(table.excess))
+            warn(f"With the code between its passes, a step goes {excess} over its budget. {_REMEDY}")
 
     def direct(self, directions: Directions) -> None:
         """Bring about what a plan expects of a forward pass that did not follow it."""
@@ -152,20 +171,24 @@ class Follower:
                 slot.is_wanted = slot.number in directions.kept
             interpreter.spared = directions.saved
         self._pass, self._position, self.is_waiting = current, -1, keeps_graph()
-        table.stored_gradients = (current, directions.stored)
+        table.stored_gradients, table.is_waiting = (current, directions.stored), self.is_waiting
         if self._is_shared and not self.footprint.is_sharded and (table.peers or self._program is None):
             pending = [x.stored_gradients[1] for x in table.peers if x.stored_gradients[0] == current]
             stored = self.footprint.existing_gradients() - self.footprint.gradients
             self._others = max(pending, default=0) + max(0, stored)
+        self.seen[2] = table.beside()
+        is_crowded = self.seen[2] > self.allowed.during
         if torch.is_grad_enabled():
             self._has_warned = True  # an excess is then that graph's, which no budget covers
             warn(
                 "create_graph=True builds a graph that the budget does not cover. To cover it, wrap a "
                 "function that takes this gradient and returns the whole loss."
             )
-        elif self._program is not None and not self.is_waiting and not self.peers:
+        elif self._program is not None and not (self.is_waiting or self.peers or is_crowded):
             interpreter.trusts_plan = interpreter.forgets = True
-        fits = self._program is not None and self._program.fits_as_it_is and not self.is_waiting
+        fits = (
+            self._program is not None and self._program.fits_as_it_is and not (self.is_waiting or is_crowded)
+        )
         if not (interpreter.trusts_plan or fits):
             for follower in (self, *self.peers):
                 follower.catch_up()
@@ -178,7 +201,10 @@ class Follower:
         if previous != self._position or table.leaving or self.is_waiting:
             self.catch_up()
             self._pass_over(position)
-        self._position, table.gradients = position, stop.in_flight + max(stop.stored, self._others)
+        self._position, table.gradients = (
+            position,
+            stop.in_flight + max(stop.stored, self._others) + self._for_peers(),
+        )
         if stop.instructions:
             with neutral():
                 interpreter.follow(stop.instructions)
@@ -193,6 +219,13 @@ class Follower:
             for each in saved:
                 each.tensor = _view(each, each.slot)
             interpreter.release(stop.frees)
+
+    def _for_peers(self) -> int:
+        """The gradients that have arrived for steps whose turn comes later in this pass."""
+        if not self.peers:
+            return 0
+        waiting = (x._directions.stops for x in self.peers if x.table.is_waiting and not x.is_finished)
+        return sum(stops[0].in_flight for stops in waiting if stops)
 
     def _prepare(self, stop: Stop, slots: list[Slot]) -> None:
         table, interpreter, paged = self.table, self.interpreter, self.table.paged

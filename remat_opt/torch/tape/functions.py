@@ -1,6 +1,7 @@
 """What the recorder does with each of PyTorch's functions, where that can be told without running it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from numbers import Number
 from types import BuiltinFunctionType, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 from remat_opt.torch.private.autograd import SET_GRAD_MODE
 from remat_opt.torch.private.operators import OPERATOR_TYPES
+from remat_opt.torch.private.switches import ATTENTION
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.tensors import Layout
 
@@ -19,7 +21,8 @@ from remat_opt.torch.tensors import Layout
 # LEND: it hands out a pointer, through which the caller may write now. SHARE: or at any later time.
 # INDEX: a view, unless a tensor or a list is among the indices.
 # OPEN: its operators are recorded one by one. ENTER: so are the functions that its Python calls.
-PASS, READ, LEND, SHARE, INDEX, OPEN, ENTER = range(1, 8)
+# ATTEND: switches choose among kernels that take quite different memory.
+PASS, READ, LEND, SHARE, INDEX, OPEN, ENTER, ATTEND = range(1, 9)
 
 
 def _named(names: str, *owners: Any) -> list[Any]:
@@ -32,6 +35,7 @@ _DESCRIPTIONS = """size dim ndimension numel nelement stride storage_offset elem
     tensor as_tensor asarray new_tensor from_numpy"""
 _VIEWS = """view view_as transpose permute unsqueeze squeeze expand expand_as split chunk unbind narrow select
     t detach unflatten movedim swapaxes as_strided split_with_sizes diagonal __iter__"""
+_MAKERS = frozenset(_named("tensor as_tensor asarray new_tensor", Tensor, torch))
 _MEMBERS = [x for owner in Tensor.__mro__ for x in vars(owner).values() if type(x) is GetSetDescriptorType]
 
 RULES: dict[Any, int] = {
@@ -48,7 +52,10 @@ RULES: dict[Any, int] = {
     # A trial would run a backward pass twice, or move the state of cuDNN's dropout.
     **dict.fromkeys((Tensor.backward, *_named("lstm gru rnn_tanh rnn_relu", torch)), OPEN),
     functional.multi_head_attention_forward: ENTER,
+    functional.scaled_dot_product_attention: ATTEND,
 }
+
+BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, *OPERATOR_TYPES)
 _PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
@@ -61,6 +68,25 @@ _VALUES |= {type(None), type(Ellipsis), torch.Generator}
 def may_try(func: Any) -> bool:
     """Whether all that it does reaches the dispatcher, where a trial can stop it."""
     return isinstance(func, _BUILT_IN) or getattr(func, "__module__", None) in _PURE_MODULES
+
+
+def attention_now() -> Any:
+    """A function of its own for each setting of the switches, so that a change of them is another call."""
+    return _attention(*(read() for read, _ in ATTENTION[:4]))
+
+
+@cache
+def _attention(*switches: bool) -> Any:
+    def attention(*args: Any, **kwargs: Any) -> Any:
+        return functional.scaled_dot_product_attention(*args, **kwargs)
+
+    attention.__module__, attention.__name__ = functional.__name__, f"attention{switches}"
+    return attention
+
+
+def is_lookup(func: Any) -> bool:
+    """Whether it only describes a tensor, or gives a view of it."""
+    return RULES.get(func) == PASS and func not in _MAKERS
 
 
 def is_basic(index: Any) -> bool:

@@ -38,6 +38,7 @@ class Members:
         self._outside = Layer("", None)
         self._views: list[Any] = []  # of each module's children, parameters and buffers
         self._seen: list[Any] = []  # what those held
+        self.model: Callable[[], Any] = type(None) if model is None else weakref.ref(model)
         if model is not None:
             self.add(model, "")
             self._outside = self.layers[id(model)]
@@ -94,7 +95,7 @@ class Members:
                     return self.layers[id(module)]
                 unknown.append(module)
             frame = frame.f_back
-        if self._outside is self.layers.get(id(self.roots[0]) if self.roots else 0):
+        if self.model() is not None:
             return self._outside
         self.add(unknown[-1])
         return self.layers.get(id(unknown[0])) or self.layers[id(unknown[-1])]

@@ -1,5 +1,6 @@
 """The cost of each node of the backward pass: known, measured aside now, or seen when the node first runs."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from remat_opt.torch.costs import Cost
 from remat_opt.torch.planning.directions import Stop
 from remat_opt.torch.private.modes import pop_dispatch_mode, push_dispatch_mode
 from remat_opt.torch.private.tensors import is_plain
-from remat_opt.torch.runtime.table import Table
+from remat_opt.torch.runtime.table import AMPLE, Table
 from remat_opt.torch.tape import gradients
 from remat_opt.torch.tape.autograd_graph import Node
 from remat_opt.torch.tape.catalog import Catalog
@@ -18,8 +19,8 @@ from remat_opt.torch.tape.gradients import NodeCall, NodeCost, Observer
 from remat_opt.torch.tape.saved import Saved
 from remat_opt.torch.tensors import Layout
 
+_INDICES = (torch.int32, torch.int64)
 _MEASURING_ROOM = 3  # times the tensors of the node
-_CAUTION = 5  # an unseen node gets room for this many of its largest tensor
 
 
 class NodePricer:
@@ -47,7 +48,8 @@ class NodePricer:
     def _measure(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> Cost | None:
         follower = self._follower
         # A kernel that meets a made-up index may end a CUDA context, so those are rebuilt first.
-        values = {x: follower.restored(x) for x in saved if x.layout is not None and _is_index(x.layout)}
+        kinds = _INDICES + (torch.bool,) * call.name.startswith(("Index", "MaskedS"))
+        values = {x: follower.restored(x) for x in saved if x.layout is not None and x.layout.dtype in kinds}
         follower.table.reduce_to(self._capacity - _MEASURING_ROOM * sum(call.sizes), may_page=False)
         values |= {x: self._real_or_made_up(x) for x in saved if x not in values}
         follower.stand_in = lambda x: values[x] if x in values else self._real_or_made_up(x)
@@ -61,23 +63,20 @@ class NodePricer:
             is_freed = is_plain(saved.tensor) and not saved.tensor.untyped_storage().nbytes()
             return Layout.of(saved.tensor).made_up() if is_freed else saved.tensor
         assert saved.layout is not None
-        is_here = saved.slot.held is not None or _is_index(saved.layout)
+        is_here = saved.slot.held is not None or saved.layout.dtype in _INDICES
         return self._follower.restored(saved) if is_here else saved.layout.made_up()
 
 
-def _is_index(layout: Layout) -> bool:
-    return layout.dtype in (torch.int32, torch.int64)
-
-
-def observer_for(catalog: Catalog) -> Callable[[Stop, Table], Callable[[Any, Any], float]]:
+def observer_for(catalog: Catalog, forward_peak: int) -> Callable[[Stop, Table], Callable[[Any, Any], float]]:
     """For `Follower.watch_unknown`. What ends an observation returns by how much the node went over."""
 
     def begin(stop: Stop, table: Table) -> Callable[[Any, Any], float]:
         signature = stop.unknown.signature
         seen = signature.nearest(catalog.family(signature))
-        guess = _CAUTION * max(stop.unknown.sizes, default=0)
-        need = guess if seen is None else seen.workspace + sum(seen.sizes)
-        table.reduce_to(table.room() - need, may_page=False)
+        # A node that nobody has seen run may need anything, as one with a large buffer of its own does.
+        is_ample = AMPLE * (forward_peak + sum(stop.unknown.sizes)) < table.room()
+        need = (0 if is_ample else math.inf) if seen is None else seen.workspace + sum(seen.sizes)
+        table.reduce_to(table.room() - need if need < math.inf else -need, may_page=False)
         room, observer = table.capacity - table.gradients - table.used(), Observer(stop.unknown, table.device)
         push_dispatch_mode(observer)  # the engine removes it if the node fails
 

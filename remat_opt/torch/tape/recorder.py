@@ -14,7 +14,18 @@ from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.seals import mark_again, unmarked
 from remat_opt.torch.tape.calls import Caller
-from remat_opt.torch.tape.functions import ENTER, INDEX, OPEN, PASS, READ, RULES, SHARE, is_basic
+from remat_opt.torch.tape.functions import (
+    ATTEND,
+    ENTER,
+    INDEX,
+    OPEN,
+    PASS,
+    READ,
+    RULES,
+    SHARE,
+    attention_now,
+    is_basic,
+)
 from remat_opt.torch.tape.scribe import Scribe
 from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tensors import flat, plain_tensors
@@ -32,10 +43,9 @@ class Recorder(TorchFunctionMode):
 
     def begin(self) -> None:
         modes.enter_beneath(self, lowest=True)
-        autograd.intercept_functions(self._apply)
+        autograd.intercept_functions(self.apply)
 
     def end(self) -> None:
-        autograd.intercept_functions(None)
         modes.leave(self)
         self.caller.end()
 
@@ -49,7 +59,9 @@ class Recorder(TorchFunctionMode):
             rule = RULES[func]
             if rule == PASS or (rule == INDEX and is_basic(args[1])):
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if rule != INDEX:
+            if rule == ATTEND:
+                func = attention_now()
+            elif rule != INDEX:
                 return self._by_rule(rule, func, args, kwargs or _NO_KEYWORDS)
         kwargs, caller = kwargs or _NO_KEYWORDS, self.caller
         if caller.is_below or modes.is_compiling():
@@ -88,7 +100,7 @@ class Recorder(TorchFunctionMode):
             self.caller.is_below = False
 
     @unseen_by_dynamo
-    def _apply(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def apply(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """A custom autograd function is one call, if a trial has shown that it can be rerun whole."""
         func, caller = partial(autograd.apply_plainly, function), self.caller
         with modes.without_function_modes():

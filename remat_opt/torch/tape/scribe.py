@@ -10,19 +10,18 @@ from typing import Any
 
 import torch
 
+from remat_opt._support.heap import return_freed_memory
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.torch.costs import Cost
-from remat_opt.torch.devices import is_tuned, note_stream
+from remat_opt.torch.devices import counts_real_ram, note_stream
 from remat_opt.torch.planning.records import DROP, HELD, SPARE, Entry, Line, Recording
 from remat_opt.torch.private.allocator import stream_reader
-from remat_opt.torch.private.autograd import is_transformed, next_sequence_number, top_hooks
+from remat_opt.torch.private.autograd import next_sequence_number, top_hooks
 from remat_opt.torch.private.modes import Modes
 from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.runtime.slots import GIVEN, Call, Name, Slot
-from remat_opt.torch.seals import LARGEST_COPY, mark_again, unmarked
-from remat_opt.torch.signatures import Signature
-from remat_opt.torch.tape.catalog import Catalog, Priced
-from remat_opt.torch.tape.functions import Arguments, may_try, options_of, roles_of
+from remat_opt.torch.tape.catalog import NO_COST, UNPRICED, Catalog, Priced
+from remat_opt.torch.tape.functions import Arguments, options_of, roles_of
 from remat_opt.torch.tape.members import Layer, Members
 from remat_opt.torch.tape.saved import Saved, bytes_kept
 from remat_opt.torch.tape.tape import Tape
@@ -30,23 +29,26 @@ from remat_opt.torch.tape.traits import Traits
 from remat_opt.torch.tape.trial import Trial
 from remat_opt.torch.tensors import plain_tensors
 
-_OPENED = Traits(is_opened=True)
-_OF_A_LIBRARY = Line(None, _OPENED, None, ("", "", 0))  # DDP's or FSDP's own call, which is not recorded
-_NO_COST = Cost(LAUNCH_SECONDS, 0, [])
-_UNPRICED = Priced(_OPENED, _NO_COST, 0)
+# Where the model holds more values than this, as a long recurrence does, they are looked over less often.
+_MANY_SHARED = 128
+_HEAP_SHARE = 32  # once a step holds this part of its budget, a fragmented heap could matter
+_OF_A_LIBRARY = Line(
+    None, UNPRICED.traits, None, ("", "", 0)
+)  # DDP's or FSDP's own call, which is not recorded
 
 
 class Scribe:
     """Before each call it makes room, so that the step stays under `limit` bytes with `fixed_ram`.
 
-    `guide` has the fates of a similar step's slots, and `top` is the id of the frame that calls the model.
+    `guide` has the fates of a similar step's slots.
     """
 
     def __init__(
-        self, tape: Tape, catalog: Catalog, members: Members, guide: Mapping[Name, list[int]], top: int
+        self, tape: Tape, catalog: Catalog, members: Members, guide: Mapping[Name, list[int]]
     ) -> None:
         self._tape, self._table, self._catalog, self._members = tape, tape.table, catalog, members
-        self._guide, self._top = guide, top
+        self._guide = guide
+        self.top = 0  # the id of the frame that calls the model
         self.recording = Recording()
         self.sequences: list[int] = []  # by entry: autograd's count of nodes once it had run
         self.limit: float = math.inf
@@ -60,7 +62,9 @@ class Scribe:
         self.has_other_threads, self._thread = False, threading.get_ident()
         self._counts: dict[tuple[str, str], int] = {}
         self._roots = len(members.roots)
-        self._priced = _UNPRICED  # of the latest line
+        self._priced = UNPRICED  # of the latest line
+        self._has_resumed = self._is_short = False
+        self._calls, self._may_look = 0, True
         self._is_aside = False  # the latest line runs on another stream
         self._fates: dict[int, int] = {}
         tape.fates = self._fates  # type: ignore[assignment]
@@ -71,7 +75,8 @@ class Scribe:
         self._fates.update(enumerate(self._tape.fates[: len(self._table.slots)]))
         self._tape.fates = self._fates  # type: ignore[assignment]
         self._tape.catch_up()
-        self._priced = _UNPRICED
+        self._has_resumed = True
+        self._priced = UNPRICED
 
     @property
     def peak(self) -> int:
@@ -82,7 +87,7 @@ class Scribe:
         self._table.capacity = self.limit - max(self._tape.footprint.total, self.expected_bytes)
 
     def is_in_a_library(self) -> bool:
-        return self._members.is_distributed and self._members.running(sys._getframe(1), self._top) is None
+        return self._members.is_distributed and self._members.running(sys._getframe(1), self.top) is None
 
     def need_of(self, line: Line) -> float:
         return line.need if line.need < math.inf else sum(self._priced.cost.sizes)
@@ -94,7 +99,7 @@ class Scribe:
         self.has_other_threads |= threading.get_ident() != self._thread
 
     def line_for(self, key: Any, func: Any, args: Any, kwargs: Mapping[str, Any], *, is_below: bool) -> Line:
-        layer, tape = self._members.running(sys._getframe(2), self._top), self._tape
+        layer, tape = self._members.running(sys._getframe(2), self.top), self._tape
         if layer is None:
             self.recording.is_regular = False
             return _OF_A_LIBRARY
@@ -121,6 +126,8 @@ class Scribe:
         for position in traits.cached_casts:
             tape.footprint.count_cast(arguments.tensors[position])
         self._make_room(priced.need)
+        if _HEAP_SHARE * self._table.live > self.limit and counts_real_ram(self._table.device, self.limit):
+            return_freed_memory(int(self.limit))
         written = [slot for i in traits.written if (slot := slots[i]) is not None]
         line.is_noted = (
             traits.may_rerun
@@ -136,7 +143,10 @@ class Scribe:
 
     def _enter(self, layer: Layer) -> None:
         tape = self._tape
-        tape.poll()
+        self._calls += 1
+        self._may_look = self._calls % (1 + tape.shared_count // _MANY_SHARED) == 0
+        if self._may_look:
+            tape.poll()
         if layer.unit != tape.unit:
             tape.unit = layer.unit
             tape.pin_live_slots()
@@ -147,50 +157,33 @@ class Scribe:
             self.recording.has_other_hooks = True
 
     def _price(self, key: Any, func: Any, arguments: Arguments, slots: list[Any], is_below: bool) -> Priced:
-        (args, kwargs), tensors, device = arguments.given, arguments.tensors, self._table.device
-        custom = None if key is func else key
-        pairs = zip(slots, tensors, strict=True)
-        may_copy = [slot is not None or x.untyped_storage().nbytes() <= LARGEST_COPY for slot, x in pairs]
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        state = torch.is_grad_enabled(), autocast, is_below
-        flags = str([(x[0], x[2], y) for x, y in zip(roles_of(tensors), may_copy, strict=True)])
-        whole, priced = (key, state, flags, arguments.described, is_tuned(device)), _UNPRICED
-        if self._may_try(key, custom, arguments, is_below):
-            if whole not in self._catalog.calls:
-                trial = Trial(func, custom, args, kwargs, tensors, may_copy, device, *state)
-                signature = Signature.of(f"{_title(key)}{state}{flags}", arguments.described)
-                watched = unmarked(tensors)
-                self._catalog.add(whole, signature, trial, self._make_room)
-                mark_again(watched)
-            priced = self._catalog.calls[whole]
+        is_own = [slot is not None for slot in slots]
+        priced = self._catalog.price(key, func, arguments, is_own, self._make_room, is_below=is_below)
         if is_below and priced.traits.is_opened:  # nothing is finer than an operator, so its schema has to do
-            operator = operator_of(func)
-            changed = plain_tensors(operator.written(args, kwargs))
+            operator, tensors = operator_of(func), arguments.tensors
+            changed = plain_tensors(operator.written(*arguments.given))
             traits = Traits(operator.name, str(func), may_rerun=False, communicates=operator.communicates)
             firsts = {id(x.untyped_storage()): i for i, x in enumerate(tensors) if id(x) in map(id, changed)}
             traits.written, traits.takes_pointers = sorted(firsts.values()), True
-            return Priced(traits, _NO_COST, 0 if changed else sum(x.nbytes for x in tensors))
+            return Priced(traits, NO_COST, 0 if changed else sum(x.nbytes for x in tensors))
         return priced
 
-    def _may_try(self, key: Any, custom: Any, arguments: Arguments, is_below: bool) -> bool:
-        if is_transformed() and not is_below:
-            return False
-        # Another rank would wait for ever for a collective that a custom kernel hides.
-        has_ranks = self._members.is_distributed and torch.distributed.get_world_size() > 1
-        if custom is not None:
-            return not any(has_ranks or callable(x) for x in arguments.oddities)
-        is_foreign = getattr(key, "namespace", "aten") not in ("aten", "prims", "remat_opt")
-        return may_try(key) and not arguments.oddities and not (has_ranks and is_foreign)
-
-    def _make_room(self, need: float) -> None:
+    def _make_room(self, need: float, trial: Trial | None = None) -> None:
         """Dropping is cheap to undo, so it goes by the generous figure. Paging waits for a real need."""
         table = self._table
         limit = table.room() - self.margin - need
-        if table.used() > limit and not table.reduce_to(limit, may_page=False) and table.may_page:
-            cost = self._priced.cost
-            real = need if need < math.inf else 0
-            room = min(self.limit - self._tape.footprint.total, table.ceiling)
-            table.reduce_to(room - min(real, 2 * (sum(cost.sizes) + cost.workspace)), may_page=True)
+        if self._is_short and not self._may_look and trial is None:
+            return
+        self._is_short = table.used() > limit and not table.reduce_to(limit, may_page=False)
+        if self._is_short and table.may_page:
+            if trial is None:
+                real = min(
+                    need if need < math.inf else 0,
+                    2 * (sum(self._priced.cost.sizes) + self._priced.cost.workspace),
+                )
+            else:  # what a step saved before it left its program cannot be rebuilt
+                real = min(need, trial.likely_bytes()) if self._has_resumed else 0
+            table.reduce_to(min(self.limit - self._tape.footprint.total, table.ceiling) - real, may_page=True)
 
     def set_aside(self, slots: Sequence[Slot | None]) -> None:
         """What another stream makes or reads stays put, since a rerun would not wait for that stream."""
@@ -216,12 +209,12 @@ class Scribe:
             self._enter_slots(line.name, slots[casts:end], call, traits.kernels, cost)
         if kept:
             name = self._name(layer, f"{traits.name}_state")
-            self._enter_slots(name, slots[end:], None, traits.kernels, _NO_COST)
+            self._enter_slots(name, slots[end:], None, traits.kernels, NO_COST)
         if self._is_aside:
             self.set_aside(slots)
         made = sum(priced.cost.sizes) if traits.written else sum(slot.size for slot in slots)
         need = made + priced.cost.workspace
-        if priced is not _UNPRICED:
+        if priced is not UNPRICED:
             priced.need = need
         if call is not None:
             call.need = need
@@ -279,9 +272,3 @@ class Scribe:
         recording.resident, recording.copies = tape.footprint.total, tape.copies
         recording.is_regular &= not recording.reread
         return recording
-
-
-def _title(key: Any) -> str:
-    """All compiled functions have one name."""
-    name = "".join(getattr(key, part, "") or "" for part in ("__module__", "__qualname__", "__name__"))
-    return f"{name}{id(key)}" if name.endswith("CompiledFunction") else name or str(key)

@@ -1,5 +1,6 @@
 """What is known of a call before it runs."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,17 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from remat_opt.torch.devices import device_of, is_tuned
+from remat_opt.torch.optimizers import signature
 from remat_opt.torch.planning.memo import Look
+from remat_opt.torch.planning.records import Beside
 from remat_opt.torch.private.autograd import is_transformed, next_sequence_number
+from remat_opt.torch.private.checkpoints import has_own_hooks
 from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.runtime.ledger import Ledger
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.footprint import Footprint
 from remat_opt.torch.tape.members import Members
+from remat_opt.torch.tensors import tensors_on
 
 
 @dataclass
@@ -27,18 +33,22 @@ class Start:
     look: Look
     sequence: int  # autograd's count of nodes
     budget: int | None = None  # in bytes, where it is absolute
-    top: int = 0  # the id of the frame that makes the call
+    beside: Beside = Beside()  # noqa: RUF009  # what to expect
+    is_open: bool = False  # the step goes on after the call that begins it
 
 
 class Starts:
     """Walking a model's modules takes a tenth of a small step, so it is done again only when they change."""
 
-    def __init__(self, settings: Settings, *, notices_gradients: bool) -> None:
-        self._settings, self._notices_gradients = settings, notices_gradients
+    def __init__(self, settings: Settings, ledger: Ledger | None) -> None:
+        self._settings, self._ledger = settings, ledger
+        self._called: list[weakref.ref[torch.nn.Module]] = []  # by a function, in earlier steps
+        self._members: Members | None = None
         self._forget()
 
     def _forget(self, _: object = None) -> None:
-        self._members: Members | None = None
+        self._called = self._called if self._members is None else [*map(weakref.ref, self._members.roots)]
+        self._members = None
         self._state: object = None
         self._parameters: list[torch.Tensor] = []
         self._footprints: dict[torch.device, Footprint] = {}
@@ -46,24 +56,40 @@ class Starts:
 
     def of(self, model: torch.nn.Module | None, forward: Any, leaves: Sequence[Any]) -> Start:
         """`model` is None for a function, whose modules are taken to be those that it called last time."""
-        method = getattr(forward, "__name__", "function")
-        members = self._current(model, [getattr(forward, "__self__", None), *leaves] if model is None else [])
+        method, owner = getattr(forward, "__name__", "function"), getattr(forward, "__self__", model)
+        members = self._current(model, [owner, *leaves] if model is None else [])
         arguments = [x for x in leaves if isinstance(x, torch.Tensor)]
         device = device_of([*self._devices, *arguments])
         if not members.parameters and device.type == "cpu":
             device = _device_in_use()
-        if device not in self._footprints:
-            self._footprints[device] = Footprint(members, device, self._settings, self._notices_gradients)
-        footprint = self._footprints[device].with_arguments(arguments)
+        footprint = self._footprint(members, device).with_arguments(
+            [*arguments, *(tensors_on(leaves) if self._ledger else ())]
+        )
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        state = model is not None and (model.training, footprint.trained), is_transformed()
+        is_module, is_training = isinstance(owner, torch.nn.Module), getattr(owner, "training", None)
+        state = (
+            is_module and (id(owner), is_training, footprint.trained),
+            is_transformed(),
+            has_own_hooks(),
+        )
         shapes = is_tuned(device) and tuple([x.shape for x in arguments])  # each has kernels of its own
         look = Look.of(
             leaves, (device, autocast, state, method, shapes), has_gradients=footprint.gradients > 0
         )
-        name = method if model is None else type(model).__name__
+        name = type(owner if model is None else model).__name__ if is_module or model is not None else method
         sequence = next_sequence_number()
         return Start(name, members, self._parameters, device, footprint, footprint.total, look, sequence)
+
+    def footprint_now(self, device: torch.device) -> Footprint | None:
+        """Between steps."""
+        if self._members is None:
+            return None
+        return self._footprint(self._current(self._members.model(), []), device).with_arguments(())
+
+    def _footprint(self, members: Members, device: torch.device) -> Footprint:
+        if device not in self._footprints:
+            self._footprints[device] = Footprint(members, device, self._settings, self._ledger)
+        return self._footprints[device]
 
     def _current(self, model: torch.nn.Module | None, candidates: list[Any]) -> Members:
         members = self._members
@@ -71,9 +97,10 @@ class Starts:
         modules = given if model is None else [model]
         is_known = members and self._state is not None and all(id(x) in members.layers for x in modules)
         if not (members and is_known and members.is_unchanged() and self._state == _state_of(members)):
-            earlier = members.roots if members is not None and model is None else []
+            self._forget()
+            earlier = [x for each in self._called if model is None and (x := each()) is not None]
             members = self._members = Members(model, self._forget)
-            for module in (*given, *earlier):
+            for module in (*earlier, *given):
                 if id(module) not in members.layers:
                     members.add(module)
             tensors = (*members.parameters.values(), *members.buffers.values())
@@ -90,7 +117,7 @@ def _state_of(members: Members) -> list[Any]:
         (id(x.untyped_storage()), x.nbytes, x.requires_grad, x.grad is None)
         for x in members.parameters.values()
     ]
-    return found + [(id(x.untyped_storage()), x.nbytes) for x in members.buffers.values()]
+    return found + [(id(x.untyped_storage()), x.nbytes) for x in members.buffers.values()] + signature()
 
 
 def _device_in_use() -> torch.device:

@@ -1,8 +1,10 @@
 """One call of the model: its table, its recorder, and the prediction of its backward pass."""
 
+import sys
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,17 +12,22 @@ import torch
 from torch.autograd import set_multithreading_enabled
 from torch.autograd.graph import saved_tensors_hooks
 
+from remat_opt._support.garbage import pausing_collection
+from remat_opt.torch.generators import Seeds
 from remat_opt.torch.planning.program import Program
 from remat_opt.torch.planning.records import Backward, Recording
-from remat_opt.torch.private.modes import unrecorded
+from remat_opt.torch.private.autograd import intercepting, not_intercepted
+from remat_opt.torch.private.checkpoints import has_own_hooks
+from remat_opt.torch.private.modes import enter_beneath, leave, unrecorded
 from remat_opt.torch.private.tensors import strongly
 from remat_opt.torch.runtime.slots import GONE
 from remat_opt.torch.runtime.table import Table
-from remat_opt.torch.splitting import gradient_target
+from remat_opt.torch.splitting import Catcher, gradient_target
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Predictor, Storing
 from remat_opt.torch.tape.calls import Caller
 from remat_opt.torch.tape.catalog import Catalog
+from remat_opt.torch.tape.checkpointing import Checkpoints, in_place_of_checkpoints
 from remat_opt.torch.tape.follower import Follower
 from remat_opt.torch.tape.pricing import NodePricer
 from remat_opt.torch.tape.recorder import Recorder
@@ -30,42 +37,80 @@ from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tensors import tensors_in
 
+MANY_NODES = 10_000  # a longer step is planned call by call, to keep its records small
+
 
 class Step:
-    """`guide` is a similar step's program. A step that `follows` it notes only the calls that it reruns."""
+    """`guide` is a similar step's program. A step that `follows` it notes only the calls that it reruns.
+
+    Between `begin` and `end`, its modes see every call. The rest is in force only `inside`, so that the
+    caller's own contexts may open and close meanwhile.
+    """
 
     def __init__(
         self, start: Start, table: Table, catalog: Catalog, guide: Program | None, *, follows: bool
     ) -> None:
-        self.table, self.catalog, self.guide, self._start = table, catalog, guide, start
+        self.table, self.catalog, self.guide, self.start = table, catalog, guide, start
         self.follower = Follower(table, start.footprint, is_shared=start.budget is not None)
         self.tape = Tape(table, start.footprint, self.follower.saved)
-        self.scribe = Scribe(self.tape, catalog, start.members, guide.guide if guide else {}, start.top)
+        self.scribe = Scribe(self.tape, catalog, start.members, guide.guide if guide else {})
         self.is_whole = not follows  # every call is on its tape
         self.has_departed = False
+        self.checkpoints = Checkpoints(start.members.buffers, start.device)
+        self.seeds: Seeds | None = None  # as they were, if it may be taken back
         self._survivors: list[weakref.ref[torch.Tensor]] = []  # weakly, since they hold this step's nodes
-        self.before_custom: Callable[[], None] = lambda: None
 
-    def run(self, call: Callable[[], Any], *, is_watched: bool = False) -> Any:
+    def begin(self, catcher: Catcher | None, *, is_watched: bool) -> None:
         """A step that fits is only `watched`. Its recorder begins if it saves more than its guide did."""
         self.scribe.set_capacity()
         self.follower.stand_in = self._unpack_now
         caller = Caller(self.tape, self.scribe, self.follower, None if self.is_whole else self.guide)
-        recorder = Recorder(caller, self.tape, self.scribe, self.before_custom)
+        self._catcher, self._is_watched = catcher, is_watched
+        self._recorder = Recorder(caller, self.tape, self.scribe, catcher.settle if catcher else GONE)
         if is_watched:
-            caller.on_departure = recorder.begin
+            caller.on_departure = self._recorder.begin
         else:
-            recorder.begin()
-            if self._start.members.has_script:  # no function mode sees into TorchScript
-                call = partial(recorder.opened, call, (), {})
+            enter_beneath(self._recorder, lowest=True)
+        if catcher is not None:
+            enter_beneath(catcher)
+
+    def inside(self, call: Callable[[], Any], *, is_module: bool = True) -> Any:
+        recorder, self.scribe.top = self._recorder, id(sys._getframe())
+        if is_module and self.start.members.has_script and not self._is_watched:
+            call = partial(recorder.opened, call, (), {})  # no function mode sees into TorchScript
+        with (
+            nullcontext() if has_own_hooks() else saved_tensors_hooks(recorder.caller.pack, Saved.unpack),
+            in_place_of_checkpoints(self.checkpoints),
+            set_multithreading_enabled(False),  # a backward pass in here must run on the recorder's thread
+            intercepting(None if self._is_watched else recorder.apply),
+            nullcontext() if self.is_whole else pausing_collection(),  # it would promote each note
+        ):
+            return call()
+
+    def end(self, *, has_failed: bool) -> None:
+        recorder, catcher = self._recorder, self._catcher
         try:
-            # A backward pass inside this one must run on this thread, which has the recorder.
-            with saved_tensors_hooks(caller.pack, Saved.unpack), set_multithreading_enabled(False):
-                return call()
+            if not has_failed and self.checkpoints.owed:
+                self.inside(self.checkpoints.repeat_writes)
+            if catcher is not None:
+                self.inside(partial(catcher.end, has_failed=has_failed), is_module=False)
         finally:
-            if not (is_watched and self.tape.is_following):
-                self._close(recorder)
-            self.follower.stand_in, caller.on_departure, self.tape.depart = None, None, GONE  # no cycles
+            if catcher is not None:
+                leave(catcher)
+            with not_intercepted():
+                if not (self._is_watched and self.tape.is_following):
+                    self._close(recorder)
+            self.follower.stand_in, recorder.caller.on_departure, self.tape.depart = (
+                None,
+                None,
+                GONE,
+            )  # no cycles
+
+    def take_back(self) -> bool:
+        """Put buffers, arguments and generators back as they were, if that can be done."""
+        if self.seeds is not None:
+            self.seeds.restore()
+        return self.seeds is not None and self.tape.take_back()
 
     def _close(self, recorder: Recorder) -> None:
         recorder.end()
@@ -102,7 +147,7 @@ class Step:
         results = [gradient_target(x) for x in tensors_in(returned)]
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
         survivors = [*results, *(x for each in self._survivors if (x := strongly(each())) is not None)]
-        first = 0 if self.scribe.has_other_threads else self._start.sequence
+        first = 0 if self.scribe.has_other_threads else self.start.sequence
         return AutogradGraph(first, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
 
     def finish(self) -> Recording:
@@ -120,7 +165,7 @@ class Step:
         values = tuple(recording.entries), tuple(recording.sizes), tuple(recording.releases)
         return lines, values, saved, graph.key(), totals
 
-    def predict(self, graph: AutogradGraph, capacity: float, storing: Storing) -> Backward:
+    def predict(self, graph: AutogradGraph, capacity: float, storing: Storing, *, may_join: bool) -> Backward:
         """Price the backward pass, and measure what is new in it within `capacity`."""
         entries, sequences = self.scribe.recording.entries, self.scribe.sequences
 
@@ -131,5 +176,6 @@ class Step:
         # Unpacking what other hooks hold would run their code.
         may_run = not self.scribe.recording.has_other_hooks
         pricer = NodePricer(self.catalog, self.follower, capacity, may_run=may_run)
-        predictor = Predictor(graph, pricer.price, layer_of, self.table.device, storing)
+        call_of = partial(bisect_right, sequences) if may_join and len(graph.nodes) > MANY_NODES else None
+        predictor = Predictor(graph, pricer.price, layer_of, self.table.device, storing, call_of)
         return predictor.predict(self.saved())

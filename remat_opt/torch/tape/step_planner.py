@@ -1,29 +1,36 @@
 """From a recorded forward pass to the program that its backward pass follows."""
 
 import math
-from contextlib import nullcontext, suppress
+import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from remat_opt._support.heap import return_freed_memory, trim
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.errors import NoPlanError
 from remat_opt.frontends.planner import LEAST, Planner
+from remat_opt.torch.devices import counts_real_ram
+from remat_opt.torch.messages import warn
 from remat_opt.torch.planning.directions import Directions, directions_for
 from remat_opt.torch.planning.library import PlanLibrary
 from remat_opt.torch.planning.limits import Limits
 from remat_opt.torch.planning.lowering import GRADIENTS_STAY, Lowered, lower
 from remat_opt.torch.planning.memo import Memo
 from remat_opt.torch.planning.program import Program
-from remat_opt.torch.planning.records import Backward
-from remat_opt.torch.planning.solving import warn
+from remat_opt.torch.planning.records import JOINED, Backward, Beside, Recording
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Storing
 from remat_opt.torch.tape.pricing import observer_for
 from remat_opt.torch.tape.start import Start
-from remat_opt.torch.tape.step import Step
+from remat_opt.torch.tape.step import MANY_NODES, Step
+
+_RECORD_BYTES = 3000  # of autograd's own and ours, for each of its nodes
+_FRAGMENTATION = 3  # a heap can take so many times what is in use
+_FEW_GRADIENTS = 0.05  # of the room; a plan may then count them twice
 
 
 class StepPlanner:
@@ -32,34 +39,60 @@ class StepPlanner:
             planner = replace(planner, options={**planner.options, "constraints": (GRADIENTS_STAY,)})
         self._planner, self._settings = planner, settings
         self.limits, self.plans, self.memo = Limits(planner, splitter), PlanLibrary(planner), Memo()
-        self.latest_graph: Graph | None = None  # that a plan was sought for
+        self._splitter, saved = splitter, planner.saved
+        self._kinds = {"pages": planner.pages, "pages_gradients": planner.pages and not planner.channels}
+        self._may_join = saved is None or any(JOINED in str(node) for _, node in saved.schedule or ())
+        self.sought: tuple[Graph, int | str] | None = None  # the graph that had no plan, and its budget
 
-    def plan(self, start: Start, step: Step, returned: Any, *, is_rehearsal: bool) -> Program:
-        """For a step that was recorded whole."""
+    def plan(self, step: Step, returned: Any, *, is_rehearsal: bool, may_retry: bool) -> Program:
+        """For a step that was recorded whole. One that `may_retry` can be run again with more splitting."""
+        start, self.sought = step.start, None
+        if len(step.follower.saved) > MANY_NODES:  # the records that come next would lie beside its holes
+            trim()
         graph, recording = step.autograd_graph(returned, loss_only=self._settings.loss_only), step.finish()
-        key = step.key(recording, graph), start.budget
+        key = step.key(recording, graph), start.budget, start.beside
         program = self.memo.by_tape(key)
         if program is None or _has_been_seen(program.lowered.backward, step):
-            pages, backward = self._planner.pages, self._predict(start, step, graph)
-            pages_gradients = pages and not self._planner.channels
-            lowered = lower(recording, backward, start.name, pages=pages, pages_gradients=pages_gradients)
-            program = self._plan_anew(start, step, lowered, step.guide)
+            if counts_real_ram(start.device, start.budget):
+                recording.copies += _RECORD_BYTES * len(graph.nodes)
+            program = self._plan_beside(step, recording, self._predict(step, graph), may_retry)
         if start.budget is None and step.scribe.peak > program.capacity:
             budget = self.limits.relative(program.lowered, step.scribe.peak)
             if isinstance(budget, int) and budget != program.plan.budget:
-                program = self._plan_anew(start, step, program.lowered, program)
+                with suppress(NoPlanError):
+                    program = self._plan_anew(step, program.lowered, program)
         self.memo.add(start.look, key, program)
         step.follower.peak = program.peak
-        _hand_over(start, step, graph, program.directions, program.capacity, rebuilds=not is_rehearsal)
+        if counts_real_ram(start.device, planned := program.plan.budget):
+            return_freed_memory(None if _FRAGMENTATION * program.eager_peak <= program.capacity else planned)
+        _hand_over(step, graph, program.directions, program.capacity, rebuilds=not is_rehearsal)
         return program
 
-    def improvise(self, start: Start, step: Step, returned: Any) -> None:
+    def refit(self, start: Start, program: Program) -> Program | None:
+        """For a step that is known, and has less room than before. It need not be recorded again."""
+        old, footprint = program.lowered, start.footprint
+        is_alike = start.look.has_gradients == program.adds_gradients
+        if start.budget is None or not (is_alike or footprint.gradients < _FEW_GRADIENTS * program.capacity):
+            return None
+        recording = replace(old.recording, resident=start.initial_bytes + program.found_bytes)
+        lowered = lower(recording, old.backward, start.name, start.beside, **self._kinds)
+        try:
+            plan = self.plans.choose(
+                lowered.graph, int(min(start.budget, self.limits.ceiling)), start.device, program.plan, True
+            )
+        except NoPlanError:
+            return None
+        new = replace(program, lowered=lowered, plan=plan, parts=footprint.parts())
+        self.memo.supersede(start.look, program, new)
+        return new
+
+    def improvise(self, step: Step, returned: Any) -> None:
         """A step that has left its program evicts and rebuilds as it goes, with no plan."""
         graph = step.autograd_graph(returned, loss_only=self._settings.loss_only)
         step.scribe.set_capacity()
-        directions = directions_for(self._predict(start, step, graph), step.table.sizes, {})
-        step.follower.peak = int(step.table.capacity)
-        _hand_over(start, step, graph, directions, step.table.capacity, rebuilds=False)
+        directions = directions_for(self._predict(step, graph), step.table.sizes, {})
+        step.follower.peak = int(min(max(step.table.capacity, 0), sys.maxsize))
+        _hand_over(step, graph, directions, step.table.capacity, rebuilds=False)
 
     def improve(self, start: Start, program: Program) -> None:
         """For the steps to come; the present one has its plan."""
@@ -67,40 +100,77 @@ class StepPlanner:
         if better is not None:
             self.memo.replace(program, replace(program, plan=better))
 
-    def _predict(self, start: Start, step: Step, graph: AutogradGraph) -> Backward:
+    def _predict(self, step: Step, graph: AutogradGraph) -> Backward:
+        start = step.start
         capacity = -math.inf if start.budget is None else start.budget - start.footprint.total
         # A relative budget grows by the gradients that are kept, so they do not change its plan.
         adds = start.budget is not None and self._planner.saved is None
         storing = Storing(start.footprint.is_sharded, adds, self._settings.optimizer_in_backward)
-        backward = step.predict(graph, capacity, storing)
+        backward = step.predict(graph, capacity, storing, may_join=self._may_join)
         step.catalog.is_exact = False
         step.catalog.settle()
         return backward
 
-    def _plan_anew(self, start: Start, step: Step, lowered: Lowered, guide: Program | None) -> Program:
-        graph, found = lowered.graph, lowered.recording.resident - start.initial_bytes
-        self.latest_graph, followed = graph, None if guide is None else guide.plan
-        budget = self.limits.relative(lowered, step.scribe.peak) if start.budget is None else start.budget
+    def _plan_beside(self, step: Step, recording: Recording, backward: Backward, may_retry: bool) -> Program:
+        """What the program will hold beside it is a guess. With no room for that, it gives way later."""
+        start, kinds = step.start, self._kinds
+        lasting = min(start.beside.before, start.beside.during)
+        *hopes, least = dict.fromkeys([start.beside, Beside(lasting, lasting, lasting), Beside()])
+        for beside in hopes:
+            with suppress(NoPlanError):
+                return self._plan_anew(
+                    step, lower(recording, backward, start.name, beside, **kinds), step.guide
+                )
+        lowered = lower(recording, backward, start.name, least, **kinds)
+        try:
+            program = self._plan_anew(step, lowered, step.guide)
+        except NoPlanError:
+            # A share is only a guess at what the user has room for, so once met it must not end the training.
+            is_fatal = start.budget is not None or (step.guide is None and not start.is_open)
+            splits_later = not may_retry and self._splitter.try_harder()
+            if not splits_later and (
+                is_fatal or (may_retry and step.guide is None and self._splitter.can_try_harder)
+            ):
+                raise
+            program = self._within(step, lowered, LEAST, step.guide)
+            peak = format_bytes(program.plan.peak_ram or 0)
+            remedy = (
+                "Later steps will be split, which this one came too late for."
+                if splits_later
+                else "Raise the budget."
+            )
+            warn(f"A step of {start.name} cannot meet its budget, and takes {peak}. {remedy}")
+        self.sought = None
+        return program
 
-        def within(budget: Any, *, persists: bool = True) -> Program:
-            return Program(lowered, self.plans.choose(graph, budget, start.device, followed, persists), found)
-
+    def _plan_anew(self, step: Step, lowered: Lowered, guide: Program | None) -> Program:
+        graph, absolute = lowered.graph, step.start.budget
+        budget = self.limits.relative(lowered, step.scribe.peak) if absolute is None else absolute
         if isinstance(budget, int) and budget > self.limits.ceiling:
             with suppress(NoPlanError):
-                return within(int(self.limits.ceiling))
+                return self._within(step, lowered, int(self.limits.ceiling), guide)
             self.limits.ceiling = math.inf  # the shortage may have had another cause, which has passed
-        if start.budget is not None or not isinstance(budget, int):
-            return within(budget)
-        # A share is only a guess at what the user has room for, so once met it must not end the training.
+        if absolute is not None or not isinstance(budget, int):
+            return self._within(step, lowered, budget, guide)
         if budget < self.limits.most(graph):  # a small step is mostly gradients, which no plan shrinks
             with suppress(NoPlanError):
-                return within(budget, persists=False)
-        with suppress(NoPlanError) if step.guide else nullcontext():
-            return within(self.limits.most(graph))
-        program = within(LEAST)
-        peak = format_bytes(program.plan.peak_ram or 0)
-        warn(f"A step of {start.name} cannot meet its share, and takes {peak}. Raise the budget.")
-        return program
+                return self._within(step, lowered, budget, guide, persists=False)
+        return self._within(step, lowered, self.limits.most(graph), guide)
+
+    def _within(
+        self, step: Step, lowered: Lowered, budget: int | str, guide: Program | None, *, persists: bool = True
+    ) -> Program:
+        start, self.sought = step.start, (lowered.graph, budget)
+        plan = self.plans.choose(
+            lowered.graph, budget, start.device, None if guide is None else guide.plan, persists
+        )
+        return Program(
+            lowered,
+            plan,
+            lowered.recording.resident - start.initial_bytes,
+            start.footprint.parts(),
+            start.look.has_gradients,
+        )
 
 
 def _has_been_seen(backward: Backward, step: Step) -> bool:
@@ -110,20 +180,21 @@ def _has_been_seen(backward: Backward, step: Step) -> bool:
 
 
 def _hand_over(
-    start: Start, step: Step, graph: AutogradGraph, directions: Directions, capacity: float, *, rebuilds: bool
+    step: Step, graph: AutogradGraph, directions: Directions, capacity: float, *, rebuilds: bool
 ) -> None:
+    start = step.start
     if (excess := step.scribe.peak - capacity) > 0 and not step.table.ceiling < math.inf:
         amount = format_bytes(excess)
         warn(f"The forward pass of {start.name} went {amount} over its budget. Raise the budget.")
     if step.scribe.recording.has_other_hooks:
         warn(
-            f"{start.name} uses checkpointing or saved-tensor hooks of its own, and the budget does not "
+            f"{start.name} runs under saved-tensor hooks that are not the plan's, and the budget does not "
             "cover what they hold. Switch them off."
         )
     step.tape.undo.clear()
     step.table.capacity = capacity
     step.follower.direct(directions)
-    step.follower.watch_unknown(graph.ranked(), observer_for(step.catalog))
+    step.follower.watch_unknown(graph.ranked(), observer_for(step.catalog, step.scribe.peak))
     if rebuilds:
         step.follower.rebuild_kept()
     else:

@@ -169,6 +169,10 @@ class Tape:
         self.table.hold(slot, tensor.data if is_whole or layout is None else layout.view_of(tensor.data).data)
         self._polled[block.key] = block
 
+    @property
+    def shared_count(self) -> int:
+        return len(self._polled)
+
     def poll(self) -> None:
         """Notice which of the held slots the model has let go. For the others, their freeing says so."""
         for block in list(self._polled.values()):

@@ -37,6 +37,7 @@ class Traits:
     has_state: bool = False  # they differ by more than rounding
     needs_history: bool = False  # autograd saves values inside it, or changes its kernels
     is_composite: bool = False  # with other strides, autograd may change its kernels after all
+    selects: bool = False  # the size of its result depends on values, such as those of a mask
     casts: dict[int, Any] = field(default_factory=dict)  # by saved tensor: its argument, and its dtype
     cached_casts: list[int] = field(default_factory=list)  # arguments whose cast is not saved
     takes_pointers: bool = False  # to its arguments, which clears their marks though it only reads
@@ -65,7 +66,7 @@ class Inspector(DispatchMode):
         self.casts: dict[int, tuple[int, torch.dtype]] = {}  # by the id of their storage
         self.births: dict[int, int] = {}  # likewise: which result it is, since an id may be used again
         self.cast_arguments: set[int] = set()
-        self.draws = self.races = False
+        self.draws = self.races = self.writes_parts = False
         self.seconds = 0.0  # by a roofline
 
     @unseen_by_dynamo
@@ -79,7 +80,9 @@ class Inspector(DispatchMode):
             key = id(tensor.untyped_storage())
             self.casts.pop(key, None)
             if key not in self._writable and (key in self._positions or not self._is_trusted):
-                raise Untriable(self._positions.get(key))
+                own = (i for i, x in enumerate(self._tensors) if _is_same(x, tensor))
+                raise Untriable(next(own, self._positions.get(key)))
+            self.writes_parts |= tensor.nbytes < tensor.untyped_storage().nbytes()
         result = func(*args, **kwargs)
         self._note(operator, args, kwargs, result)
         return result
@@ -114,7 +117,7 @@ class Inspector(DispatchMode):
         found = switches.DEFAULT_DTYPE * (not any(x.is_floating_point() for x in tensors))
         if heavy:
             found += switches.CPU_PRODUCTS if device.type == "cpu" else switches.CUDA_PRODUCTS
-        if any(x.name not in _PRODUCTS for x in heavy):
+        if any(x.name not in _PRODUCTS for x in heavy) or any("gelu" in x.name for x in self.work):
             found += switches.LIBRARIES + switches.DETERMINISM
         if any("attention" in x.name or "softmax" in x.name for x in heavy):
             found += switches.ATTENTION
@@ -126,6 +129,7 @@ class Inspector(DispatchMode):
             switches=found,
             is_custom=any(x.is_custom and not x.is_ours for x in self.operators),
             is_composite=bool(heavy),
+            selects=any(x.has_dynamic_shape for x in self.operators),
             # A CPU kernel that asks for a pointer inside its parallel loop fails on a marked tensor.
             takes_pointers=device.type == "cpu" and any(x.name not in _PRODUCTS for x in heavy),
         )

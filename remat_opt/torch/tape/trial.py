@@ -15,13 +15,14 @@ from remat_opt.torch.conditions import Conditions, neutral
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.measuring import Meter
-from remat_opt.torch.private.tensors import is_plain, version_of
+from remat_opt.torch.private.modes import DispatchMode
+from remat_opt.torch.private.tensors import changes_of, is_plain
 from remat_opt.torch.runtime.interpreter import outputs_of, writable
 from remat_opt.torch.seals import are_equal, checksum
 from remat_opt.torch.tape.functions import with_tensors
 from remat_opt.torch.tape.side_effects import PythonState
 from remat_opt.torch.tape.traits import Inspector, Traits, Untriable
-from remat_opt.torch.tensors import plain_tensors, span_of, storage_bytes
+from remat_opt.torch.tensors import plain_tensors, span_of, storage_bytes, tensors_in
 
 # A call is opened if autograd saves this many values inside it, each at least half as large as its result.
 _MOST_HIDDEN = 3
@@ -32,6 +33,17 @@ class _Saved(NamedTuple):
     birth: int | None  # which of the call's own values it is
     size: int
     cast: tuple[int, torch.dtype] | None
+
+
+class _Counter(DispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: torch.device("meta") if name == "device" else x for name, x in (kwargs or {}).items()}
+        result = func(*args, **kwargs)
+        is_copy = not func.is_view and all(x.is_meta for x in tensors_in(args))
+        self.bytes += is_copy * sum(x.nbytes for x in tensors_in(result))
+        return result
 
 
 @dataclass
@@ -65,9 +77,13 @@ class Trial:
 
     def cost(self, traits: Traits, meter: Meter) -> Cost:
         old = {id(x.untyped_storage()) for x in self.tensors}
+        is_masked = traits.selects and not (traits.is_custom or traits.written)
+        is_masked = is_masked and any(x.dtype == torch.bool for x in self.tensors)
 
         def prepare() -> Callable[[], Any]:
             tensors = self._stand_ins(traits.written)
+            if is_masked:  # at its worst, since other steps select other elements
+                tensors = [torch.ones_like(x) if x.dtype == torch.bool else x for x in tensors]
             old.update(id(x.untyped_storage()) for x in tensors)
             return lambda: self._run(tensors, has_history=traits.needs_history or bool(traits.casts))
 
@@ -77,7 +93,21 @@ class Trial:
 
         with self._own_generators():
             seconds, peak, size, launch = meter.measure(traits.name, prepare, new_bytes)
+        size *= not is_masked  # its slot has the size that it really got
         return Cost(seconds, max(0, peak - size), [size], None, launch)
+
+    def likely_bytes(self) -> int:
+        """All that its operators make, as told by a run with no values. Failing that, a guess."""
+        counter = _Counter()
+        try:
+            if self.custom is None:
+                seeds = Seeds(self.device, everything=True)
+                with neutral(), self._own_generators(), seeds.replayed(), torch.device("meta"), counter:
+                    self._run([x.data.to("meta") for x in self.tensors], has_history=False)
+                return counter.bytes
+        except Exception:  # its sizes depend on its values, or it has no such kernel
+            pass
+        return _MOST_HIDDEN * sum(x.nbytes for x in self.tensors)
 
     def agrees_across_threads(self) -> bool:
         """Each thread tunes cuDNN by itself, and reruns are on autograd's. This also tunes that one early."""
@@ -110,9 +140,9 @@ class Trial:
         autocast = self.autocast and (self.device.type, self.autocast)
         conditions = Conditions(self.has_grad and (has_history or self.is_below), autocast, None, (), [])
         args, kwargs = with_tensors(self.args, self.kwargs, iter(tensors))
-        versions = [*map(version_of, tensors)]
+        versions = [*map(changes_of, tensors)]
         outputs = outputs_of(self.func, args, kwargs, conditions, has_history=has_history, **note)
-        self._dirty = [i for i, x in enumerate(tensors) if version_of(x) != versions[i]]
+        self._dirty = [i for i, x in enumerate(tensors) if changes_of(x) != versions[i]]
         return outputs
 
     def _inspect(self, written: list[int], *, has_history: bool) -> tuple[Inspector, list[Any]]:
@@ -144,7 +174,7 @@ class Trial:
                 break
             except Untriable as stop:
                 position = stop.written
-            if position is None or not self._may_swap(position):
+            if position is None or not self._may_swap(position, written):
                 return Traits(is_opened=True)
             written.append(position)
         saved = [x for x in outputs if type(x) is _Saved]
@@ -164,17 +194,24 @@ class Trial:
             traits.casts = {i: x.cast for i, x in inner.items() if x.cast and x.cast[1] == self.autocast}
             traits.cached_casts = sorted(inspector.cast_arguments - {x for x, _ in traits.casts.values()})
         hidden = {x.birth: x.size for i, x in inner.items() if i not in traits.casts}
-        if self.custom is None and sum(2 * size >= usual for size in hidden.values()) >= _MOST_HIDDEN:
+        # Writes to parts, as in a recurrent cell, would each be one more value of the whole storage.
+        may_open = self.custom is None and not inspector.writes_parts
+        if may_open and sum(2 * size >= usual for size in hidden.values()) >= _MOST_HIDDEN:
             return Traits(is_opened=True)
         traits.needs_history = has_history and (
             bool(hidden or self.custom) or self._inspect(written, has_history=False)[0].work != inspector.work
         )
         return traits
 
-    def _may_swap(self, position: int) -> bool:
-        """A rerun swaps a written tensor for a copy, which takes it to stand once, and in no list."""
+    def _may_swap(self, position: int, others: list[int]) -> bool:
+        """A rerun swaps a written tensor for a copy, which takes it to stand once, and in no list.
+
+        An operator may also read another part of its storage, as a recurrent cell's gates do.
+        """
         tensor, values = self.tensors[position], (*self.args, *self.kwargs.values())
-        is_alone = sum(x.untyped_storage() is tensor.untyped_storage() for x in self.tensors) == 1
+        aliases = [i for i, x in enumerate(self.tensors) if x.untyped_storage() is tensor.untyped_storage()]
+        is_alone = len(aliases) == 1 or (self.is_below and not set(aliases).intersection(others))
+        is_alone = is_alone and sum(x is tensor for x in self.tensors) == 1
         is_direct = any(x is tensor for x in values)
         return self.may_copy[position] and is_alone and is_direct and tensor.numel() > 0
 

@@ -13,13 +13,18 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, PlanError, TraceError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner, carried_over
-from remat_opt.torch.planning.solving import logger, plan_graph, showing
+from remat_opt.torch.messages import logger, showing
+from remat_opt.torch.optimizers import state_of
+from remat_opt.torch.planning.solving import plan_graph
+from remat_opt.torch.private.checkpoints import has_own_hooks
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.tensors import resident_bytes
 from remat_opt.torch.traced.call import Call, Request
 from remat_opt.torch.traced.capture import capture
 from remat_opt.torch.traced.function import Invocation
 from remat_opt.torch.traced.joint import Joint
 from remat_opt.torch.traced.lowering import Lowered
+from remat_opt.torch.traced.origins import Refusal
 from remat_opt.torch.traced.program import Program
 from remat_opt.torch.traced.renaming import for_graph
 from remat_opt.torch.traced.segments import SPARE, fuse
@@ -56,9 +61,13 @@ class TracedExecutor:
         self._waiting: weakref.WeakSet[Invocation] = weakref.WeakSet()
         self.plan: Result | None = None
         self.graph: Graph | None = None
+        self.parts: dict[str, int] = {}  # of the latest graph's `fixed_ram`
+        self.sought: Graph | None = None  # the graph that had no plan
 
     def run(self, request: Request, *, is_rehearsal: bool = False) -> Any:
         """A rehearsal traces and plans, and changes nothing."""
+        if has_own_hooks():
+            raise Refusal("A trace would pass over the saved-tensor hooks that are on. Switch them off")
         if is_rehearsal:
             return self.whole.inspect(request, self.ready)
         return self.whole.run(request, self.run_graph)
@@ -67,7 +76,7 @@ class TracedExecutor:
         program, values = self.ready(call)
         # A share, or "min", is of one step alone.
         invocation = Invocation(program, values, is_strict=self._planner.is_in_bytes)
-        if (kept := self._kept_gradients(call)) > program.lowered.extra:
+        if (kept := self._kept_gradients(call)) > program.lowered.extra - self._state_bytes(call):
             invocation.warn_of(kept, "Gradients kept from an earlier step", "Raise the budget")
         waiting = sum(x.bytes for x in self._waiting)
         invocation.warn_of(waiting, "An earlier forward pass", "Wrap a module that runs both")
@@ -99,8 +108,15 @@ class TracedExecutor:
         self._traces = [trace, *(x for x in self._traces if x is not trace)][:MOST_TRACES]
         trace.joint.require_apart(call)
         extra = sum(call.tensors[i].nbytes for i in trace.joint.sizes.misfits(call.tensors))
-        extra += self._kept_gradients(call) if counts_gradients else 0
-        alike = (x for x in trace.graphs if bool(extra) == bool(x.extra) and extra <= x.extra)
+        state, kept = self._state_bytes(call), self._kept_gradients(call) * counts_gradients
+        given = call.unread_bytes + sum(x.nbytes for x in call.tensors)
+        self.parts = {
+            "weights, buffers and inputs": given,
+            "optimizer state": state,
+            "gradients of earlier steps": kept,
+        }
+        extra += state + kept
+        alike = (x for x in trace.graphs if (extra > state) == (x.extra > state) and extra <= x.extra)
         covering = [x for x in alike if all(map(int.__le__, values, x.values))]
         if not covering:
             with showing(f"measuring {type(call.model).__name__}"):
@@ -130,6 +146,14 @@ class TracedExecutor:
             return 0
         return sum(x.nbytes for x in call.trained if x.grad is not None and x.grad.layout == torch.strided)
 
+    def _state_bytes(self, call: Call) -> int:
+        """Of the optimizers' state, beyond what the options reserve. A saved plan has only that."""
+        if self._planner.saved is not None or call.device.type == "meta":
+            return 0
+        held, coming = state_of({id(x): x for x in call.trained}, call.device)
+        reserved = self._settings.optimizer_states * sum(x.nbytes for x in call.trained)
+        return max(0, sum(resident_bytes(x, call.device) for x in held) + coming - reserved)
+
     def _program(self, call: Call, lowered: Lowered) -> Program:
         plan = next(filter(None, self._reused(call, lowered)), None) if self._planner.saved is None else None
         return Program(lowered, plan or self._solved(call, lowered.graph))
@@ -153,5 +177,5 @@ class TracedExecutor:
     def _solved(self, call: Call, graph: Graph) -> Result:
         resident, saved = call.unread_bytes + sum(x.nbytes for x in call.tensors), self._planner.saved
         planner = self._planner if saved is None else replace(self._planner, saved=for_graph(saved, graph))
-        spare = SPARE * self._settings.compile
+        spare, self.sought = SPARE * self._settings.compile, graph
         return plan_graph(planner, graph, call.device, resident=resident, spare=spare)

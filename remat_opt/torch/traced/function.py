@@ -8,7 +8,7 @@ import torch
 from remat_opt._support.units import format_bytes
 from remat_opt.errors import TraceError
 from remat_opt.torch.generators import Seeds
-from remat_opt.torch.planning.solving import warn
+from remat_opt.torch.messages import warn
 from remat_opt.torch.private.autograd import keeps_graph
 from remat_opt.torch.private.tensors import is_plain, version_of
 from remat_opt.torch.seals import Seal

@@ -13,7 +13,7 @@ import torch
 
 from remat_opt.core.schedule import Step
 from remat_opt.torch.measuring import Meter
-from remat_opt.torch.planning.solving import logger, showing
+from remat_opt.torch.messages import logger, showing
 from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.tensors import Layout, storage_bytes, tensors_in

@@ -1,0 +1,137 @@
+"""What an optimizer holds between steps, and keeping what it allocates during one within a budget."""
+
+import functools
+import inspect
+import weakref
+from collections import ChainMap, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from remat_opt._support.units import format_bytes
+from remat_opt.torch.conditions import neutral
+from remat_opt.torch.measuring import Meter
+from remat_opt.torch.messages import warn
+from remat_opt.torch.private.autograd import running_pass
+from remat_opt.torch.private.optimizers import every_optimizer
+from remat_opt.torch.tensors import resident_bytes, tensors_in
+
+_TRIAL_ELEMENTS = 2**14  # enough that an optimizer's scalars do not matter
+
+
+class Budget(Protocol):
+    def room_for_update(self, parameter: torch.Tensor) -> float | None:
+        """What it leaves beside weights, gradients and state. None if it does not cover the parameter."""
+
+
+class _Habits(NamedTuple):
+    """In copies of a parameter."""
+
+    state: int
+    temporaries: float
+
+
+_budgets: "weakref.WeakSet[Budget]" = weakref.WeakSet()
+_steps: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_habits: dict[Hashable, _Habits | None] = {}
+
+
+def keep_updates_within(budget: Budget) -> None:
+    _register()
+    _budgets.add(budget)
+
+
+@functools.cache
+def _register() -> None:
+    register_optimizer_step_pre_hook(_before_update)
+
+
+def signature() -> list[Any]:
+    """It changes whenever the size of a state may have."""
+    return [(id(x.state), len(x.state), len(x.param_groups), _steps.get(x)) for x in _optimizers()]
+
+
+def state_of(parameters: Mapping[int, torch.Tensor], device: torch.device) -> tuple[list[torch.Tensor], int]:
+    """What optimizers hold for these parameters, which go by id, and the bytes that a first step adds."""
+    held, coming, served = [], dict[int, int](), set()
+    for optimizer in _optimizers():
+        for parameter, state in optimizer.state.items():
+            if id(parameter) in parameters:
+                held += tensors_in(state)
+                served.add(id(parameter))
+        for group in () if optimizer.state or optimizer in _steps else optimizer.param_groups:
+            own = [x for x in group["params"] if id(x) in parameters and x.requires_grad]
+            habits = _habits_of(optimizer, group) if own else None
+            coming |= {id(x): habits.state * resident_bytes(x, device) for x in own if habits is not None}
+    return held, sum(size for key, size in coming.items() if key not in served)
+
+
+def _optimizers() -> list[Any]:
+    return [x for x in every_optimizer() if vars(x).keys() >= {"state", "param_groups"}]
+
+
+def _stand_in(optimizer: Any, groups: list[Any], **members: Any) -> Any:
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=groups, **members)
+    return twin
+
+
+def _habits_of(optimizer: Any, group: Mapping[str, Any]) -> _Habits | None:
+    """From a trial on a small parameter. Only PyTorch's own are tried, which treat each parameter alone."""
+    step, like = inspect.unwrap(type(optimizer).step), group["params"][0]
+    if not step.__module__.startswith("torch.optim."):
+        return None
+    switches = [(name, bool(x) if isinstance(x, float) else x) for name, x in group.items() if name != "lr"]
+    key = step, like.dtype, like.device, str([x for x in switches if isinstance(x[1], int | str | None)])
+    if key not in _habits:
+        try:
+            with neutral():
+                _habits[key] = _tried(step, optimizer, group, like)
+        except (RuntimeError, TypeError, ValueError):  # it needs a closure, or sparse gradients
+            _habits[key] = None
+    return _habits[key]
+
+
+def _tried(step: Any, optimizer: Any, group: Mapping[str, Any], like: torch.Tensor) -> _Habits:
+    weight = torch.ones(_TRIAL_ELEMENTS // 128, 128, dtype=like.dtype, device=like.device)
+    weight.grad = weight.clone()
+    twin = _stand_in(optimizer, [{**group, "params": [weight]}], state=defaultdict(dict))
+    step(twin)
+    with Meter(like.device) as meter:
+        peak = meter.peak(functools.partial(step, twin))
+    return _Habits(sum(x.nbytes for x in tensors_in(twin.state)) // weight.nbytes, peak / weight.nbytes)
+
+
+def _before_update(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """An optimizer takes one group at a time, so a twin with smaller groups needs less room."""
+    if torch.compiler.is_compiling() or running_pass() >= 0 or "param_groups" not in vars(optimizer):
+        return None
+    groups = [x for x in optimizer.param_groups if x["params"]]
+    habits = [_habits_of(optimizer, x) for x in groups] if _budgets else []
+    pieces = [part for group, own in zip(groups, habits, strict=False) for part in _pieces(group, own)]
+    # The state of an unknown optimizer may grow at any step.
+    _steps[optimizer] = _steps.get(optimizer, 0) + 1 if None in habits else 1
+    return ((_stand_in(optimizer, pieces), *args[1:]), kwargs) if len(pieces) > len(groups) else None
+
+
+def _pieces(group: Any, habits: _Habits | None) -> Iterator[Any]:
+    rooms = [room for x in list(_budgets) if (room := x.room_for_update(group["params"][-1])) is not None]
+    if not (rooms and habits):
+        yield group
+        return
+    room, piece, total = min(rooms), list[torch.Tensor](), 0.0
+    for parameter in group["params"]:
+        need = habits.temporaries * resident_bytes(parameter, parameter.device) * parameter.requires_grad
+        if need > max(room, _TRIAL_ELEMENTS):
+            warn(
+                f"The optimizer's step goes {format_bytes(int(need - room))} over the budget, for the "
+                "temporaries of one large parameter. Give the optimizer fused=True, or raise the budget."
+            )
+        if piece and total + need > room:
+            yield ChainMap({"params": piece}, group)
+            piece, total = [], 0
+        piece.append(parameter)
+        total += need
+    yield ChainMap({"params": piece}, group)
