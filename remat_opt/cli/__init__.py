@@ -13,7 +13,7 @@ import typer
 
 from remat_opt import __version__
 from remat_opt._support.signals import cleaning_up_on_signals
-from remat_opt.cli import benchmarking, comparing, converting, inspecting, placing, planning
+from remat_opt.cli import benchmarking, comparing, converting, inspecting, placing, planning, running
 from remat_opt.cli.output import checked_output, one_line_warnings, print_error
 from remat_opt.errors import RematError
 
@@ -39,6 +39,7 @@ for command in (
     converting.trace,
 ):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(running.run)
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,7 +60,8 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if arguments is None:  # the process is ours: looking for cycles would take a sixth of a small solve
+    if arguments is None and sys.argv[1:2] != ["run"]:
+        # The process is ours: looking for cycles would take a sixth of a small solve
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -70,3 +72,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except RematError as error:
         print_error(str(error))
         sys.exit(BAD_INPUT)
+    except running.Script as handed_over:
+        script = handed_over
+    script.run()
