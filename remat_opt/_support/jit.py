@@ -73,7 +73,7 @@ class kernel(Generic[Arguments, Returned]):
 
     def compiled(self, *arguments: Any) -> Callable[..., Returned] | None:
         """The machine code for arguments of these types, or None while it is being compiled."""
-        if _process.saves_memory and not is_loaded():
+        if is_saving_memory():
             return None
         from remat_opt._support.compiling import Build
 
@@ -110,6 +110,10 @@ def saving_memory(is_on: bool) -> Iterator[None]:
         yield
     finally:
         _process.saves_memory = before
+
+
+def is_saving_memory() -> bool:
+    return _process.saves_memory and not is_loaded()
 
 
 def is_loaded() -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remat_opt._support.checked import keep_newest, newest
-from remat_opt._support.jit import NUMBA_BYTES, saving_memory
+from remat_opt._support.jit import NUMBA_BYTES, is_saving_memory, saving_memory
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, PlanError
@@ -122,10 +122,10 @@ class PlanLibrary:
         limit = TIME_LIMIT if takes_all else self._next_limit(graph, old)
         warm = {} if old is None or "method" in options else {"warm_start": old.schedule}
         try:
-            with saving_memory(False) if limit == TIME_LIMIT and old is None else nullcontext():
+            with saving_memory(False) if "method" in options else nullcontext():
                 plan = self._solve(graph, budget, device, time_limit=limit, **warm)
         except NoPlanError:
-            if old is None and limit == TIME_LIMIT:
+            if old is None and (is_users or (limit == TIME_LIMIT and not is_saving_memory())):
                 raise
             with saving_memory(False):  # a hard budget needs the local search
                 plan = old or self._solve(graph, budget, device)
