@@ -210,6 +210,15 @@ def test_code_between_the_passes_that_cannot_fit_says_so():
         (scores @ scores.T).mean().backward()
 
 
+def test_a_trace_leaves_room_for_the_loss_once_it_has_seen_it():
+    model, x, budget = Network(4), rows(), int(4.5 * 2**20)
+    wrapped = rt.wrap(model, budget, reorder=True, **QUICK)
+    with pytest.warns(ro.BudgetWarning, match="Later steps will leave room"):
+        heavy_loss(x, wrapped)
+    model.zero_grad()
+    assert peak_of(lambda: heavy_loss(x, wrapped)) + weight_bytes([model]) + x.nbytes <= budget
+
+
 def adversarial(x, generator, critic):
     critic(x).mean().neg().backward()
     fake = generator(torch.randn_like(x))

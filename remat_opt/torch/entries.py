@@ -13,8 +13,7 @@ import torch
 from remat_opt.torch.activity import activity
 from remat_opt.torch.messages import warn
 from remat_opt.torch.private.modules import call_as_usual, intercept_modules
-from remat_opt.torch.private.tracing import FakeTensor
-from remat_opt.torch.runner import Runner
+from remat_opt.torch.runner import Runner, has_no_values
 from remat_opt.torch.scope import Scope, is_at_top
 from remat_opt.torch.tape.executor import TapeFailure
 from remat_opt.torch.tape.inference import is_trained
@@ -118,7 +117,7 @@ def _run_part(owner: _Owner, request: Request) -> Any:
 def _has_weights(module: torch.nn.Module) -> bool:
     """One with none, such as a transform of the data or a loss, is no model."""
     first = next(module.parameters(), None)
-    return first is not None and not (first.is_meta or isinstance(first, FakeTensor))
+    return first is not None and not has_no_values(module)
 
 
 def _is_running(code: Container[CodeType]) -> bool:

@@ -35,6 +35,7 @@ from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.executor import TapeExecutor, TapeFailure
 from remat_opt.torch.tape.inference import Inference
 from remat_opt.torch.tape.watcher import Watcher
+from remat_opt.torch.tensors import leaves_of
 from remat_opt.torch.traced.call import Request
 from remat_opt.torch.traced.executor import TracedExecutor
 from remat_opt.torch.traced.origins import Refusal
@@ -152,10 +153,10 @@ class Runner:
     def watch(self) -> None:
         """Count what the caller allocates, until the backward pass."""
         outside = self.tape.outside
-        if outside.counts and outside.waiting() is not None:
+        if outside.counts and outside.has_a_step():
             watchers = take_out(Watcher)
             is_on = any(x.outside is outside and not x.is_over for x in watchers)
-            linger(watchers if is_on else [*watchers, Watcher(outside, outside.waiting)])
+            linger(watchers if is_on else [*watchers, Watcher(outside, outside.has_a_step)])
 
     def traces(self, request: Request, backend: str | None) -> bool:
         return (
@@ -172,7 +173,7 @@ class Runner:
         if (must_trace := self._must_trace(request.model)) or compiles or self.latest is self._traced:
             self.latest = self._traced
             try:
-                return self._traced.run(request, is_rehearsal=is_rehearsal)
+                return self._run_traced(request, is_rehearsal)
             except (TraceError, NoPlanError) as error:
                 if isinstance(error, NoPlanError) and (must_trace or not compiles):
                     raise self._explained(error) from None
@@ -193,7 +194,18 @@ class Runner:
         if not is_rehearsal and self.plan and (excess := failure.forward_peak - (self.plan.budget or 0)) > 0:
             remedy = "which only a trace can meet. Give wrap an example, to trace before it."
             warn(f"The first forward pass went {format_bytes(excess)} over the budget, {remedy}")
-        return self._traced.run(request, is_rehearsal=is_rehearsal)
+        return self._run_traced(request, is_rehearsal)
+
+    def _run_traced(self, request: Request, is_rehearsal: bool) -> Any:
+        tape, traced, outside = self.tape, self._traced, self.tape.outside
+        if is_rehearsal or not outside.counts or has_no_values(request.model):
+            return traced.run(request, is_rehearsal=is_rehearsal)
+        start = tape.start(self.for_tape(request).model, request.forward, leaves_of(request[2:]))[0]
+        traced.beside = outside.beside_a_trace(start)
+        returned = traced.run(request)
+        outside.note_call(tape.catalog(start.device), start.budget or math.inf)
+        outside.note_traced_step(start, traced.waiting_bytes, returned)
+        return returned
 
     def _begin_compiling(self, request: Request, backend: str) -> bool:
         """`torch.compile`, outside the wrapper or inside, means the same as compile=True."""
@@ -222,8 +234,7 @@ class Runner:
         if model is None and (self.needs_trace or self.compiles):
             remedy = "Put the function in one's forward."
             raise OptionError(f"Reordering, compile=True and a traced graph's plan need a module. {remedy}")
-        first = None if model is None else next(model.parameters(), None)
-        if must := self.needs_trace or isinstance(first, FakeTensor) or getattr(first, "is_meta", False):
+        if must := self.needs_trace or has_no_values(model):
             self._settings.require_traceable()
         return must
 
@@ -258,6 +269,11 @@ class Runner:
 
     def __reduce__(self) -> Any:
         return Runner, (self._planner, self._settings)  # a copy plans again
+
+
+def has_no_values(model: Model) -> bool:
+    first = None if model is None else next(model.parameters(), None)
+    return isinstance(first, FakeTensor) or getattr(first, "is_meta", False)
 
 
 def _uncompiled(request: Request) -> tuple[Request, str | None]:

@@ -65,7 +65,7 @@ class Scope(Lingering):
             self._exit.enter_context(context)
         watchers = [x for x in take_out(Watcher) if x.outside is not outside]
         if outside.counts:
-            watchers.append(Watcher(outside, lambda: not self.is_over or outside.waiting()))
+            watchers.append(Watcher(outside, lambda: not self.is_over or outside.has_a_step()))
         linger([*watchers, self])
 
     def end(self) -> None:
@@ -74,7 +74,7 @@ class Scope(Lingering):
         finally:
             self.is_over = True
             self._exit.close()
-            if not self._tape.outside.waiting():
+            if not self._tape.outside.has_a_step():
                 for watcher in (watchers := take_out(Watcher)):
                     watcher.is_over |= watcher.outside is self._tape.outside
                 linger(watchers)
@@ -90,6 +90,8 @@ class Scope(Lingering):
         runner, call = self.runner, partial(request.forward, *request.args, **request.kwargs)
         is_trained = torch.is_grad_enabled() if is_trained is None else is_trained
         self._drop_if_stale()
+        if self._model is None and self._step is not None and not self._step.follower.saved:
+            self._abandon()  # it began at a look at a weight, as for a log
         if self._model is None and self._step is None and self._tape.outside.counts:
             self._count_arguments(request)
         may_open = self._step is None and is_trained and not runner.traces(request, backend)
@@ -109,7 +111,7 @@ class Scope(Lingering):
 
     def open_for(self, region: Any) -> Checkpoints | None:
         """For a checkpoint outside any module. One after a step that has ended is left as it is."""
-        if self._step is None and self._tape.outside.waiting() is None:
+        if self._step is None and not self._tape.outside.has_a_step():
             self._open(region.func, leaves_of(region.args))
         return None if self._step is None else self._step.checkpoints
 
@@ -180,7 +182,7 @@ class Scope(Lingering):
         self._drop_if_stale()
         if self._step is None and self._ends_with_step:
             self.end()
-        elif self._step is None and torch.is_grad_enabled() and self._tape.outside.waiting() is None:
+        elif self._step is None and torch.is_grad_enabled() and not self._tape.outside.has_a_step():
             with modes.without_function_modes():
                 tensors = [x for x in flat(args) if isinstance(x, torch.Tensor) and x.requires_grad]
                 reads_a_weight = any(

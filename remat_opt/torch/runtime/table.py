@@ -45,6 +45,7 @@ class Table:
         self.peers: weakref.WeakSet[Table] = weakref.WeakSet()  # of steps under the same budget
         self.inputs = 0  # the bytes of the step's own arguments, for its peers to count
         self.beside: Callable[[], int] = int  # the bytes that the budget covers outside all steps
+        self.slack = 0  # left free if that can be done
         self.is_waiting = True  # for its backward pass
         self.stored_gradients = (-1, 0)  # the backward pass that makes them, and their bytes
         self._held: dict[int, None] = {}  # may list slots that have since been dropped
@@ -150,7 +151,7 @@ class Table:
         )
 
     def room(self) -> float:
-        return min(self.capacity, self.ceiling) - self.gradients
+        return min(self.capacity, self.ceiling) - self.gradients - self.slack
 
     def make_room(self, need: float) -> None:
         limit = self.room() - need

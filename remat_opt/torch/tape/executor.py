@@ -300,7 +300,7 @@ class TapeExecutor:
         table = Table(start.device, Pager(self._settings.page_directory, self._channels))
         table.inputs, table.may_page = start.footprint.inputs, follows or start.budget is not None
         table.on_shortage = partial(self._plan_with_less, start.footprint.total)
-        table.beside = start.footprint.beside
+        table.beside, table.slack = start.footprint.beside, self.outside.unseen(start)
         table.on_change = self._record_every_step
         step = Step(start, table, self.catalog(start.device), guide, follows=follows)
         for peer in peers:
@@ -314,7 +314,6 @@ class TapeExecutor:
         if start.budget is not None:
             scribe.limit = min(start.budget, self.limits.ceiling)
             scribe.margin = _MARGIN * max(0, scribe.limit - scribe.expected_bytes) * is_unfamiliar
-            scribe.margin += max(0, start.beside.before - start.footprint.beside())
         else:
             growth = 1.0 if look is None else start.look.elements / look.elements
             scribe.limit = scribe.expected_bytes + self.limits.forward_capacity(guide, growth)

@@ -86,8 +86,11 @@ class Follower:
             follower.catch_up()
         with unrecorded():
             table.make_room(need) if is_sure else table.reduce_to(table.room() - need, may_page=may_page)
-        if table.excess > 0 and not self._has_warned:
-            self._has_warned, excess = True, format_bytes(int(table.excess))
+
+    def report_beside(self) -> None:
+        """As the backward pass begins. With none, what came after the call was no part of a step."""
+        if self.table.excess > 0 and not self._has_warned:
+            self._has_warned, excess = True, format_bytes(int(self.table.excess))
             warn(f"With the code between its passes, a step goes {excess} over its budget. {_REMEDY}")
 
     def direct(self, directions: Directions) -> None:

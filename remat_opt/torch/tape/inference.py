@@ -12,6 +12,8 @@ from remat_opt.torch.tape.executor import Model, TapeExecutor
 from remat_opt.torch.tape.watcher import Watcher
 from remat_opt.torch.tensors import leaves_of, plain_tensors, tensors_in
 
+_MOST_PATTERNS = 4000
+
 
 class Inference:
     def __init__(self, tape: TapeExecutor) -> None:
@@ -23,12 +25,12 @@ class Inference:
         tape, outside = self._tape, self._tape.outside
         if not outside.counts and (tape.latest is None or tape.limits.always_fits):
             return quick(*args, **kwargs)
-        start, peers = tape.start(model, forward, leaves_of((args, kwargs)))
+        start = tape.start(model, forward, leaves_of((args, kwargs)))[0]
         footprint, look = start.footprint, start.look
         budget = start.budget or footprint.total + (tape.latest.capacity if tape.latest else 0)
         room = budget - footprint.total - footprint.beside()
         elements, peak = self._peaks.get(look.pattern, (1, math.inf))
-        if not peers and AMPLE * peak * max(1, look.elements / elements) ** 2 < room:
+        if not outside.has_a_step() and AMPLE * peak * max(1, look.elements / elements) ** 2 < room:
             returned = quick(*args, **kwargs)
             made = [
                 x for x in plain_tensors(tensors_in(returned)) if outside.counts and not footprint.counts(x)
@@ -50,6 +52,8 @@ class Inference:
             finally:
                 leave(watcher)
                 outside.end_inference()
+        if len(self._peaks) > _MOST_PATTERNS:
+            self._peaks.clear()
         self._peaks[look.pattern] = look.elements, outside.peak - before
         return returned
 

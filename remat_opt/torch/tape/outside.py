@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +27,9 @@ from remat_opt.torch.tape.start import Start, Starts
 from remat_opt.torch.tape.trial import Trial
 from remat_opt.torch.tensors import plain_tensors, tensors_in
 
-_UNSEEN = (
-    1 / 256
-)  # of the room, for a training loop's small tensors that nothing shows, such as its next batch
+# Of the room, for a training loop's small tensors that nothing shows, such as its next batch.
+_UNSEEN = 1 / 256
+_MOST_PATTERNS = 4000
 _CAUTION = 3  # a node that has not been measured gets room for so many of its largest tensor
 _GRID_BITS = 4  # an expectation is rounded up to so many, or each small change would need a new plan
 
@@ -49,6 +50,13 @@ class Outside:
         self._catalog: Catalog | None = None
         self._budget, self._room = math.inf, -math.inf
         self._first_node, self._inputs, self._has_warned = 0, 0, False
+        self._traced_bytes: Callable[[], int | None] = type(None)
+        self._traced_start: Any = None
+        self._trace_needs = 0
+        self._trace_excess: tuple[float, int] = (
+            0,
+            0,
+        )  # of the latest traced step, and the bytes beside it then
         keep_updates_within(self)
 
     def followers(self) -> list[Follower]:
@@ -60,9 +68,12 @@ class Outside:
     def waiting(self) -> Follower | None:
         return next(reversed(self.followers()), None) if self._followers else None
 
+    def has_a_step(self) -> bool:
+        return self.waiting() is not None or self._traced_bytes() is not None
+
     def catalog(self) -> Catalog | None:
         """None where a call's need is of no use before it runs."""
-        return self._catalog if self.inference is not None or self.waiting() is not None else None
+        return self._catalog if self.inference is not None or self.has_a_step() else None
 
     def take_over_results(self) -> None:
         """What a finished step returned, and the caller still holds."""
@@ -76,10 +87,13 @@ class Outside:
         elements, (before, between, during) = self._seen.get(start.look.pattern, (1, [0, 0, 0]))
         now, growth = start.footprint.beside(), start.look.elements / elements
         later = (now + math.ceil(max(x - before, 0) * growth) + min(x - before, 0) for x in (between, during))
-        footprint, unseen = start.footprint, 0
-        if self.counts and start.budget is not None and footprint.state + footprint.coming_state:
-            unseen = int(_UNSEEN * max(0, start.budget - footprint.total + footprint.gradients))
-        return Beside(*(_rounded_up(max(0, x) + unseen) for x in (now, *later)))
+        return Beside(*(_rounded_up(max(0, x) + self.unseen(start)) for x in (now, *later)))
+
+    def unseen(self, start: Start) -> int:
+        footprint = start.footprint
+        if not (self.counts and start.budget and footprint.state + footprint.coming_state):
+            return 0
+        return int(_UNSEEN * max(0, start.budget - footprint.total + footprint.gradients))
 
     def note_call(self, catalog: Catalog, budget: float) -> None:
         self._catalog, self._budget, self._room, self._has_warned = catalog, budget, -math.inf, False
@@ -87,14 +101,20 @@ class Outside:
     def note_step(self, start: Start, follower: Follower, returned: Any) -> None:
         """As its forward pass ends."""
         self._followers.append(weakref.ref(follower))
-        self._first_node, self.saved_bytes, self.has_hooks = next_sequence_number(), 0, False
-        self._inputs = start.footprint.inputs
+        self._note_end(start, weakref.ref(follower), returned)
         if self.counts:
             follower.seen = [start.footprint.beside()] * 3
+            if len(self._seen) > _MOST_PATTERNS:
+                self._seen.clear()
             self._seen[start.look.pattern] = start.look.elements, follower.seen
-            storages = [x.untyped_storage() for x in plain_tensors(tensors_in(returned))]
-            own = [weakref.ref(x) for x in storages if not start.footprint.counts_storage(x)]
-            self._results.append((weakref.ref(follower), own))
+
+    def _note_end(self, start: Start, follower: Callable[[], Any], returned: Any) -> None:
+        self._first_node, self.saved_bytes, self.has_hooks = next_sequence_number(), 0, False
+        self._inputs = start.footprint.inputs
+        storages = [x.untyped_storage() for x in plain_tensors(tensors_in(returned)) if self.counts]
+        self._results.append(
+            (follower, [weakref.ref(x) for x in storages if not start.footprint.counts_storage(x)])
+        )
 
     def end_inference(self) -> None:
         self.inference = None
@@ -110,25 +130,38 @@ class Outside:
     def make_room(self, need: int) -> None:
         if self._catalog is None:  # no call has shown the device yet
             return
-        held = self.ledger.live[self._catalog.device] + need
-        self.peak = max(self.peak, held)
+        live = self.ledger.live[self._catalog.device]
+        self.peak = max(self.peak, live + need)
         if (follower := self.waiting()) is not None:
             follower.make_room_beside(need, is_sure=True)
-        elif held > self._room and not self._has_warned and (footprint := self._footprint()) is not None:
-            self._room = (
-                self._budget - footprint.total - footprint.beside() + self.ledger.live[footprint.device]
-            )
-            if held > self._room:
-                self._has_warned, excess = True, format_bytes(int(held - self._room))
-                what = (
-                    "The program"
-                    if self.inference is None
-                    else f"A call of {self.inference.name} with no gradients"
-                )
-                warn(
-                    f"{what} goes {excess} over the budget, and none of that can be recomputed. "
-                    "Raise the budget, or hold less at once."
-                )
+        elif (traced := self._traced_bytes()) is not None:
+            self._check_beside_a_trace(traced, need)
+        elif live + need > self._room and not self._has_warned and (now := self._footprint()) is not None:
+            self._room = self._budget - now.total - now.beside() + live
+            what = f"A call of {self.inference.name} with no gradients" if self.inference else "The program"
+            remedy = "None of that can be recomputed. Raise the budget, or hold less at once."
+            self._warn_of(live + need - self._room, what, remedy)
+
+    def _warn_of(self, excess: float, what: str, remedy: str) -> None:
+        if excess > 0 and not self._has_warned:
+            self._has_warned = True
+            warn(f"{what} goes {format_bytes(int(excess))} over the budget. {remedy}")
+
+    def note_traced_step(self, start: Start, held: Callable[[], int | None], returned: Any) -> None:
+        """`held` gives its bytes for as long as it waits for its backward pass."""
+        self._traced_bytes, self._traced_start, self._trace_excess = held, start, (0, 0)
+        self._note_end(start, type(None), returned)
+
+    def beside_a_trace(self, start: Start) -> int:
+        """What a trace's plan should leave. A little is overlooked, which spares compiling a new plan."""
+        others, room = start.footprint.beside(), (start.budget or 0) - start.footprint.total
+        return _rounded_up(max(others * (others > _UNSEEN * room), self._trace_needs))
+
+    def _check_beside_a_trace(self, held: int, need: int) -> None:
+        """A trace cannot give way, so only later steps get the room."""
+        footprint = self._traced_start.footprint
+        if (excess := footprint.total + held + footprint.beside() + need - self._budget) > 0:
+            self._trace_excess = max(self._trace_excess, (excess, footprint.beside() + need))
 
     def _footprint(self) -> Footprint | None:
         if self.inference is not None:
@@ -137,20 +170,29 @@ class Outside:
 
     def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
         """Make room for the gradients of the code that came after the latest step."""
-        if self.saved_bytes and self._catalog is not None and (follower := self.waiting()) is not None:
-            pricer = NodePricer(self._catalog, follower, math.inf, may_run=not self.has_hooks)
-
-            def price(node: Any, call: NodeCall, saved: Any) -> tuple[NodeCost, bool]:
-                guess = _CAUTION * max(call.sizes, default=0)
-                if self._catalog is not None and call not in self._catalog.nodes:
-                    follower.make_room_beside(guess, is_sure=False)
-                cost, is_guess = pricer.price(node, call, saved)
-                return cost._replace(workspace=guess) if is_guess else cost, False
-
+        if self.saved_bytes and self._catalog is not None and self.has_a_step():
             graph, storing = AutogradGraph(self._first_node, roots, ()), Storing(False, True, False)
+            price = partial(self._price, self._catalog, self.waiting())
             backward = Predictor(graph, price, str, self._catalog.device, storing).predict(())
             self.make_room(directions_for(backward, (), {}).first_need)
+        if (follower := self.waiting()) is not None:
+            follower.report_beside()
+        (excess, needs), self._trace_excess = self._trace_excess, (0, 0)
+        self._trace_needs = max(self._trace_needs, needs)
+        self._warn_of(
+            excess, "With the code between its passes, a traced step", "Later steps will leave room."
+        )
         self.ledger.release_hidden()
+
+    def _price(
+        self, catalog: Catalog, follower: Any, node: Any, call: NodeCall, saved: Any
+    ) -> tuple[NodeCost, bool]:
+        guess = _CAUTION * max(call.sizes, default=0)
+        if follower is not None and call not in catalog.nodes:
+            follower.make_room_beside(guess, is_sure=False)
+        pricer = NodePricer(catalog, follower, math.inf, may_run=follower is not None and not self.has_hooks)
+        cost, is_guess = pricer.price(node, call, saved)
+        return cost._replace(workspace=guess) if is_guess else cost, False
 
     def settle(self) -> None:
         self._room = -math.inf
@@ -158,23 +200,13 @@ class Outside:
             self._catalog.settle()
 
     def room_for_update(self, parameter: torch.Tensor) -> float | None:
-        self._room = -math.inf
-        if (
-            self._budget == math.inf
-            or (footprint := self._footprint()) is None
-            or not footprint.covers(parameter)
-        ):
+        self._room, now = -math.inf, self._footprint()
+        if now is None or not now.covers(parameter):
             return None
         self.take_over_results()
-        coming = footprint.trained * (not footprint.gradients)  # a closure will make them
-        held = (
-            footprint.total
-            + self._inputs
-            + coming
-            + footprint.beside()
-            + sum(x.table.live for x in self.followers())
-        )
-        return self._budget - held
+        coming = now.trained * (not now.gradients)  # a closure will make them
+        steps = sum(x.table.live for x in self.followers())
+        return self._budget - (now.total + self._inputs + coming + now.beside() + steps)
 
 
 def _rounded_up(size: int) -> int:

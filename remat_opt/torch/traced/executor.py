@@ -62,6 +62,7 @@ class TracedExecutor:
         self.plan: Result | None = None
         self.graph: Graph | None = None
         self.parts: dict[str, int] = {}  # of the latest graph's `fixed_ram`
+        self.beside = 0  # bytes to leave for the rest of the program
         self.sought: Graph | None = None  # the graph that had no plan
 
     def run(self, request: Request, *, is_rehearsal: bool = False) -> Any:
@@ -72,11 +73,18 @@ class TracedExecutor:
             return self.whole.inspect(request, self.ready)
         return self.whole.run(request, self.run_graph)
 
+    def waiting_bytes(self) -> int | None:
+        """None if no step waits for its backward pass."""
+        held = [x.bytes for x in self._waiting if not x.is_finished]
+        return sum(held) if held else None
+
     def run_graph(self, call: Call) -> Any:
         program, values = self.ready(call)
         # A share, or "min", is of one step alone.
         invocation = Invocation(program, values, is_strict=self._planner.is_in_bytes)
-        if (kept := self._kept_gradients(call)) > program.lowered.extra - self._state_bytes(call):
+        if (kept := self._kept_gradients(call)) > program.lowered.extra - self._state_bytes(
+            call
+        ) - self.beside:
             invocation.warn_of(kept, "Gradients kept from an earlier step", "Raise the budget")
         waiting = sum(x.bytes for x in self._waiting)
         invocation.warn_of(waiting, "An earlier forward pass", "Wrap a module that runs both")
@@ -115,6 +123,7 @@ class TracedExecutor:
             "optimizer state": state,
             "gradients of earlier steps": kept,
         }
+        state += self.beside
         extra += state + kept
         alike = (x for x in trace.graphs if (extra > state) == (x.extra > state) and extra <= x.extra)
         covering = [x for x in alike if all(map(int.__le__, values, x.values))]
