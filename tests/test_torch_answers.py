@@ -35,6 +35,9 @@ def test_the_largest_batch_trains_and_one_more_does_not(shape):
 
 def test_the_limits_of_the_search_for_a_batch():
     assert rt.max_batch(Stack(depth=2), batch, "1GiB", most=5) == 5
+    assert rt.max_batch(nn.BatchNorm1d(WIDTH), batch, "1GiB", most=5) == 5  # which refuses one row
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        rt.max_batch(nn.Linear(3, 3), batch, "1GiB")
     with pytest.raises(ro.NoPlanError, match="weights and buffers"):
         rt.max_batch(Stack(), batch, "1KiB")
     with pytest.raises(ro.BudgetError, match="grows with the batch"):

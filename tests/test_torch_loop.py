@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import types
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -20,6 +21,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import remat_opt.torch as rt
+from remat_opt._support.garbage import pausing_collection
 from tests.support.torch_checks import assert_identical
 from tests.support.torch_models import peak_of
 
@@ -315,6 +317,8 @@ def test_pytorchs_own_attention_keeps_its_kernels_for_evaluation():
     with rt.budget("1MiB"):
         assert_identical(head(encoder(x, src_key_padding_mask=mask)), expected)
     assert_identical(rt.wrap(lambda: head(encoder(x, src_key_padding_mask=mask)), "1MiB")(), expected)
+    with torch.no_grad():
+        assert_identical(head(rt.wrap(encoder, "1MiB").forward(x, src_key_padding_mask=mask)), expected)
 
 
 def test_training_on_another_thread_is_not_passed_over_in_silence():
@@ -435,6 +439,74 @@ def test_an_optimizer_of_ones_own_is_counted_once_it_has_state():
 
     wrapped = check(WAYS_IN["forward"], [Network()], optimizer=Signs)
     assert rt.report(wrapped).memory["optimizer state"] == 8 * weight_bytes([wrapped])
+
+
+def test_what_an_unknown_optimizer_holds_during_its_step_counts():
+    def step(x, model):
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            return loss
+
+        (optimizer := torch.optim.LBFGS(model.parameters(), max_iter=4)).step(closure)
+
+    check(step, [Network()], 0.65, count=2, optimizer=torch.optim.SGD)
+
+
+@pytest.mark.parametrize("block", [False, True], ids=["wrapped", "in a block"])
+def test_a_discarded_model_is_freed_at_once(block):
+    torch.optim.Adam(nn.Linear(1, 1).parameters())  # the first one's imports leave garbage of their own
+    with pausing_collection(), rt.budget("4MiB", **QUICK) if block else nullcontext():
+        model = rt.wrap(Network(), "4MiB", **QUICK)
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            model(rows()).mean().backward(), optimizer.step()
+        weight = weakref.ref(next(model.parameters()))
+        del model, optimizer
+        assert weight() is None
+
+
+def test_a_look_at_a_weight_is_no_part_of_the_next_step():
+    looks = []
+
+    def step(x, model):
+        looks.append(model[0].weight.sum() + model[0].bias.norm())
+        model.zero_grad()
+        model(x[:16].repeat(1, 4)).mean().backward()
+
+    check(step, [wide_stack()], 1.1, block=True)
+
+
+def test_a_block_counts_what_it_loads_and_tells_of_each_larger_overrun(tmp_path):
+    torch.save(rows(16 * ROWS), tmp_path / "data")
+    model = Network()
+    with rt.budget("6MiB", **QUICK):
+        data = torch.load(tmp_path / "data")
+        assert peak_of(lambda: model(data[:ROWS]).sum().backward()) + data.nbytes <= 6 * 2**20
+        for copies in (3, 30):
+            with pytest.warns(ro.BudgetWarning, match="The program goes"):
+                data.repeat(copies, 1)
+    with pytest.warns(ro.BudgetWarning, match="Before its first step"), rt.budget("6MiB", **QUICK):
+        model(rows(64 * ROWS)[:8].clone()).sum().backward()
+
+
+def test_gradients_that_the_caller_collects_count():
+    def step(x, model):
+        scores, wanted = model(x.view(-1, 128)), [*model.parameters()]
+        return [torch.autograd.grad(scores[:, n].sum(), wanted, retain_graph=True) for n in range(3)]
+
+    check(step, [wide_stack()], 0.95, optimizer=torch.optim.SGD)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_exporting_sees_the_plain_model():
+    model, x = Network(2).eval(), rows(8)
+    wrapped = rt.wrap(model, "1MiB")
+    assert_identical(torch.export.export(wrapped, (x,)).module()(x), model(x))
+    assert_identical(torch.jit.trace(wrapped, x)(x), model(x))
+    with rt.budget("1MiB"):
+        model(x).sum().backward()
+        assert_identical(torch.jit.trace(model, x)(x), model(x))
 
 
 def test_tensors_on_an_input_object_count():

@@ -311,6 +311,42 @@ def test_a_gradient_penalty_stays_on_the_recorders_thread(device):
     assert threaded == [True, False, False, False]
 
 
+def test_gelu_is_rerun_on_the_library_that_it_first_ran_on():
+    def action(_, y):
+        with torch.backends.mkldnn.flags(enabled=False):
+            return functional.gelu(y)
+
+    like_eager(Layers(action), "cpu", "50%")
+
+
+def test_a_callers_saved_tensor_hooks_have_their_effect():
+    def step(model, x, _):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+            loss = model(x)
+        loss.backward()
+
+    with pytest.warns(ro.BudgetWarning, match="saved-tensor hooks"):
+        like_eager(Layers(), "cpu", "1GiB", step)
+
+
+def attending(is_changed, y):
+    with sdpa_kernel(SDPBackend.MATH if is_changed else SDPBackend.FLASH_ATTENTION):
+        return functional.scaled_dot_product_attention(*[y.view(8, 1, -1, WIDTH)] * 3).view_as(y)
+
+
+@pytest.mark.parametrize(
+    "action", [attending, lambda is_changed, y: y + y[y > (-9 if is_changed else 1)].sin().mean()]
+)
+@pytest.mark.filterwarnings("error::remat_opt.BudgetWarning")
+def test_a_call_that_comes_to_need_more_on_the_same_shapes_keeps_the_budget(action):
+    is_changed = [True]
+    model, x = Layers(lambda _, y: action(is_changed[0], y)), rows("cpu")
+    budget = int(0.75 * true_peak(model, x))
+    wrapped = rt.wrap(model, budget, **QUICK)
+    for is_changed[0] in (False, False, True, True):
+        assert true_peak(wrapped, x) <= budget
+
+
 @on_each_device
 def test_indices_are_never_made_up(device, monkeypatch, tmp_path):
     """A pivot of zero ends a CUDA context."""

@@ -96,6 +96,18 @@ def test_a_scripts_errors_and_signals_are_its_own(python, tmp_path):
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "EOFError: mine")
 
 
+def test_a_script_is_the_main_module_to_the_end(python, tmp_path):
+    lines = (
+        "import atexit, pickle",
+        "class Mine: pass",
+        "print(__file__)",
+        "atexit.register(pickle.dumps, Mine())",
+    )
+    (tmp_path / "saves.py").write_text("\n".join(lines))
+    assert "Pickl" not in python(*RUN, "saves.py").stderr
+    assert python(*RUN, "saves.py").stdout == python("saves.py").stdout != ""
+
+
 def test_a_script_that_trains_nothing_here_is_told_so(python, tmp_path):
     (tmp_path / "idle.py").write_text("")
     done = python(*RUN, "idle.py")

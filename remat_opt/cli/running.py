@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -41,10 +42,13 @@ class Script(Exception):
         with ExitStack() as stack:
             stack.callback(self._conclude, blocks)
             begin() if "torch" in sys.modules else sys.meta_path.insert(0, _AfterImport("torch", begin))
+            # The public runpy would take the script's module away again before its exit handlers run.
+            _ours, sys.modules["__main__"] = sys.modules["__main__"], (main := ModuleType("__main__"))
             if self.is_module:
-                runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+                runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
             else:
-                runpy.run_path(self.target, run_name="__main__")
+                main.__file__ = path = os.path.abspath(self.target)
+                exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
     def _conclude(self, blocks: list[Any]) -> None:
         error = sys.exception()
@@ -102,7 +106,7 @@ def run(
     require_number("--time-limit", time_limit, least=0)
     if importlib.util.find_spec("torch") is None:
         raise MissingExtraError('This needs PyTorch. Install it with: pip install "remat-opt[torch]"')
-    if not is_module and not os.path.exists(script):
+    if not is_module and not os.path.isfile(script):
         raise FileError(f"Cannot run {script}: there is no such file. For a module, put -m before its name.")
     if not isinstance(parse_budget(reserve), int):
         raise OptionError(f"--reserve is {reserve!r}. Give a size, such as 1GiB.")

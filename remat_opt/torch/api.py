@@ -11,7 +11,7 @@ from remat_opt._support.files import PathLike
 from remat_opt._support.units import Budget, require_number
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
-from remat_opt.errors import BudgetError, OptionError, PlanError
+from remat_opt.errors import BudgetError, OptionError, PlanError, RematError
 from remat_opt.frontends.planner import AUTO, LEAST, Planner
 from remat_opt.torch.block import BudgetBlock
 from remat_opt.torch.function import PlannedFunction
@@ -24,6 +24,8 @@ from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.backend import Backend
 from remat_opt.torch.traced.call import Request
 from remat_opt.torch.traced.executor import trace_step
+
+_MOST_REFUSED = 256
 
 
 def trace(
@@ -166,14 +168,28 @@ def max_batch(
         module, forward = _parts_of(model)
         return module, forward, *arguments
 
-    fitting, too_large = 0, most + 1
+    fitting, too_large = (
+        _smallest_batch(lambda n: Runner(planner, settings).prepare(*request(n)), most),
+        most + 1,
+    )
     while too_large - fitting > 1:
-        n = min(most, max(1, 2 * fitting)) if too_large > most else (fitting + too_large) // 2
-        runner = Runner(planner, settings)
-        if n == 1:
-            runner.prepare(*request(n))  # which says why, if not even that fits
-        fitting, too_large = (n, too_large) if n == 1 or runner.fits(*request(n)) else (fitting, n)
+        n = min(most, 2 * fitting) if too_large > most else (fitting + too_large) // 2
+        fitting, too_large = (n, too_large) if Runner(planner, settings).fits(*request(n)) else (fitting, n)
     return fitting
+
+
+def _smallest_batch(plan: Callable[[int], None], most: int) -> int:
+    """A model may refuse a small one, as batch norm does a single row. If that has no plan, it says why."""
+    refusals, n = [], 1
+    while n <= min(most, _MOST_REFUSED):
+        try:
+            plan(n)
+            return n
+        except (ValueError, RuntimeError, IndexError) as error:
+            if isinstance(error, RematError):
+                raise
+            refusals, n = [*refusals, error][:1], 2 * n
+    raise refusals[0]
 
 
 def report(planned: Any) -> Report:

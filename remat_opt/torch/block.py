@@ -7,6 +7,7 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.torch.activity import activity
 from remat_opt.torch.entries import seeing_modules
+from remat_opt.torch.private.modes import unrecorded
 from remat_opt.torch.runner import Runner
 from remat_opt.torch.scope import Scope
 
@@ -30,6 +31,9 @@ class BudgetBlock(ContextDecorator):
     def __enter__(self) -> Self:
         self._scopes.append(scope := None if activity.is_inside else Scope(self._runner, None, opens=False))
         if scope is not None:
+            if (outside := self._runner.tape.outside).counts:
+                with unrecorded():
+                    outside.ledger.count_from_now()
             scope.begin(seeing_modules(is_block=True))
         return self
 

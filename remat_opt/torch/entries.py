@@ -12,6 +12,7 @@ import torch
 
 from remat_opt.torch.activity import activity
 from remat_opt.torch.messages import warn
+from remat_opt.torch.private.autograd import is_transformed
 from remat_opt.torch.private.modules import call_as_usual, intercept_modules
 from remat_opt.torch.runner import Runner, has_no_values
 from remat_opt.torch.scope import Scope, is_at_top
@@ -66,7 +67,6 @@ def run_method(runner: Runner, wrapper: torch.nn.Module, call: Callable[[], Any]
             scope.end()
         if not runner.tape.tries_again(failure):
             raise runner.tape.error_for(failure)
-    runner.watch()
     return returned
 
 
@@ -101,6 +101,8 @@ def _call(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
             return _run_part(owner, request)
         if True in _needs and is_trained(module, (args, kwargs)):
             warn(f"{type(module).__name__} trains on another thread, outside the budget. Wrap it there.")
+    elif scope is not None and is_transformed() and _has_weights(module):
+        warn("What a model holds under torch.func is outside the budget. Use torch.autograd.grad.")
     return call_as_usual(module, *args, **kwargs)
 
 

@@ -14,6 +14,7 @@ from remat_opt.core.result import Result
 from remat_opt.errors import TraceError
 from remat_opt.torch.activity import activity
 from remat_opt.torch.entries import note_reached, run_method
+from remat_opt.torch.private.modes import is_exporting
 from remat_opt.torch.private.modules import COMPILED_CALL
 from remat_opt.torch.private.parallel import REPLICATE, share_sharding
 from remat_opt.torch.runner import Runner
@@ -100,7 +101,7 @@ def _assigned(module: torch.nn.Module, value: Any) -> Any:
 
 
 def _through(module: torch.nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if is_capturing() or (own := _own(module)) is None:
+    if is_capturing() or is_exporting() or (own := _own(module)) is None:
         return call(*args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
         return (

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from remat_opt._support.units import format_bytes
 from remat_opt.torch.conditions import neutral
@@ -24,6 +24,9 @@ _TRIAL_ELEMENTS = 2**14  # enough that an optimizer's scalars do not matter
 class Budget(Protocol):
     def room_for_update(self, parameter: torch.Tensor) -> float | None:
         """What it leaves beside weights, gradients and state. None if it does not cover the parameter."""
+
+    def watch_update(self, is_on: bool) -> None:
+        """Count what the optimizer allocates, which cannot be known ahead."""
 
 
 class _Habits(NamedTuple):
@@ -46,6 +49,7 @@ def keep_updates_within(budget: Budget) -> None:
 @functools.cache
 def _register() -> None:
     register_optimizer_step_pre_hook(_before_update)
+    register_optimizer_step_post_hook(_after_update)
 
 
 def signature() -> list[Any]:
@@ -116,12 +120,19 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | 
     return ((_stand_in(optimizer, pieces), *args[1:]), kwargs) if len(pieces) > len(groups) else None
 
 
+def _after_update(*_: Any) -> None:
+    for budget in () if torch.compiler.is_compiling() or running_pass() >= 0 else list(_budgets):
+        budget.watch_update(False)
+
+
 def _pieces(group: Any, habits: _Habits | None) -> Iterator[Any]:
-    rooms = [room for x in list(_budgets) if (room := x.room_for_update(group["params"][-1])) is not None]
+    rooms = {x: room for x in list(_budgets) if (room := x.room_for_update(group["params"][-1])) is not None}
+    for budget in rooms if habits is None else ():
+        budget.watch_update(True)
     if not (rooms and habits):
         yield group
         return
-    room, piece, total = min(rooms), list[torch.Tensor](), 0.0
+    room, piece, total = min(rooms.values()), list[torch.Tensor](), 0.0
     for parameter in group["params"]:
         need = habits.temporaries * resident_bytes(parameter, parameter.device) * parameter.requires_grad
         if need > max(room, _TRIAL_ELEMENTS):

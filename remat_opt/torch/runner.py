@@ -1,6 +1,7 @@
 """Choosing the executor for each call."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -20,7 +21,7 @@ from remat_opt.torch.messages import logger, warn
 from remat_opt.torch.planning.floor import explain_floor
 from remat_opt.torch.planning.lowering import GRADIENTS_STAY, is_tape_plan
 from remat_opt.torch.private.compilers import backend_name
-from remat_opt.torch.private.modes import linger, take_out
+from remat_opt.torch.private.modes import is_exporting, linger, take_out
 from remat_opt.torch.private.modules import (
     INDUCTOR,
     call_as_usual,
@@ -60,6 +61,7 @@ class Runner:
         self.tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
         self._inference = Inference(self.tape)
         self.latest: TapeExecutor | TracedExecutor = self.tape
+        self.tape.outside.watch = weakref.WeakMethod(self.watch)
         self.may_compile = True
         self.goes_on: dict[int, bool] = {}  # by the id of a module: whether its step goes on after its call
         self.last_called: int | None = None  # the id of the module whose step ended with its call just now
@@ -98,7 +100,7 @@ class Runner:
 
     def prepare(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Plan for an example, and leave the model as it was."""
-        request, backend = _uncompiled(Request(model, forward, args, kwargs))
+        request, backend = uncompiled(Request(model, forward, args, kwargs))
         with entering(), torch.enable_grad():
             self._step(request, backend, is_rehearsal=True)
         if self.plan is None:
@@ -107,7 +109,7 @@ class Runner:
 
     def fits(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Like `prepare`, with no time spent on saying why not."""
-        request = _uncompiled(Request(model, forward, args, kwargs))[0]
+        request = uncompiled(Request(model, forward, args, kwargs))[0]
         try:
             if self._must_trace(model) or self.compiles:
                 self.prepare(*request)
@@ -124,7 +126,7 @@ class Runner:
 
     def run(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A wrapped call inside another, or inside a scope, comes under the outer budget."""
-        if is_capturing():
+        if is_capturing() or is_exporting():
             return forward(*args, **kwargs)
         request = Request(model, forward, args, kwargs)
         if torch.compiler.is_dynamo_compiling():
@@ -142,7 +144,7 @@ class Runner:
     def call(self, request: Request, *, is_trained: bool, backend: str | None) -> Any:
         """A step that ends with the call. `backend` is that of the `torch.compile` that makes it."""
         quick = torch.compile(request.forward) if backend == INDUCTOR and not is_trained else request.forward
-        request, inner = _uncompiled(request)
+        request, inner = uncompiled(request)
         with entering():
             if not is_trained:
                 return self._inference.run(*self.for_tape(request), quick)
@@ -151,18 +153,17 @@ class Runner:
         return returned
 
     def watch(self) -> None:
-        """Count what the caller allocates, until the backward pass."""
-        outside = self.tape.outside
-        if outside.counts and outside.has_a_step():
-            watchers = take_out(Watcher)
-            is_on = any(x.outside is outside and not x.is_over for x in watchers)
-            linger(watchers if is_on else [*watchers, Watcher(outside, outside.has_a_step)])
+        """Count what the caller allocates, until the backward pass or the end of an optimizer's step."""
+        outside, watchers = self.tape.outside, take_out(Watcher)
+        own = [x for x in watchers if x.outside is outside and not x.is_over and x.is_needed()]
+        own = own or [Watcher(outside, outside.needs_watching)] * outside.needs_watching()
+        linger([*(x for x in watchers if x.outside is not outside), *own])
 
     def traces(self, request: Request, backend: str | None) -> bool:
         return (
             self.needs_trace
             or self.compiles
-            or (self.may_compile and INDUCTOR in (backend, _uncompiled(request)[1]))
+            or (self.may_compile and INDUCTOR in (backend, uncompiled(request)[1]))
         )
 
     def for_tape(self, request: Request) -> Request:
@@ -276,7 +277,7 @@ def has_no_values(model: Model) -> bool:
     return isinstance(first, FakeTensor) or getattr(first, "is_meta", False)
 
 
-def _uncompiled(request: Request) -> tuple[Request, str | None]:
+def uncompiled(request: Request) -> tuple[Request, str | None]:
     """A compiled model would be one kernel to the plan, so its own code is taken. With its backend."""
     owner = getattr(request.forward, "__self__", request.model)
     part, backend = (isinstance(owner, torch.nn.Module) and compiled_part(owner)) or (None, None)

@@ -17,7 +17,7 @@ from remat_opt.torch.private import autograd, modes
 from remat_opt.torch.private.checkpoints import is_checkpointing
 from remat_opt.torch.private.modes import Lingering, linger, take_out, unseen_by_dynamo
 from remat_opt.torch.private.tensors import whole_of
-from remat_opt.torch.runner import Runner
+from remat_opt.torch.runner import Runner, uncompiled
 from remat_opt.torch.splitting import has_head
 from remat_opt.torch.tape.checkpointing import Checkpoints, in_place_of_checkpoints
 from remat_opt.torch.tape.executor import TapeFailure
@@ -65,7 +65,7 @@ class Scope(Lingering):
             self._exit.enter_context(context)
         watchers = [x for x in take_out(Watcher) if x.outside is not outside]
         if outside.counts:
-            watchers.append(Watcher(outside, lambda: not self.is_over or outside.has_a_step()))
+            watchers.append(Watcher(outside, lambda: not self.is_over or outside.needs_watching()))
         linger([*watchers, self])
 
     def end(self) -> None:
@@ -74,10 +74,7 @@ class Scope(Lingering):
         finally:
             self.is_over = True
             self._exit.close()
-            if not self._tape.outside.has_a_step():
-                for watcher in (watchers := take_out(Watcher)):
-                    watcher.is_over |= watcher.outside is self._tape.outside
-                linger(watchers)
+            self.runner.watch()
             modes.leave(self)
 
     def finish(self, returned: Any, *, may_retry: bool) -> None:
@@ -87,11 +84,15 @@ class Scope(Lingering):
 
     def run(self, request: Request, backend: str | None = None, *, is_trained: bool | None = None) -> Any:
         """A call of a module, or of something wrapped."""
-        runner, call = self.runner, partial(request.forward, *request.args, **request.kwargs)
+        runner, (own_code, inner) = self.runner, uncompiled(request)
+        forward = own_code.forward if inner is not None and inner.endswith("eager") else request.forward
+        call = partial(forward, *request.args, **request.kwargs)
         is_trained = torch.is_grad_enabled() if is_trained is None else is_trained
         self._drop_if_stale()
-        if self._model is None and self._step is not None and not self._step.follower.saved:
-            self._abandon()  # it began at a look at a weight, as for a log
+        if self._model is None and self._step is not None and not self._calls:
+            is_fed = any(x.requires_grad for x in tensors_in(request[2:]))
+            if not (is_fed and self._step.follower.saved):  # it was a look at a weight, as for a log
+                self._abandon()
         if self._model is None and self._step is None and self._tape.outside.counts:
             self._count_arguments(request)
         may_open = self._step is None and is_trained and not runner.traces(request, backend)
@@ -116,10 +117,12 @@ class Scope(Lingering):
         return None if self._step is None else self._step.checkpoints
 
     def _count_arguments(self, request: Request) -> None:
-        """They may be older than the block, and may outlive this step. A slice stands for no more."""
+        """Even one that is older than the block may outlive this step. A slice of one stands for no more."""
+        ledger = self._tape.outside.ledger
         with modes.without_function_modes():
             given = [x for x in plain_tensors(leaves_of(request[2:])) if x.grad_fn is None]
-            self._tape.outside.ledger.add(y for x in given if (y := x.untyped_storage()).nbytes() == x.nbytes)
+            ledger.add(y for x in given if (y := x.untyped_storage()).nbytes() == x.nbytes)
+            ledger.adopt(x.untyped_storage() for x in given)
 
     def _goes_on(self, module: torch.nn.Module) -> bool:
         """At first it is taken to, unless its head may need a split: only a call can be tried again."""
@@ -185,9 +188,7 @@ class Scope(Lingering):
         elif self._step is None and torch.is_grad_enabled() and not self._tape.outside.has_a_step():
             with modes.without_function_modes():
                 tensors = [x for x in flat(args) if isinstance(x, torch.Tensor) and x.requires_grad]
-                reads_a_weight = any(
-                    isinstance(whole_of(x), torch.nn.Parameter) and not x.is_meta for x in tensors
-                )
+                reads_a_weight = any(whole_of(x).is_leaf and not x.is_meta for x in tensors)
             if reads_a_weight or self.opens_at_once:
                 self._open(func, tensors)
         if self._step is None:
@@ -222,4 +223,4 @@ class Scope(Lingering):
 def is_at_top() -> bool:
     """Not inside something of PyTorch's that runs the program's code in a way of its own."""
     is_busy = modes.is_compiling() or autograd.running_pass() >= 0 or autograd.is_transformed()
-    return not (is_busy or activity.is_inside or is_checkpointing())
+    return not (is_busy or activity.is_inside or is_checkpointing() or modes.is_exporting())

@@ -80,6 +80,11 @@ def is_compiling() -> bool:
     return torch.compiler._is_compiling_flag
 
 
+def is_exporting() -> bool:
+    """The call then builds a program, and trains nothing."""
+    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+
+
 def has_own_handler(types: Sequence[Any]) -> bool:
     """Whether a tensor subclass among them would take a call that the modes decline."""
     off = torch._C._disabled_torch_function_impl

@@ -1,7 +1,8 @@
 """A module's own tables, and its calls. The public iterators cost a tenth of a small model's step."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -47,24 +48,35 @@ def intercept_modules(handler: Callable[..., Any] | None, thread: Any) -> None:
     Module.__call__ = call_as_usual if handler is None else unseen_by_dynamo(call, and_callees=False)
 
 
+def _has_callers_function(arguments: Any) -> bool:
+    with Modes.of_the_caller().in_force():
+        return bool(_has_torch_function(arguments))
+
+
+@contextmanager
+def keeping_fast_paths() -> Iterator[None]:
+    """PyTorch's attention layers take other kernels in evaluation, unless a function mode is on.
+
+    Ours must not count. The test is swapped only for a while, since TorchScript knows it by its identity.
+    """
+    is_outermost = torch.overrides.has_torch_function is _has_torch_function
+    torch.overrides.has_torch_function = _has_callers_function
+    try:
+        yield
+    finally:
+        if is_outermost:
+            torch.overrides.has_torch_function = _has_torch_function
+
+
 @functools.cache
 def keep_fast_paths() -> None:
-    """These layers take other kernels in evaluation, unless a function mode is on. Ours must not count."""
-
-    def has_torch_function(arguments: Any) -> bool:
-        with Modes.of_the_caller().in_force():
-            return bool(_has_torch_function(arguments))
+    """Also where such a layer runs under a mode that lingers."""
 
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if module.training or torch.compiler.is_compiling() or not function_mode_count():
             return call_plainly(module, *args, **kwargs)
-        before, torch.overrides.has_torch_function = torch.overrides.has_torch_function, has_torch_function
-        try:
+        with keeping_fast_paths():
             return call_plainly(module, *args, **kwargs)
-        finally:
-            torch.overrides.has_torch_function = (
-                before if before is has_torch_function else _has_torch_function
-            )
 
     for kind in (MultiheadAttention, TransformerEncoderLayer, TransformerEncoder):
         kind._call_impl = call

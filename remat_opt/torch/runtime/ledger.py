@@ -1,5 +1,6 @@
 """The tensors that a budget covers and no step made, such as those of a loss outside the model."""
 
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from remat_opt.torch.devices import block_bytes
+from remat_opt.torch.private.tensors import is_plain
 
 
 class _Entry(weakref.ref):
@@ -23,17 +25,33 @@ class _Hidden:
 
 
 class Ledger:
-    """`live` has the bytes on each device. A storage leaves it as it is freed."""
+    """`live` has the bytes on each device, and `most` the most so far. A storage leaves it as it is freed."""
 
     def __init__(self) -> None:
         self.live: defaultdict[torch.device, int] = defaultdict(int)
+        self.most: defaultdict[torch.device, int] = defaultdict(int)
         self._entries: dict[int, _Entry] = {}  # by the id of the storage
         self._hidden: set[int] = set()
+        self._older: Mapping[int, Any] | None = None  # the storages from before the budget
 
     def add(self, storages: Iterable[torch.UntypedStorage]) -> int:
         """Returns the bytes that were new."""
         new = {id(x): x for x in storages if id(x) not in self._entries}.values()
         return sum(self._enter(x, block_bytes(x.nbytes(), x.device), x.device) for x in new)
+
+    def count_from_now(self) -> None:
+        """Some tensors come from no call that a mode sees, as from a file. From now on they are adopted."""
+        if self._older is None:
+            tensors = (
+                x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and is_plain(x)
+            )
+            self._older = weakref.WeakValueDictionary(
+                {id(y): y for x in tensors for y in [x.untyped_storage()]}
+            )
+
+    def adopt(self, storages: Iterable[torch.UntypedStorage]) -> int:
+        older = self._older
+        return 0 if older is None else self.add(x for x in storages if id(x) not in older)
 
     def add_hidden(self, node: Any, size: int, device: torch.device) -> None:
         token = node.metadata["remat_opt"] = _Hidden()
@@ -60,6 +78,7 @@ class Ledger:
         entry = self._entries[id(owner)] = _Entry(owner, self._freed)
         entry.key, entry.size, entry.device = id(owner), size, device
         self.live[device] += size
+        self.most[device] = max(self.most[device], self.live[device])
         return size
 
     def _freed(self, entry: _Entry) -> None:

@@ -23,6 +23,7 @@ from remat_opt.torch.splitting.policy import (
 )
 from remat_opt.torch.splitting.products import autocast_of
 
+_VOCABULARY = 500  # a narrower layer that widens its rows is seldom a head
 _SHRINKING, _LEAST_SHARE = 4, 1 / 16
 _CAUTION = 2  # a whole chain's floor has been up to this many times what it must hold at once
 
@@ -51,7 +52,7 @@ class _Weights:
 
 
 def has_head(parameters: Iterable[torch.Tensor]) -> bool:
-    return bool(_Weights(list(parameters)).heads)
+    return any(classes >= _VOCABULARY for classes, _ in _Weights(list(parameters)).heads)
 
 
 class Splitter:

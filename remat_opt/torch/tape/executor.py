@@ -1,6 +1,7 @@
 """Running one call of the model: by a known step's program where one suits, and otherwise recorded whole."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -233,8 +234,8 @@ class TapeExecutor:
             if "support saved tensor hooks" not in str(error):
                 raise
             failure = TraceError(
-                "The model differentiates with torch.func, which does not allow the hooks that a plan needs. "
-                "Use torch.autograd.grad with create_graph=True."
+                "torch.func differentiates in this call or round it, and does not allow the hooks that a "
+                "plan needs. Use torch.autograd.grad with create_graph=True, or the plain model."
             )
         finally:
             step.catalog.settle()
@@ -300,7 +301,8 @@ class TapeExecutor:
         table = Table(start.device, Pager(self._settings.page_directory, self._channels))
         table.inputs, table.may_page = start.footprint.inputs, follows or start.budget is not None
         table.on_shortage = partial(self._plan_with_less, start.footprint.total)
-        table.beside, table.slack = start.footprint.beside, self.outside.unseen(start)
+        table.beside = partial(_beside, weakref.ref(start.footprint))
+        table.slack = self.outside.unseen(start)
         table.on_change = self._record_every_step
         step = Step(start, table, self.catalog(start.device), guide, follows=follows)
         for peer in peers:
@@ -327,3 +329,8 @@ class TapeExecutor:
         logger.info("The device ran out of memory inside a step, so later ones are planned with less")
         self.limits.ceiling = min(self.limits.ceiling, resident + capacity)
         self._memo.clear()
+
+
+def _beside(reference: Callable[[], Any]) -> int:
+    """A table lives until the garbage collector comes, and a footprint would keep the weights with it."""
+    return 0 if (footprint := reference()) is None else footprint.beside()

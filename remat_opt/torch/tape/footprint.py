@@ -13,7 +13,7 @@ from remat_opt.torch.private.tensors import is_plain, local_part, whole_of
 from remat_opt.torch.runtime.ledger import Ledger
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.members import Members
-from remat_opt.torch.tensors import resident_bytes
+from remat_opt.torch.tensors import plain_tensors, resident_bytes
 
 # FSDP holds, of its largest unit: the weights, the next unit's, and the buffer that those arrive in; the
 # gradients, and two buffers that they leave in.
@@ -47,6 +47,9 @@ class Footprint:
         own.inputs = sum(map(own._count, arguments))
         own._add_up()
         own._in_ledger = 0 if self._ledger is None else self._ledger.overlap(own._counted)
+        if self._ledger is not None and self.gradients:  # each step has new ones
+            kept = plain_tensors([x.grad for x in self._members.parameters.values() if x.is_leaf])
+            own._in_ledger += self._ledger.overlap({id(x.untyped_storage()): x.nbytes for x in kept})
         return own
 
     def beside(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from remat_opt.torch.private.modes import enter_beneath, leave
+from remat_opt.torch.private.modules import keeping_fast_paths
 from remat_opt.torch.runtime.table import AMPLE
 from remat_opt.torch.tape.executor import Model, TapeExecutor
 from remat_opt.torch.tape.watcher import Watcher
@@ -44,7 +45,8 @@ class Inference:
         try:
             for mode in filter(None, (watcher, catcher)):
                 enter_beneath(mode)
-            returned, has_failed = forward(*args, **kwargs), False
+            with keeping_fast_paths():
+                returned, has_failed = forward(*args, **kwargs), False
         finally:
             try:
                 if catcher is not None:

@@ -49,9 +49,12 @@ class Outside:
         self._seen: dict[Hashable, tuple[int, list[int]]] = {}  # by pattern: a step's elements and figures
         self._catalog: Catalog | None = None
         self._budget, self._room = math.inf, -math.inf
-        self._first_node, self._inputs, self._has_warned = 0, 0, False
+        self._first_node = self._inputs = 0
+        self._warned_of = 0.0  # the excess, since the latest call
         self._traced_bytes: Callable[[], int | None] = type(None)
         self._traced_start: Any = None
+        self._is_updating = False
+        self.watch: Callable[[], Any] = type(None)  # a weak method, which puts a watcher on or takes it off
         self._trace_needs = 0
         self._trace_excess: tuple[float, int] = (
             0,
@@ -70,6 +73,15 @@ class Outside:
 
     def has_a_step(self) -> bool:
         return self.waiting() is not None or self._traced_bytes() is not None
+
+    def needs_watching(self) -> bool:
+        return self.counts and (self._is_updating or self.has_a_step())
+
+    def watch_update(self, is_on: bool) -> None:
+        if is_on != self._is_updating:
+            self._is_updating = is_on
+            if (watch := self.watch()) is not None:
+                watch()
 
     def catalog(self) -> Catalog | None:
         """None where a call's need is of no use before it runs."""
@@ -96,7 +108,12 @@ class Outside:
         return int(_UNSEEN * max(0, start.budget - footprint.total + footprint.gradients))
 
     def note_call(self, catalog: Catalog, budget: float) -> None:
-        self._catalog, self._budget, self._room, self._has_warned = catalog, budget, -math.inf, False
+        if self._catalog is None:  # only now is it known which device the budget is for
+            excess = self.ledger.most[catalog.device] - budget
+            self._warn_of(
+                excess, "Before its first step, the program", "Raise the budget, or hold less at once."
+            )
+        self._catalog, self._budget, self._room, self._warned_of = catalog, budget, -math.inf, 0
 
     def note_step(self, start: Start, follower: Follower, returned: Any) -> None:
         """As its forward pass ends."""
@@ -136,15 +153,15 @@ class Outside:
             follower.make_room_beside(need, is_sure=True)
         elif (traced := self._traced_bytes()) is not None:
             self._check_beside_a_trace(traced, need)
-        elif live + need > self._room and not self._has_warned and (now := self._footprint()) is not None:
+        elif live + need > self._room + 2 * self._warned_of and (now := self._footprint()) is not None:
             self._room = self._budget - now.total - now.beside() + live
             what = f"A call of {self.inference.name} with no gradients" if self.inference else "The program"
             remedy = "None of that can be recomputed. Raise the budget, or hold less at once."
             self._warn_of(live + need - self._room, what, remedy)
 
     def _warn_of(self, excess: float, what: str, remedy: str) -> None:
-        if excess > 0 and not self._has_warned:
-            self._has_warned = True
+        if excess > 2 * self._warned_of:
+            self._warned_of = excess
             warn(f"{what} goes {format_bytes(int(excess))} over the budget. {remedy}")
 
     def note_traced_step(self, start: Start, held: Callable[[], int | None], returned: Any) -> None:
@@ -202,7 +219,7 @@ class Outside:
     def room_for_update(self, parameter: torch.Tensor) -> float | None:
         self._room, now = -math.inf, self._footprint()
         if now is None or not now.covers(parameter):
-            return None
+            return math.inf if self._catalog is None else None  # a closure may make the first step
         self.take_over_results()
         coming = now.trained * (not now.gradients)  # a closure will make them
         steps = sum(x.table.live for x in self.followers())

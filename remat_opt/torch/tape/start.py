@@ -34,6 +34,7 @@ class Start:
     sequence: int  # autograd's count of nodes
     budget: int | None = None  # in bytes, where it is absolute
     beside: Beside = Beside()  # noqa: RUF009  # what to expect
+    is_training: bool = True  # the module's own flag
     is_open: bool = False  # the step goes on after the call that begins it
 
 
@@ -44,13 +45,14 @@ class Starts:
         self._settings, self._ledger = settings, ledger
         self._called: list[weakref.ref[torch.nn.Module]] = []  # by a function, in earlier steps
         self._members: Members | None = None
+        self._parameters: list[torch.Tensor] = []
         self._forget()
 
     def _forget(self, _: object = None) -> None:
         self._called = self._called if self._members is None else [*map(weakref.ref, self._members.roots)]
         self._members = None
         self._state: object = None
-        self._parameters: list[torch.Tensor] = []
+        self._parameters.clear()  # others hold the list, and must not keep a deleted model's weights
         self._footprints: dict[torch.device, Footprint] = {}
         self._devices: list[torch.Tensor] = []  # one parameter on each
 
@@ -78,7 +80,9 @@ class Starts:
         )
         name = type(owner if model is None else model).__name__ if is_module or model is not None else method
         sequence = next_sequence_number()
-        return Start(name, members, self._parameters, device, footprint, footprint.total, look, sequence)
+        start = Start(name, members, self._parameters, device, footprint, footprint.total, look, sequence)
+        start.is_training = is_training is not False
+        return start
 
     def footprint_now(self, device: torch.device) -> Footprint | None:
         """Between steps."""

@@ -19,6 +19,7 @@ from remat_opt.torch.planning.records import Backward, Recording
 from remat_opt.torch.private.autograd import intercepting, not_intercepted
 from remat_opt.torch.private.checkpoints import has_own_hooks
 from remat_opt.torch.private.modes import enter_beneath, leave, unrecorded
+from remat_opt.torch.private.modules import keeping_fast_paths
 from remat_opt.torch.private.tensors import strongly
 from remat_opt.torch.runtime.slots import GONE
 from remat_opt.torch.runtime.table import Table
@@ -81,6 +82,7 @@ class Step:
         with (
             nullcontext() if has_own_hooks() else saved_tensors_hooks(recorder.caller.pack, Saved.unpack),
             in_place_of_checkpoints(self.checkpoints),
+            keeping_fast_paths() if is_module and not self.start.is_training else nullcontext(),
             set_multithreading_enabled(False),  # a backward pass in here must run on the recorder's thread
             intercepting(None if self._is_watched else recorder.apply),
             nullcontext() if self.is_whole else pausing_collection(),  # it would promote each note

@@ -23,7 +23,7 @@ class Watcher(Lingering):
 
     def __init__(self, outside: Outside, is_needed: Callable[[], object]) -> None:
         super().__init__()
-        self.outside, self._is_needed = outside, is_needed
+        self.outside, self.is_needed = outside, is_needed
 
     @unseen_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,9 +32,9 @@ class Watcher(Lingering):
             return func(*args, **kwargs)
         if types and modes.has_own_handler(types) and not self.is_over:
             return NotImplemented  # the subclass comes back with calls on plain tensors
-        if is_lookup(func) or modes.is_compiling() or running_pass() >= 0:
+        if is_lookup(func) or modes.is_compiling() or running_pass() >= 0 or modes.is_exporting():
             return func(*args, **kwargs)
-        self.is_over = self.is_over or not self._is_needed()
+        self.is_over = self.is_over or not self.is_needed()
         if self.is_over:
             return func(*args, **kwargs)
         return (self._differentiate if func in BACKWARD_PASSES else self._count)(func, args, kwargs)
@@ -43,6 +43,8 @@ class Watcher(Lingering):
         outside, need, hides = self.outside, 0, False
         with modes.without_function_modes():
             given = plain_tensors((*args, *kwargs.values()))
+            if not outside.has_a_step() and outside.ledger.adopt(x.untyped_storage() for x in given):
+                outside.make_room(0)
             is_large = not given or sum(x.nbytes for x in given) > _SMALL
             key = attention_now() if RULES.get(func) == ATTEND else func
             if is_large and key not in RULES and (catalog := outside.catalog()) is not None:
@@ -68,7 +70,10 @@ class Watcher(Lingering):
         with modes.without_function_modes():
             self.outside.before_backward(tensors_in(args[0]))
         try:
-            return func(*args, **kwargs)
+            gradients = func(*args, **kwargs)
+            with modes.without_function_modes():
+                self.outside.ledger.add(x.untyped_storage() for x in plain_tensors(gradients))
+            return gradients
         finally:
             self.outside.settle()
-            self.is_over = not self._is_needed()
+            self.is_over = not self.is_needed()
