@@ -206,6 +206,17 @@ def test_the_results_of_the_step_before_count_while_the_loop_holds_them():
     check(step, [Network(classes=120)], 0.6, split=False)
 
 
+def test_a_branch_that_had_no_backward_pass_counts_while_the_loop_holds_it():
+    kept = {}
+
+    def step(x, model):
+        unused, used = model.head(x).exp().sin().cos().tanh(), model(x)
+        used.mean().backward()
+        kept[id(model)] = unused
+
+    check(step, [Network()], 0.65, block=True)
+
+
 def test_code_between_the_passes_that_cannot_fit_says_so():
     scores = rt.wrap(Network(), "3MiB", **QUICK)(rows())
     with pytest.warns(ro.BudgetWarning, match="between its passes"):

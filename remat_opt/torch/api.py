@@ -180,7 +180,7 @@ def max_batch(
 
 def _smallest_batch(plan: Callable[[int], None], most: int) -> int:
     """A model may refuse a small one, as batch norm does a single row. If that has no plan, it says why."""
-    refusals, n = [], 1
+    refusals, n = list[Exception](), 1
     while n <= min(most, _MOST_REFUSED):
         try:
             plan(n)

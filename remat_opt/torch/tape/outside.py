@@ -14,6 +14,7 @@ from remat_opt.torch.optimizers import keep_updates_within
 from remat_opt.torch.planning.directions import directions_for
 from remat_opt.torch.planning.records import Beside
 from remat_opt.torch.private.autograd import next_sequence_number
+from remat_opt.torch.private.tensors import strongly
 from remat_opt.torch.runtime.ledger import Ledger
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
@@ -88,11 +89,15 @@ class Outside:
         return self._catalog if self.inference is not None or self.has_a_step() else None
 
     def take_over_results(self) -> None:
-        """What a finished step returned, and the caller still holds."""
-        is_live = [(x := follower()) is not None and not x.is_finished for follower, _ in self._results]
-        for (_, storages), is_its_own in zip(self._results, is_live, strict=True):
-            self.ledger.add(x for each in storages if not is_its_own and (x := each()) is not None)
-        self._results = [x for x, is_its_own in zip(self._results, is_live, strict=True) if is_its_own]
+        """What finished steps have left: their results, and what a branch with no backward pass has saved."""
+        steps, self._results = self._results, []
+        for reference, storages in steps:
+            if (follower := reference()) is not None and not follower.is_finished:
+                self._results.append((reference, storages))
+                continue
+            if follower is not None and self.counts:
+                storages += [*follower.table.storages.values(), *follower.table.blocks.values()]
+            self.ledger.add(x for each in storages if (x := strongly(each())) is not None)
 
     def expected(self, start: Start) -> Beside:
         """What is held now, with what came on top of that after the latest step of its kind."""
@@ -195,19 +200,18 @@ class Outside:
         if (follower := self.waiting()) is not None:
             follower.report_beside()
         (excess, needs), self._trace_excess = self._trace_excess, (0, 0)
+        remedy = "Later steps will leave room." if needs > self._trace_needs else "Raise the budget."
         self._trace_needs = max(self._trace_needs, needs)
-        self._warn_of(
-            excess, "With the code between its passes, a traced step", "Later steps will leave room."
-        )
+        self._warn_of(excess, "With the code between its passes, a traced step", remedy)
         self.ledger.release_hidden()
 
     def _price(
-        self, catalog: Catalog, follower: Any, node: Any, call: NodeCall, saved: Any
+        self, catalog: Catalog, follower: Follower | None, node: Any, call: NodeCall, saved: Any
     ) -> tuple[NodeCost, bool]:
         guess = _CAUTION * max(call.sizes, default=0)
         if follower is not None and call not in catalog.nodes:
             follower.make_room_beside(guess, is_sure=False)
-        pricer = NodePricer(catalog, follower, math.inf, may_run=follower is not None and not self.has_hooks)
+        pricer = NodePricer(catalog, None, math.inf, may_run=not self.has_hooks)
         cost, is_guess = pricer.price(node, call, saved)
         return cost._replace(workspace=guess) if is_guess else cost, False
 

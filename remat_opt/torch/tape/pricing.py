@@ -24,7 +24,9 @@ _MEASURING_ROOM = 3  # times the tensors of the node
 
 
 class NodePricer:
-    def __init__(self, catalog: Catalog, follower: Follower, capacity: float, *, may_run: bool) -> None:
+    def __init__(
+        self, catalog: Catalog, follower: Follower | None, capacity: float, *, may_run: bool
+    ) -> None:
         self._catalog, self._follower, self._capacity, self._may_run = catalog, follower, capacity, may_run
 
     def price(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> tuple[NodeCost, bool]:
@@ -47,6 +49,8 @@ class NodePricer:
 
     def _measure(self, node: Node, call: NodeCall, saved: Sequence[Saved]) -> Cost | None:
         follower = self._follower
+        if follower is None:  # the node holds its own tensors
+            return gradients.measure(node, call, self._catalog.meter())
         # A kernel that meets a made-up index may end a CUDA context, so those are rebuilt first.
         kinds = _INDICES + (torch.bool,) * call.name.startswith(("Index", "MaskedS"))
         values = {x: follower.restored(x) for x in saved if x.layout is not None and x.layout.dtype in kinds}
@@ -63,6 +67,7 @@ class NodePricer:
             is_freed = is_plain(saved.tensor) and not saved.tensor.untyped_storage().nbytes()
             return Layout.of(saved.tensor).made_up() if is_freed else saved.tensor
         assert saved.layout is not None
+        assert self._follower is not None
         is_here = saved.slot.held is not None or saved.layout.dtype in _INDICES
         return self._follower.restored(saved) if is_here else saved.layout.made_up()
 

@@ -82,9 +82,7 @@ class TracedExecutor:
         program, values = self.ready(call)
         # A share, or "min", is of one step alone.
         invocation = Invocation(program, values, is_strict=self._planner.is_in_bytes)
-        if (kept := self._kept_gradients(call)) > program.lowered.extra - self._state_bytes(
-            call
-        ) - self.beside:
+        if (kept := self._kept_gradients(call)) > program.lowered.extra - self._state_bytes(call):
             invocation.warn_of(kept, "Gradients kept from an earlier step", "Raise the budget")
         waiting = sum(x.bytes for x in self._waiting)
         invocation.warn_of(waiting, "An earlier forward pass", "Wrap a module that runs both")
@@ -98,9 +96,9 @@ class TracedExecutor:
             try:
                 lowered.programs.append(self._program(call, lowered))
             except (NoPlanError, PlanError):
-                if not self._kept_gradients(call):
+                if not (self._kept_gradients(call) or self.beside):
                     raise
-                plain = self.locate(call, counts_gradients=False)[0]
+                plain = self.locate(call, is_alone=True)[0]
                 plain.programs = lowered.programs = plain.programs or [self._program(call, plain)]
         program = lowered.programs[0]
         if not fuse(program, call.tensors, values):
@@ -108,22 +106,25 @@ class TracedExecutor:
         self.plan, self.graph = program.plan, program.lowered.graph
         return program, values
 
-    def locate(self, call: Call, *, counts_gradients: bool = True) -> tuple[Lowered, Values]:
-        """The smallest known graph that covers the call, or else a new one."""
+    def locate(self, call: Call, *, is_alone: bool = False) -> tuple[Lowered, Values]:
+        """The smallest known graph that covers the call, or else a new one.
+
+        For a step that `is_alone`, it leaves no room for earlier gradients or the rest of the program.
+        """
         key = call.key()
         known = ((x, x.joint.sizes.values_for(call.tensors)) for x in self._traces if x.key == key)
         trace, values = next(((x, y) for x, y in known if y is not None), None) or self._new_trace(call, key)
         self._traces = [trace, *(x for x in self._traces if x is not trace)][:MOST_TRACES]
         trace.joint.require_apart(call)
         extra = sum(call.tensors[i].nbytes for i in trace.joint.sizes.misfits(call.tensors))
-        state, kept = self._state_bytes(call), self._kept_gradients(call) * counts_gradients
+        state, kept = self._state_bytes(call), self._kept_gradients(call) * (not is_alone)
         given = call.unread_bytes + sum(x.nbytes for x in call.tensors)
         self.parts = {
             "weights, buffers and inputs": given,
             "optimizer state": state,
             "gradients of earlier steps": kept,
         }
-        state += self.beside
+        state += self.beside * (not is_alone)
         extra += state + kept
         alike = (x for x in trace.graphs if (extra > state) == (x.extra > state) and extra <= x.extra)
         covering = [x for x in alike if all(map(int.__le__, values, x.values))]
