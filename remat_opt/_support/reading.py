@@ -59,7 +59,9 @@ def decode(data: bytes, encoding: str | None = None) -> str:
     given = {"encoding": encoding, "confidence": 1}
     guess: Any = given if encoding else chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)
     if guess["encoding"] is None:
-        raise Unreadable(f"It is not text ({guess['mime_type']}). {_WRONG_FILE} Unpack an archive first.")
+        raise Unreadable(
+            f"It is not text ({guess.get('mime_type', 'binary')}). {_WRONG_FILE} Unpack an archive first."
+        )
     try:
         text = data.decode(guess["encoding"])
     except LookupError:
