@@ -1,7 +1,8 @@
 """What each thread is in the middle of, and running a model's code past the modes that wait outside it."""
 
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,13 +14,37 @@ class _Activity(threading.local):
     is_inside = False  # a call that a budget covers already
     scope: Any = None  # where steps now begin by themselves
     checkpoints: Any = None  # of the taped step that is running
+    paused: Sequence[Lingering] = ()
 
 
 activity = _Activity()
 
 
+def pause() -> None:
+    """Take the lingering modes off until `resume`. After an error, the next call of a model does that."""
+    if activity.scope is None or not activity.scope.is_open:
+        activity.paused = [*activity.paused, *take_out(Lingering)]
+
+
+def resume() -> None:
+    if paused := activity.paused:
+        activity.paused = ()
+        linger(paused)
+
+
+def _after_fork() -> None:
+    """A data loader's worker must not act on its parent's steps."""
+    take_out(Lingering)
+    activity.scope = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 @contextmanager
 def entering() -> Iterator[None]:
+    resume()
     lingering, before, activity.is_inside = take_out(Lingering), activity.is_inside, True
     try:
         with not_intercepted():

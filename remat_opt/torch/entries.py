@@ -100,7 +100,7 @@ def _call(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if owner is not None and owner.part() is module and not _is_running(owner.code):
             return _run_part(owner, request)
         if True in _needs and is_trained(module, (args, kwargs)):
-            warn(f"{type(module).__name__} trains on another thread, outside the budget. Wrap it there.")
+            warn(f"{type(module).__name__} trains in another thread or process, outside the budget. Wrap it.")
     elif scope is not None and is_transformed() and _has_weights(module):
         warn("What a model holds under torch.func is outside the budget. Use torch.autograd.grad.")
     return call_as_usual(module, *args, **kwargs)

@@ -11,10 +11,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from remat_opt._support.units import format_bytes
+from remat_opt.torch.activity import pause, resume
 from remat_opt.torch.conditions import neutral
 from remat_opt.torch.measuring import Meter
 from remat_opt.torch.messages import warn
 from remat_opt.torch.private.autograd import running_pass
+from remat_opt.torch.private.modes import without_function_modes
 from remat_opt.torch.private.optimizers import every_optimizer
 from remat_opt.torch.tensors import resident_bytes, tensors_in
 
@@ -25,8 +27,8 @@ class Budget(Protocol):
     def room_for_update(self, parameter: torch.Tensor) -> float | None:
         """What it leaves beside weights, gradients and state. None if it does not cover the parameter."""
 
-    def watch_update(self, is_on: bool) -> None:
-        """Count what the optimizer allocates, which cannot be known ahead."""
+    def note_update(self, is_known: bool | None) -> None:
+        """An optimizer's step begins, whose needs may be known ahead. With None, it ends."""
 
 
 class _Habits(NamedTuple):
@@ -112,27 +114,44 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | 
     """An optimizer takes one group at a time, so a twin with smaller groups needs less room."""
     if torch.compiler.is_compiling() or running_pass() >= 0 or "param_groups" not in vars(optimizer):
         return None
-    groups = [x for x in optimizer.param_groups if x["params"]]
-    habits = [_habits_of(optimizer, x) for x in groups] if _budgets else []
-    pieces = [part for group, own in zip(groups, habits, strict=False) for part in _pieces(group, own)]
-    # The state of an unknown optimizer may grow at any step.
-    _steps[optimizer] = _steps.get(optimizer, 0) + 1 if None in habits else 1
-    return ((_stand_in(optimizer, pieces), *args[1:]), kwargs) if len(pieces) > len(groups) else None
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return None
+    with without_function_modes():
+        pieces, is_known = _all_pieces(optimizer)
+    _steps[optimizer] = _steps.get(optimizer, 0) + (
+        not is_known
+    )  # an unknown one's state may grow at any step
+    if is_known and not any(map(callable, (*args[1:], *kwargs.values()))):
+        pause()  # with no closure, nothing happens that has not been counted
+    is_cut = len(pieces) > sum(bool(x["params"]) for x in optimizer.param_groups)
+    return ((_stand_in(optimizer, pieces), *args[1:]), kwargs) if is_cut else None
+
+
+def _all_pieces(optimizer: Any) -> tuple[list[Any], bool]:
+    """With whether it is one that is known, or that no budget covers."""
+    groups, pieces, is_known = [x for x in optimizer.param_groups if x["params"]], list[Any](), True
+    for group in groups:
+        rooms = {x: y for x in list(_budgets) if (y := x.room_for_update(group["params"][-1])) is not None}
+        habits = _habits_of(optimizer, group) if rooms else None
+        is_known &= habits is not None or not rooms
+        for budget in rooms:
+            budget.note_update(habits is not None)
+        pieces += [group] if habits is None else _pieces(group, habits, min(rooms.values()))
+    return pieces, is_known
 
 
 def _after_update(*_: Any) -> None:
-    for budget in () if torch.compiler.is_compiling() or running_pass() >= 0 else list(_budgets):
-        budget.watch_update(False)
+    if not (torch.compiler.is_compiling() or running_pass() >= 0):
+        resume()
+        for budget in list(_budgets):
+            budget.note_update(None)
 
 
-def _pieces(group: Any, habits: _Habits | None) -> Iterator[Any]:
-    rooms = {x: room for x in list(_budgets) if (room := x.room_for_update(group["params"][-1])) is not None}
-    for budget in rooms if habits is None else ():
-        budget.watch_update(True)
-    if not (rooms and habits):
+def _pieces(group: Any, habits: _Habits, room: float) -> Iterator[Any]:
+    piece, total = list[torch.Tensor](), 0.0
+    if habits.temporaries * sum(x.numel() * x.itemsize for x in group["params"]) < room:
         yield group
         return
-    room, piece, total = min(rooms.values()), list[torch.Tensor](), 0.0
     for parameter in group["params"]:
         need = habits.temporaries * resident_bytes(parameter, parameter.device) * parameter.requires_grad
         if need > max(room, _TRIAL_ELEMENTS):

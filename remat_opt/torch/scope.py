@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from remat_opt.torch.activity import activity, entering
+from remat_opt.torch.activity import activity, entering, resume
 from remat_opt.torch.private import autograd, modes
 from remat_opt.torch.private.checkpoints import is_checkpointing
 from remat_opt.torch.private.modes import Lingering, linger, take_out, unseen_by_dynamo
@@ -70,6 +70,7 @@ class Scope(Lingering):
 
     def end(self) -> None:
         try:
+            resume()
             self._abandon()
         finally:
             self.is_over = True
@@ -84,6 +85,7 @@ class Scope(Lingering):
 
     def run(self, request: Request, backend: str | None = None, *, is_trained: bool | None = None) -> Any:
         """A call of a module, or of something wrapped."""
+        resume()
         runner, (own_code, inner) = self.runner, uncompiled(request)
         forward = own_code.forward if inner is not None and inner.endswith("eager") else request.forward
         call = partial(forward, *request.args, **request.kwargs)

@@ -49,6 +49,10 @@ class Ledger:
                 {id(y): y for x in tensors for y in [x.untyped_storage()]}
             )
 
+    @property
+    def is_for_a_block(self) -> bool:
+        return self._older is not None
+
     def adopt(self, storages: Iterable[torch.UntypedStorage]) -> int:
         older = self._older
         return 0 if older is None else self.add(x for x in storages if id(x) not in older)

@@ -54,7 +54,7 @@ class Outside:
         self._warned_of = 0.0  # the excess, since the latest call
         self._traced_bytes: Callable[[], int | None] = type(None)
         self._traced_start: Any = None
-        self._is_updating = False
+        self._update_is_known: bool | None = None  # outside an optimizer's step
         self.watch: Callable[[], Any] = type(None)  # a weak method, which puts a watcher on or takes it off
         self._trace_needs = 0
         self._trace_excess: tuple[float, int] = (
@@ -76,13 +76,16 @@ class Outside:
         return self.waiting() is not None or self._traced_bytes() is not None
 
     def needs_watching(self) -> bool:
-        return self.counts and (self._is_updating or self.has_a_step())
+        return self.counts and (self._update_is_known is False or self.has_a_step())
 
-    def watch_update(self, is_on: bool) -> None:
-        if is_on != self._is_updating:
-            self._is_updating = is_on
-            if (watch := self.watch()) is not None:
-                watch()
+    def is_foreseen(self) -> bool:
+        """Whether all that is allocated now has been counted ahead."""
+        return bool(self._update_is_known) and self.inference is None and not self.has_a_step()
+
+    def note_update(self, is_known: bool | None) -> None:
+        was_known, self._update_is_known = self._update_is_known, is_known
+        if False in (was_known, is_known) and (watch := self.watch()) is not None:
+            watch()
 
     def catalog(self) -> Catalog | None:
         """None where a call's need is of no use before it runs."""
@@ -108,7 +111,8 @@ class Outside:
 
     def unseen(self, start: Start) -> int:
         footprint = start.footprint
-        if not (self.counts and start.budget and footprint.state + footprint.coming_state):
+        is_a_loop = self.ledger.is_for_a_block or footprint.state + footprint.coming_state > 0
+        if not (self.counts and start.budget and is_a_loop):
             return 0
         return int(_UNSEEN * max(0, start.budget - footprint.total + footprint.gradients))
 

@@ -1,7 +1,7 @@
 """What is known of a call before it runs."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from remat_opt.torch.settings import Settings
 from remat_opt.torch.tape.footprint import Footprint
 from remat_opt.torch.tape.members import Members
 from remat_opt.torch.tensors import tensors_on
+
+_MOST_FOOTPRINTS = 8
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Starts:
         self._members = None
         self._state: object = None
         self._parameters.clear()  # others hold the list, and must not keep a deleted model's weights
-        self._footprints: dict[torch.device, Footprint] = {}
+        self._footprints: dict[Hashable, Footprint] = {}  # by the device, and by which gradients exist
         self._devices: list[torch.Tensor] = []  # one parameter on each
 
     def of(self, model: torch.nn.Module | None, forward: Any, leaves: Sequence[Any]) -> Start:
@@ -91,9 +93,12 @@ class Starts:
         return self._footprint(self._current(self._members.model(), []), device).with_arguments(())
 
     def _footprint(self, members: Members, device: torch.device) -> Footprint:
-        if device not in self._footprints:
-            self._footprints[device] = Footprint(members, device, self._settings, self._ledger)
-        return self._footprints[device]
+        key = device, *[x.is_leaf and x.grad is None for x in self._parameters]
+        if key not in self._footprints:
+            if len(self._footprints) >= _MOST_FOOTPRINTS:
+                self._footprints.clear()
+            self._footprints[key] = Footprint(members, device, self._settings, self._ledger)
+        return self._footprints[key]
 
     def _current(self, model: torch.nn.Module | None, candidates: list[Any]) -> Members:
         members = self._members
@@ -116,10 +121,9 @@ class Starts:
 
 
 def _state_of(members: Members) -> list[Any]:
-    """All that a footprint reads of the tensors."""
+    """All that a footprint reads of the tensors, but for their gradients."""
     found: list[Any] = [
-        (id(x.untyped_storage()), x.nbytes, x.requires_grad, x.grad is None)
-        for x in members.parameters.values()
+        (id(x.untyped_storage()), x.nbytes, x.requires_grad) for x in members.parameters.values()
     ]
     return found + [(id(x.untyped_storage()), x.nbytes) for x in members.buffers.values()] + signature()
 

@@ -35,7 +35,7 @@ class Watcher(Lingering):
         if is_lookup(func) or modes.is_compiling() or running_pass() >= 0 or modes.is_exporting():
             return func(*args, **kwargs)
         self.is_over = self.is_over or not self.is_needed()
-        if self.is_over:
+        if self.is_over or self.outside.is_foreseen():
             return func(*args, **kwargs)
         return (self._differentiate if func in BACKWARD_PASSES else self._count)(func, args, kwargs)
 
