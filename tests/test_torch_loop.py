@@ -288,6 +288,16 @@ def test_a_block_counts_the_tensors_that_it_makes():
     assert rt.report(budget).memory["other tensors of the program"] >= data.nbytes
 
 
+def test_a_plan_takes_back_the_room_that_the_program_has_freed():
+    model, x = Network(), rows()
+    with rt.budget("8MiB", **QUICK) as budget:
+        data = torch.ones(2**20)
+        for step in range(6):
+            data = data if step < 3 else None
+            model(x).sum().backward()
+            assert (budget.plan.overhead > 0) == (step < 3) or step == 3
+
+
 def test_a_block_takes_a_share_and_can_be_entered_again():
     model, x, budget = Network(), rows(), rt.budget("50%", **QUICK)
     plain = peak_of(lambda: through_parts(x, model))

@@ -95,7 +95,7 @@ def _habits_of(optimizer: Any, group: Mapping[str, Any]) -> _Habits | None:
         try:
             with neutral():
                 _habits[key] = _tried(step, optimizer, group, like)
-        except (RuntimeError, TypeError, ValueError):  # it needs a closure, or sparse gradients
+        except Exception:  # it needs a closure, sparse gradients, or state that its constructor makes
             _habits[key] = None
     return _habits[key]
 
@@ -117,27 +117,26 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | 
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return None
     with without_function_modes():
-        pieces, is_known = _all_pieces(optimizer)
-    _steps[optimizer] = _steps.get(optimizer, 0) + (
-        not is_known
-    )  # an unknown one's state may grow at any step
-    if is_known and not any(map(callable, (*args[1:], *kwargs.values()))):
+        pieces, known = _all_pieces(optimizer)
+    may_grow = False in known  # at any step, for all that we know
+    _steps[optimizer] = _steps.get(optimizer, 0) + may_grow
+    if known == {True} and not any(map(callable, (*args[1:], *kwargs.values()))):
         pause()  # with no closure, nothing happens that has not been counted
     is_cut = len(pieces) > sum(bool(x["params"]) for x in optimizer.param_groups)
     return ((_stand_in(optimizer, pieces), *args[1:]), kwargs) if is_cut else None
 
 
-def _all_pieces(optimizer: Any) -> tuple[list[Any], bool]:
-    """With whether it is one that is known, or that no budget covers."""
-    groups, pieces, is_known = [x for x in optimizer.param_groups if x["params"]], list[Any](), True
-    for group in groups:
+def _all_pieces(optimizer: Any) -> tuple[list[Any], set[bool | None]]:
+    """With whether the groups' needs are known. None stands for one that no budget covers."""
+    pieces, known = list[Any](), set[bool | None]()
+    for group in (x for x in optimizer.param_groups if x["params"]):
         rooms = {x: y for x in list(_budgets) if (y := x.room_for_update(group["params"][-1])) is not None}
         habits = _habits_of(optimizer, group) if rooms else None
-        is_known &= habits is not None or not rooms
+        known.add(habits is not None if rooms else None)
         for budget in rooms:
             budget.note_update(habits is not None)
         pieces += [group] if habits is None else _pieces(group, habits, min(rooms.values()))
-    return pieces, is_known
+    return pieces, known
 
 
 def _after_update(*_: Any) -> None:

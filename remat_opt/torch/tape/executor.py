@@ -133,9 +133,8 @@ class TapeExecutor:
         outside.take_over_results()
         start = outside.starts.of(model, forward, leaves)
         footprint, peers = start.footprint, outside.followers() if self.limits.is_absolute else []
-        held = (
-            footprint.resident + footprint.gradients + footprint.beside() + sum(x.table.live for x in peers)
-        )
+        held = footprint.resident + footprint.gradients + footprint.beside()
+        held += sum(x.table.live for x in peers)
         start.budget, start.beside = self.limits.absolute(start.device, held), outside.expected(start)
         return start, peers
 
@@ -157,9 +156,8 @@ class TapeExecutor:
         room = None if start.budget is None else start.budget - start.footprint.total - start.beside.before
         catcher = self.splitter.for_step(start.parameters, leaves, room)
         if catcher is not None or is_open:
-            start.look = start.look._replace(
-                pattern=(start.look.pattern, catcher and self.splitter.key, is_open)
-            )
+            pattern = start.look.pattern, catcher and self.splitter.key, is_open
+            start.look = start.look._replace(pattern=pattern)
             start.beside = self.outside.expected(start)
         may_follow = not is_rehearsal and self._credit >= 0 and start.look != self._departed
         program, is_watched = self._program_for(start, peers) if may_follow else (None, False)
@@ -186,23 +184,17 @@ class TapeExecutor:
 
     def _program_for(self, start: Start, peers: list[Follower]) -> tuple[Program | None, bool]:
         """One to follow, and whether there is so much room that the step is only watched."""
-        known = self._memo.at_least_as_large(start.look)
-        for program in known:
-            capacity = self._capacity(start, program, peers) - start.beside.excess_over(
-                program.lowered.beside
-            )
+        for program in self._memo.at_least_as_large(start.look):
+            crowding = start.beside.excess_over(program.lowered.beside)
+            capacity = self._capacity(start, program, peers) - crowding
             is_ample = self.limits.always_fits or AMPLE * program.eager_peak <= capacity
             if program.fits_as_it_is and is_ample and not start.is_open:
                 return program, True
             if self._suits(start, program, capacity):
                 return program, False
             is_same = self._memo.has_dimensions(start.look, program) and program.can_be_followed
-            if (
-                is_same
-                and program.peak > capacity
-                and not peers
-                and (start.look, start.beside) != self._unfit
-            ):
+            is_short = program.peak > capacity and not peers
+            if is_same and is_short and (start.look, start.beside) != self._unfit:
                 refitted = self._planner.refit(start, program)
                 self._unfit = None if refitted else (start.look, start.beside)
                 return refitted, False
@@ -267,8 +259,11 @@ class TapeExecutor:
     def _suits(self, start: Start, program: Program, capacity: float) -> bool:
         """Not where a plan of its own would be better, and there is time to make one."""
         is_habit = self._memo.uses_of_others(start.look) >= _USES_FOR_OWN_PLAN
-        is_wasteful = is_habit or capacity > _MORE_ROOM * program.capacity
-        if not program.can_be_followed or (is_wasteful and self._planner.plans.has_time):
+        left, expected = program.lowered.beside, start.beside
+        freed = max(0, left.before - expected.before, left.during - expected.during)
+        is_wasteful = is_habit or capacity + freed > _MORE_ROOM * program.capacity
+        needs_no_solver = freed > 0 and not program.fits_as_it_is and program.eager_peak - freed <= capacity
+        if not program.can_be_followed or (is_wasteful and (needs_no_solver or self._planner.plans.has_time)):
             return False
         return program.peak <= capacity and self._memo.is_near(start.look, program)
 

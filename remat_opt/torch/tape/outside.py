@@ -57,10 +57,7 @@ class Outside:
         self._update_is_known: bool | None = None  # outside an optimizer's step
         self.watch: Callable[[], Any] = type(None)  # a weak method, which puts a watcher on or takes it off
         self._trace_needs = 0
-        self._trace_excess: tuple[float, int] = (
-            0,
-            0,
-        )  # of the latest traced step, and the bytes beside it then
+        self._trace_excess = 0.0, 0  # of the latest traced step, and the bytes beside it then
         keep_updates_within(self)
 
     def followers(self) -> list[Follower]:
@@ -169,7 +166,7 @@ class Outside:
             self._warn_of(live + need - self._room, what, remedy)
 
     def _warn_of(self, excess: float, what: str, remedy: str) -> None:
-        if excess > 2 * self._warned_of:
+        if self.counts and excess > 2 * self._warned_of:
             self._warned_of = excess
             warn(f"{what} goes {format_bytes(int(excess))} over the budget. {remedy}")
 
@@ -225,6 +222,8 @@ class Outside:
             self._catalog.settle()
 
     def room_for_update(self, parameter: torch.Tensor) -> float | None:
+        if not self.counts:
+            return None
         self._room, now = -math.inf, self._footprint()
         if now is None or not now.covers(parameter):
             return math.inf if self._catalog is None else None  # a closure may make the first step

@@ -32,9 +32,8 @@ from remat_opt.torch.tensors import plain_tensors
 # Where the model holds more values than this, as a long recurrence does, they are looked over less often.
 _MANY_SHARED = 128
 _HEAP_SHARE = 32  # once a step holds this part of its budget, a fragmented heap could matter
-_OF_A_LIBRARY = Line(
-    None, UNPRICED.traits, None, ("", "", 0)
-)  # DDP's or FSDP's own call, which is not recorded
+# DDP's or FSDP's own call, which is not recorded.
+_OF_A_LIBRARY = Line(None, UNPRICED.traits, None, ("", "", 0))
 
 
 class Scribe:

@@ -102,11 +102,8 @@ class Step:
             with not_intercepted():
                 if not (self._is_watched and self.tape.is_following):
                     self._close(recorder)
-            self.follower.stand_in, recorder.caller.on_departure, self.tape.depart = (
-                None,
-                None,
-                GONE,
-            )  # no cycles
+            self.follower.stand_in = recorder.caller.on_departure = None  # no cycles
+            self.tape.depart = GONE
 
     def take_back(self) -> bool:
         """Put buffers, arguments and generators back as they were, if that can be done."""
