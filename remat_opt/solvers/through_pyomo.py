@@ -95,10 +95,14 @@ def replacing_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, own[name]) if name in own else delattr(owner, name)
 
 
-def _users_folder() -> str | None:
-    """Pyomo's folder for temporary files, but not the one that another thread's call has put there."""
-    folder = TempfileManager.tempdir
-    return os.path.dirname(folder) if folder and os.path.basename(folder).startswith(_PREFIX) else folder
+@contextmanager
+def _temporary_files_in(folder: str) -> Iterator[None]:
+    """Pyomo keeps this setting for each thread, and hands it on to a later thread with the same id."""
+    before, TempfileManager.tempdir = TempfileManager.tempdir, folder
+    try:
+        yield
+    finally:
+        TempfileManager.tempdir = before
 
 
 class PyomoAdapter(Adapter):
@@ -120,12 +124,12 @@ class PyomoAdapter(Adapter):
         load_plugins()
         call = Call(request.clock)
         # Pyomo leaves its files behind when a solver fails or is stopped.
-        outer = _users_folder()
+        outer = TempfileManager.tempdir
         with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=outer, ignore_cleanup_errors=True) as folder:
             return call.run(lambda: self._solve(model, request, call, folder))
 
     def _solve(self, model: pyo.ConcreteModel, request: Request, call: Call, folder: str) -> Outcome:
-        with alone_and_quiet(), replacing_attribute(TempfileManager, "tempdir", folder):
+        with alone_and_quiet(), _temporary_files_in(folder):
             handover = _HANDOVER_SECONDS_PER_ROW * model.nconstraints()
             seconds = min(request.seconds, request.clock.remaining - handover)
             if seconds <= 0:
