@@ -324,6 +324,7 @@ def test_a_full_disk_is_an_error_and_leaves_no_file(either, channels, room, tmp_
             train_step(wrapped, batch())
     assert str(tmp_path) in str(caught.value)  # whose traceback still holds the step
     assert not files_in(tmp_path)
+    assert torch.autograd.is_multithreading_enabled()
     assert_trains_like_eager(wrapped, model)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import weakref
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -132,7 +133,8 @@ def _all_pieces(optimizer: Any) -> tuple[list[Any], set[bool | None]]:
     for group in (x for x in optimizer.param_groups if x["params"]):
         rooms = {x: y for x in list(_budgets) if (y := x.room_for_update(group["params"][-1])) is not None}
         habits = _habits_of(optimizer, group) if rooms else None
-        known.add(habits is not None if rooms else None)
+        is_covered = min(rooms.values(), default=math.inf) < math.inf
+        known.add(None if not rooms or (habits and not is_covered) else habits is not None)
         for budget in rooms:
             budget.note_update(habits is not None)
         pieces += [group] if habits is None else _pieces(group, habits, min(rooms.values()))

@@ -21,7 +21,7 @@ keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_kee
 # The shapes of the gradients that a node expects, which are known before any is computed.
 expected_gradients: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")
 post_accumulate_hooks: Callable[[torch.Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
-SET_GRAD_MODE = torch._C._set_grad_enabled  # which function modes get to see
+SETTERS = torch._C._set_grad_enabled, torch._C._set_multithreading_enabled  # which function modes get to see
 RESET_HOOKS = torch.Tensor._backward_hooks.__set__  # autograd's own call, which a tensor subclass gets to see
 
 # The pair of saved-tensor hooks in force, or None, to tell whether the model has checkpointing of its own.

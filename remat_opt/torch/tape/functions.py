@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remat_opt.torch.private.autograd import SET_GRAD_MODE
+from remat_opt.torch.private.autograd import SETTERS
 from remat_opt.torch.private.operators import OPERATOR_TYPES
 from remat_opt.torch.private.switches import ATTENTION
 from remat_opt.torch.private.tensors import is_plain
@@ -41,7 +41,7 @@ _MEMBERS = [x for owner in Tensor.__mro__ for x in vars(owner).values() if type(
 RULES: dict[Any, int] = {
     **dict.fromkeys([x for member in _MEMBERS for x in (member.__get__, member.__set__)], PASS),
     **dict.fromkeys(_named(f"{_DESCRIPTIONS} {_VIEWS}", Tensor, torch), PASS),
-    SET_GRAD_MODE: PASS,
+    **dict.fromkeys(SETTERS, PASS),
     **dict.fromkeys(_named("item tolist equal allclose is_nonzero", Tensor, torch), READ),
     **dict.fromkeys(_named("__bool__ __int__ __float__ __index__ __repr__ __format__", Tensor), READ),
     **dict.fromkeys(_named("data_ptr apply_ map_", Tensor), LEND),
