@@ -52,6 +52,10 @@ class AutogradGraph:
                 edges = self.edges[sequence - start] = node.next_functions
                 pending += [target for target, _ in edges]
 
+    def forget(self) -> None:
+        """Its nodes' Python objects, which make room for the plan's."""
+        self.nodes, self.edges = {}, {}
+
     def ranked(self) -> list[Node]:
         """A trial uses up numbers, so it is by their order that two steps' nodes correspond."""
         return [self.nodes[number] for number in sorted(self.nodes)]

@@ -14,7 +14,7 @@ from remat_opt.torch.tensors import Layout
 class Saved:
     """A slot and a layout, or the tensor itself. Under hooks, autograd leaves checking versions to us."""
 
-    __slots__ = ("__dict__", "__weakref__", "counter", "follower", "sequence", "tensor", "version")
+    __slots__ = ("__dict__", "__weakref__", "base", "counter", "follower", "sequence", "tensor", "version")
 
     tensor: Any  # with a slot, it is set just before its node runs
     slot: Slot | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from remat_opt._support.heap import return_freed_memory
+from remat_opt._support.heap import return_freed_memory, trim
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import counts_real_ram, note_stream
@@ -31,6 +31,7 @@ from remat_opt.torch.tensors import plain_tensors
 
 # Where the model holds more values than this, as a long recurrence does, they are looked over less often.
 _MANY_SHARED = 128
+_CALLS_PER_TRIM = 250
 _HEAP_SHARE = 32  # once a step holds this part of its budget, a fragmented heap could matter
 # DDP's or FSDP's own call, which is not recorded.
 _OF_A_LIBRARY = Line(None, UNPRICED.traits, None, ("", "", 0))
@@ -144,6 +145,8 @@ class Scribe:
         tape = self._tape
         self._calls += 1
         self._may_look = self._calls % (1 + tape.shared_count // _MANY_SHARED) == 0
+        if self._calls % _CALLS_PER_TRIM == 0 and self._table.device.type == "cpu":
+            trim()  # autograd's small nodes pin the holes that dropped tensors leave
         if self._may_look:
             tape.poll()
         if layer.unit != tape.unit:

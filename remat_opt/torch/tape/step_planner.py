@@ -47,15 +47,17 @@ class StepPlanner:
     def plan(self, step: Step, returned: Any, *, is_rehearsal: bool, may_retry: bool) -> Program:
         """For a step that was recorded whole. One that `may_retry` can be run again with more splitting."""
         start, self.sought = step.start, None
-        if len(step.follower.saved) > MANY_NODES:  # the records that come next would lie beside its holes
-            trim()
         graph, recording = step.autograd_graph(returned, loss_only=self._settings.loss_only), step.finish()
-        key = step.key(recording, graph), start.budget, start.beside
+        is_long = len(graph.nodes) > MANY_NODES  # then its key would be as large as its records
+        key = object() if is_long else (step.key(recording, graph), start.budget, start.beside)
         program = self.memo.by_tape(key)
         if program is None or _has_been_seen(program.lowered.backward, step):
             if counts_real_ram(start.device, start.budget):
                 recording.copies += _RECORD_BYTES * len(graph.nodes)
-            program = self._plan_beside(step, recording, self._predict(step, graph), may_retry)
+            backward = self._predict(step, graph)
+            if not any(point.unknown for point in backward.points):
+                graph.forget()
+            program = self._plan_beside(step, recording, backward, may_retry)
         if start.budget is None and step.scribe.peak > program.capacity:
             budget = self.limits.relative(program.lowered, step.scribe.peak)
             if isinstance(budget, int) and budget != program.plan.budget:
@@ -194,6 +196,8 @@ def _hand_over(
     step.tape.undo.clear()
     step.table.capacity = capacity
     step.follower.direct(directions)
+    if len(step.follower.saved) > MANY_NODES:
+        trim()
     step.follower.watch_unknown(graph.ranked(), observer_for(step.catalog, step.scribe.peak))
     if rebuilds:
         step.follower.rebuild_kept()

@@ -54,6 +54,7 @@ class Tape:
         self._changing: set[int] = set()  # given storages that the step has written
         self._weights: dict[tuple[int, int], weakref.ref[Slot]] = {}  # one slot serves all reads of each
         self._snapshots: dict[tuple[int, Layout], weakref.ref[Slot]] = {}
+        self._layouts: dict[Layout, Layout] = {}
         self._polled: dict[int, Block] = {}  # held by both the tape and the model
 
     def described(
@@ -151,8 +152,13 @@ class Tape:
     def add(self, tensor: torch.Tensor, block: Block | None = None) -> Slot:
         block = block or self.table.track(tensor.untyped_storage())
         slot = self.table.add(block)
-        slot.layout, block.tensor = Layout.of(tensor), _ref(tensor)
+        slot.layout, block.tensor = self._layout_of(tensor), _ref(tensor)
         return slot
+
+    def _layout_of(self, tensor: torch.Tensor) -> Layout:
+        """Equal ones are one object, of which a long loop has few."""
+        layout = Layout.of(tensor)
+        return self._layouts.setdefault(layout, layout)
 
     def apply(self, slot: Slot, tensor: torch.Tensor, fate: int) -> None:
         if fate != SPARE:
@@ -294,7 +300,7 @@ class Tape:
             return
         assert slot.block is not None
         saved.slot, saved.tensor, saved.base = slot, None, _ref(whole_of(tensor))
-        saved.layout = slot.layout if slot.block.tensor() is tensor else Layout.of(tensor)
+        saved.layout = slot.layout if slot.block.tensor() is tensor else self._layout_of(tensor)
         slot.saved = (*slot.saved, self.saved[saved.ordinal])
         if slot.held is None and (slot.call is None or self.fates[slot.number] == SPARE):
             self.hold(slot, tensor)
