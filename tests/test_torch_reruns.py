@@ -550,3 +550,34 @@ def test_a_known_step_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert reruns(wrapped)
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.div_, torch.Tensor.mul_, lambda x, _: x.sin_()])
+def test_the_old_value_that_a_write_in_place_saves_is_in_the_plan(write, monkeypatch):
+    """Autograd saves a clone of it, whose node comes after the node that reads it."""
+
+    class Gate(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x).softmax(-1)[:, : WIDTH // 2] * 3
+            y = write(y, y.sum(-1, keepdim=True))
+            return x + torch.cat([y, y], -1).tanh()
+
+    surprises, restored = [], follower.Follower.restored
+
+    def watched(self, saved):
+        if self.stand_in is None and saved.ordinal not in self._directions.stop_of:
+            surprises.append(saved.layout)
+        return restored(self, saved)
+
+    monkeypatch.setattr(follower.Follower, "restored", watched)
+    plain = nn.Sequential(*(Gate(WIDTH, WIDTH) for _ in range(8)))
+    x = torch.randn(512, WIDTH)
+    plain(x).square().mean().backward()
+    expected = [parameter.grad for parameter in plain.parameters()]
+    model = rt.wrap(plain, "50%", **QUICK)
+    for _ in range(3):
+        model.zero_grad()
+        model(x).square().mean().backward()
+        assert all(torch.equal(p.grad, grad) for p, grad in zip(model.parameters(), expected, strict=True))
+    assert model.plan.overhead > 0
+    assert not surprises

@@ -93,3 +93,9 @@ def intercepting(handler: Callable[..., Any] | None) -> Iterator[None]:
 
 
 not_intercepted = functools.partial(intercepting, None)
+
+
+def is_latest_clone(tensor: torch.Tensor) -> bool:
+    """Whether autograd's last node is the clone that made it. Such a node saves nothing itself."""
+    node = tensor.grad_fn
+    return type(node).__name__ == "CloneBackward0" and sequence_number(node) + 1 == next_sequence_number()

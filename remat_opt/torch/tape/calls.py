@@ -10,7 +10,7 @@ from remat_opt.torch.conditions import conditions_now
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.planning.program import Program
 from remat_opt.torch.planning.records import Line
-from remat_opt.torch.private.autograd import next_sequence_number
+from remat_opt.torch.private.autograd import is_latest_clone, next_sequence_number
 from remat_opt.torch.private.modes import unseen_by_dynamo, without_function_modes
 from remat_opt.torch.private.tensors import base_of, is_alias_of, is_plain, mark, version_of
 from remat_opt.torch.runtime.slots import GONE, MARKED, SHARED, Call, View
@@ -222,6 +222,8 @@ class Caller:
         for slot, tensor in made:
             if fate := tape.fates[slot.number]:
                 tape.apply(slot, tensor, fate)
+            elif slot.call is not None:  # a write holds its result for what was saved of the old value
+                slot.held = None
         for saved in pending:
             self._save(saved)
         return result
@@ -320,6 +322,8 @@ class Caller:
             saved.version = version_of(tensor)
             return saved
         saved.tensor, saved.counter, saved.ordinal = tensor, None, len(self._tape.saved) - 1
+        if base is None and is_latest_clone(tensor):  # of what a write in place replaces, for the node before
+            saved.sequence -= 1
         if self.pending is not None:
             self.pending.append(saved)
         else:
