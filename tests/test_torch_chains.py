@@ -71,12 +71,24 @@ def read_afterwards(m, x):
     return m.down(h) + h.mean()
 
 
+def without_gradient(m, x):
+    h = m.up(x)
+    with torch.no_grad():
+        scale = h.sigmoid()
+    return m.down(h * scale)
+
+
+def rows_swapped(m, x):
+    h, order = m.up(x), torch.tensor([1, 0])
+    return m.down(h[order] * h)
+
+
 def batch(shape=SHAPE, dtype=torch.float64):
     return {"x": torch.randn(*shape, WIDTH, dtype=dtype)}
 
 
-def was_split(wrapped, operator="split_chain"):
-    return any(operator in node.extra.get("op", "") for node in wrapped.graph.operations)
+def was_split(wrapped):
+    return any("split_rows" in node.extra.get("op", "") for node in wrapped.graph.operations)
 
 
 def wrap(model, budget="min", **options):
@@ -106,6 +118,12 @@ CHAINS = {
     "a constant for each column": lambda m, x: m.down(m.up(x).relu() * COLUMNS),
     "some rows": lambda m, x: m.down(m.up(x).relu()[:, 1:].transpose(0, 1)),
     "read afterwards": read_afterwards,
+    "another input": lambda m, x: m.down(m.gate(x) * m.up(x.flip(1))),
+    "no_grad": without_gradient,
+    "rows in another order": rows_swapped,
+    "checkpoint": lambda m, x: m.down(checkpoint(torch.sin, m.up(x), use_reentrant=False)),
+    "reentrant": lambda m, x: m.down(checkpoint(torch.sin, m.up(x), use_reentrant=True)),
+    "a norm": lambda m, x: m.down(functional.layer_norm(m.up(x), [WIDE], m.gate.bias, COLUMNS)),
 }
 
 
@@ -113,7 +131,7 @@ CHAINS = {
 def test_a_chain_runs_in_chunks(name):
     wrapped = compare(Block(CHAINS[name], bias=name != "gated"))
     assert was_split(wrapped)
-    assert (max(node.cost_ram for node in wrapped.graph.nodes) < WIDE_BYTES) == (name != "read afterwards")
+    assert max(node.cost_ram for node in wrapped.graph.nodes) < WIDE_BYTES
 
 
 def test_a_function_with_addmm_and_a_gelu_written_out():
@@ -146,6 +164,18 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class DoubledInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        x.mul_(2)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
 def written(m, x):
     h = m.up(x)
     view, copied = h.view(-1, WIDE), h * 2
@@ -167,33 +197,18 @@ def input_changed(m, x):
     return m.down(h.relu())
 
 
-def without_gradient(m, x):
-    h = m.up(x)
-    with torch.no_grad():
-        scale = h.sigmoid()
-    return m.down(h * scale)
-
-
-def rows_swapped(m, x):
-    h, order = m.up(x), torch.tensor([1, 0])
-    return m.down(h[order] * h)
-
-
 OTHER_USES = {
     "dropout": lambda m, x: m.down(functional.dropout(m.up(x).relu(), 0.5)),
     "across rows": lambda m, x: m.down(torch.cat(m.up(x).chunk(2, 0)[::-1]).cumsum(1)),
     "broadcast": lambda m, x: m.down(m.up(x).view(-1, 1, WIDE) * m.gate(x).view(-1, WIDE)[:2]),
-    "another input": lambda m, x: m.down(m.gate(x) * m.up(x.flip(1))),
     "written": written,
     "hook": hooked,
     "input changed": input_changed,
-    "no_grad": without_gradient,
-    "rows in another order": rows_swapped,
     "compiled": lambda m, x: m.down(torch.compile(lambda h: h.sin().cumsum(1), backend="eager")(m.up(x))),
     "custom function": lambda m, x: m.down(Cubed.apply(functional.relu(m.up(x), inplace=True))),
     "custom identity": lambda m, x: m.down(Reversed.apply(m.up(x)).relu()),
-    "checkpoint": lambda m, x: m.down(checkpoint(torch.sin, m.up(x), use_reentrant=False)),
-    "reentrant": lambda m, x: m.down(checkpoint(torch.sin, m.up(x), use_reentrant=True)),
+    "custom write": lambda m, x: m.down(DoubledInPlace.apply(m.up(x))),
+    "written before a custom function": lambda m, x: m.down(Cubed.apply(m.up(x).mul_(2))),
 }
 
 
@@ -206,6 +221,12 @@ def test_any_other_use_is_computed_whole(name):
 def test_a_scripted_activation():
     script = torch.jit.CompilationUnit("def f(h, b):\n    return (2 * b + h).sin() * h\n")
     compare(Block(lambda m, x: m.down(script.f(m.up(x), m.gate.bias))))
+
+
+def test_a_script_that_writes_to_a_wide_value_is_refused():
+    script = torch.jit.CompilationUnit("def f(h):\n    return h.mul_(2)\n")
+    with pytest.raises(RuntimeError, match="failed in the TorchScript"):
+        step(wrap(Block(lambda m, x: m.down(script.f(m.up(x))))), batch())
 
 
 def test_a_modules_backward_hook_is_called():
@@ -269,49 +290,11 @@ def test_a_weight_that_is_changed_unseen_before_the_backward_pass_is_refused():
         loss.backward()
 
 
-class DoubledInPlace(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        x.mul_(2)
-        return x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 2 * gradient
-
-
-def written_before_a_custom_function(m, x):
-    h = m.up(x)
-    h.mul_(2)
-    return m.down(Cubed.apply(h))
-
-
-def read_after_its_input_changed(m, x):
-    h = m.up(x)
-    x += m.down(h)
-    return h
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda m, x: m.down(DoubledInPlace.apply(m.up(x))),
-        written_before_a_custom_function,
-        read_after_its_input_changed,
-    ],
-)
-def test_what_cannot_be_eagers_is_an_error(body):
-    with pytest.raises(ro.TraceError, match="split=False"):
-        step(wrap(Block(body)), batch())
-
-
 def test_a_head_that_looks_like_the_start_of_a_chain_is_still_split():
     labels = torch.randint(WIDE, SHAPE).flatten()
     model = Block(lambda m, x: functional.cross_entropy(m.up(plain(m, x)).view(-1, WIDE) / 2, labels))
     wrapped = compare(model)
-    assert was_split(wrapped)
-    assert was_split(wrapped, "split_cross_entropy")
+    assert sum("split_rows" in node.extra.get("op", "") for node in wrapped.graph.operations) == 2
 
 
 @pytest.mark.parametrize("split", [None, True])
@@ -343,7 +326,7 @@ def test_an_error_names_what_kept_a_chain_whole_and_other_things_to_change():
     step(model, batch())
     with pytest.raises(ro.NoPlanError) as caught:
         wrap(model, WIDE_BYTES, optimizer_in_backward=True)(**batch())
-    for part in ("whole for `dropout`", "Call zero_grad", "no parameter has a post-accumulate hook"):
+    for part in ("`dropout` computes", "Call zero_grad", "no parameter has a post-accumulate hook"):
         assert part in str(caught.value)
     assert "--" not in str(caught.value)
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-import remat_opt as ro
 from tests.support.checks import need_module
 
 need_module("torch")
@@ -78,12 +77,11 @@ class Scaled(Language):
         return {"loss": functional.cross_entropy(held[-1], labels)}
 
 
-def test_a_try_that_went_over_the_budget_is_reported():
-    """There is room for a usual loss, so it is tried whole, but this model holds its logits four times."""
+def test_a_first_step_counts_the_wide_values_that_the_model_holds():
+    """There is room for a usual loss, but this model holds its logits four times."""
     model, arguments = Scaled("float32"), batch()
     budget = resident_bytes(model, arguments) + int(3.5 * 4 * ROWS * CLASSES)
-    wrapped = rt.wrap(model, budget)
-    with pytest.warns(ro.BudgetWarning, match="first forward pass went .* over the budget"):
-        assert measured_peak(wrapped, arguments) > budget
-    assert measured_peak(wrapped, arguments) <= budget
-    assert measured_peak(rt.wrap(model, budget, kwargs=arguments), arguments) <= budget
+    wrapped, calls = rt.wrap(model, budget), []
+    model.head.register_forward_hook(lambda *_: calls.append(1))
+    assert max(measured_peak(wrapped, arguments) for _ in range(2)) <= budget
+    assert len(calls) == 2

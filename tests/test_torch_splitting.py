@@ -55,7 +55,7 @@ def batch():
 
 
 def was_split(wrapped):
-    return any("split_cross_entropy" in str(node) for node in wrapped.graph.order)
+    return any("split_rows" in str(node) for node in wrapped.graph.order)
 
 
 def compare(model, script, *, tolerance=1e-12, budget="100%", **options):
@@ -140,8 +140,8 @@ def changed_through_a_view(x, y):
 
 
 OTHER_USES = {
-    "read first": lambda x, y: x.logsumexp(-1).square().mean() + flat(x, y),
-    "read after": lambda x, y: flat(x, y) + x.logsumexp(-1).square().mean(),
+    "read first": lambda x, y: x.logsumexp(1).square().mean() + flat(x, y),
+    "read after": lambda x, y: flat(x, y) + x.logsumexp(1).square().mean(),
     "in place": changed_through_a_view,
     "some classes": lambda x, y: functional.cross_entropy(
         x[..., :100].flatten(0, 1), y.flatten().clamp(max=99)
@@ -236,7 +236,7 @@ def test_a_constant_added_to_logits_that_have_a_bias(shape, scale):
     offset = torch.randn(shape, dtype=torch.float64)
     model = Language(lambda x, y: flat((x if scale is None else x * scale) + offset, y), bias=True)
     wrapped = compare(model, train)
-    assert was_split(wrapped) == (shape == (CLASSES,))
+    assert was_split(wrapped) == (shape != (40, CLASSES))
 
 
 def test_a_loss_outside_the_model_is_split_too():
@@ -297,9 +297,9 @@ def test_a_change_that_moves_no_version_is_noticed(change):
 def test_a_change_between_the_head_and_its_loss_is_noticed(changed):
     model, seen = Language(), {}
     model.head.register_forward_pre_hook(
-        lambda head, x: seen.update(weight=head.weight.data, input=x[0].data)
+        lambda head, x: seen.update(weight=head.weight.data.numpy(), input=x[0].data.numpy())
     )
-    model.loss = lambda x, y: (seen[changed][-1].add_(1), flat(x, y))[1]
+    model.loss = lambda x, y: (seen[changed][-1].fill(1), flat(x, y))[1]
     with pytest.raises(ro.TraceError, match="have changed since"):
         train(rt.wrap(model, "100%", split=True))
 
@@ -307,7 +307,8 @@ def test_a_change_between_the_head_and_its_loss_is_noticed(changed):
 def test_probabilities_that_are_taken_before_the_optimizers_step_stay_right():
     model, tokens = Language(), batch()["tokens"]
     expected, found = model(tokens).sigmoid(), rt.wrap(model, "min")(tokens).sigmoid()
-    model.head.weight.data.add_(1)
+    model.head.weight.grad = torch.ones_like(model.head.weight)
+    torch.optim.SGD(model.parameters(), 1).step()
     assert_identical(found, expected)
 
 
@@ -378,7 +379,7 @@ def test_a_split_loss_under_distributed_data_parallel(tmp_path, monkeypatch):
 )
 def test_the_gradient_of_split_logits_is_refused_and_never_none(ask):
     result = rt.wrap(Language(), "100%", split=True)(**batch())
-    with pytest.raises(ro.TraceError, match="logits get no gradient"):
+    with pytest.raises(ro.TraceError, match=r"logits .* get no gradient"):
         ask(result["loss"], result["logits"])
 
 
@@ -393,7 +394,7 @@ def test_a_hook_on_the_heads_node_is_called():
 
 def test_what_a_split_loss_cannot_give_is_an_error():
     wrapped = rt.wrap(Language(), "100%", split=True)
-    with pytest.raises(ro.TraceError, match="logits get no gradient"):
+    with pytest.raises(ro.TraceError, match=r"logits .* get no gradient"):
         wrapped(**batch())["logits"].retain_grad()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ro.BudgetWarning)
@@ -480,13 +481,13 @@ def test_the_losss_own_tensors_are_called_logits():
 
 
 def test_logits_that_the_budget_cannot_hold_name_their_reader():
-    arguments, model = batch(), Language(lambda x, y: -x.log_softmax(-1)[..., 0].mean(), dtype=torch.float32)
+    arguments, model = batch(), Language(lambda x, y: -x.log_softmax(1)[..., 0].mean(), dtype=torch.float32)
     budget = resident_bytes(model, arguments) + 4 * 40 * CLASSES * 4 // 2
-    with pytest.raises(ro.NoPlanError, match="computed whole for `log_softmax`"):
+    with pytest.raises(ro.NoPlanError, match=r"`log_softmax` computes 312.50 KiB .* whole"):
         rt.wrap(model, budget)(**arguments)
     logits = rt.wrap(model, budget)(arguments["tokens"])
-    with pytest.warns(ro.BudgetWarning, match="`argmax` computes 312.50 KiB of logits outside"):
-        logits.argmax(-1)
+    with pytest.warns(ro.BudgetWarning, match=r"`argmax` computes 312.50 KiB of logits.* outside"):
+        logits.argmax(1)
 
 
 def test_a_trace_cannot_split():

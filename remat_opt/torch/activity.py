@@ -14,6 +14,7 @@ class _Activity(threading.local):
     is_inside = False  # a call that a budget covers already
     scope: Any = None  # where steps now begin by themselves
     checkpoints: Any = None  # of the taped step that is running
+    on_module: Any = None  # it makes the calls of modules inside a compiled step
     paused: Sequence[Lingering] = ()
 
 

@@ -59,15 +59,15 @@ def run_method(runner: Runner, wrapper: torch.nn.Module, call: Callable[[], Any]
         scope.begin(seeing_modules())
         try:
             returned = call()
-            scope.finish(returned, may_retry=scope.is_repeatable)
-            break
+            if scope.finish(returned, may_retry=scope.is_repeatable):
+                return returned
+            returned = None
         except TapeFailure as error:
             returned, failure = None, error.with_traceback(None)
+            break
         finally:
             scope.end()
-        if not runner.tape.tries_again(failure):
-            raise runner.tape.error_for(failure)
-    return returned
+    raise runner.tape.error_for(failure)
 
 
 def note_reached(

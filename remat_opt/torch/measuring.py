@@ -35,8 +35,8 @@ class Measurement(NamedTuple):
 class Meter:
     """A context for measuring, which leaves the generators as they were."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, least_repeats: int = 1) -> None:
+        self.device, self._least = device, partial(_least, least_repeats)
         self._exit = ExitStack()
         self._thread: ThreadPoolExecutor | None = None
 
@@ -84,10 +84,10 @@ class Meter:
         peak, result = self._peak(run)
         summary = summarise(result)
         del result
-        seconds = _least(partial(_host_seconds, run))
+        seconds = self._least(partial(_host_seconds, run))
         if self.device.type == "cpu":
             return Measurement(seconds, peak, summary)
-        kernels = _least(partial(_kernel_seconds, run, self.device, seconds))
+        kernels = self._least(partial(_kernel_seconds, run, self.device, seconds))
         return Measurement(kernels, peak, summary, launch=seconds)
 
 
@@ -101,9 +101,9 @@ def peak_since(before: int, device: torch.device) -> int:
     return int(torch.accelerator.max_memory_allocated(device)) - before
 
 
-def _least(timer: Callable[[], float]) -> float:
+def _least(repeats: int, timer: Callable[[], float]) -> float:
     times: list[float] = []
-    while sum(times) < _TIMING_SECONDS and len(times) < _MOST_REPEATS:
+    while len(times) < repeats or (sum(times) < _TIMING_SECONDS and len(times) < _MOST_REPEATS):
         times.append(timer())
     return min(times)
 

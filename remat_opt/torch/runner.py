@@ -39,7 +39,6 @@ from remat_opt.torch.tape.watcher import Watcher
 from remat_opt.torch.tensors import leaves_of
 from remat_opt.torch.traced.call import Request
 from remat_opt.torch.traced.executor import TracedExecutor
-from remat_opt.torch.traced.origins import Refusal
 from remat_opt.torch.traced.whole import is_capturing
 
 Model: TypeAlias = torch.nn.Module | None  # None for a function
@@ -62,7 +61,7 @@ class Runner:
         self._inference = Inference(self.tape)
         self.latest: TapeExecutor | TracedExecutor = self.tape
         self.tape.outside.watch = weakref.WeakMethod(self.watch)
-        self.may_compile = True
+        self._backends: set[str | None] = set()  # that have been warned of
         self.goes_on: dict[int, bool] = {}  # by the id of a module: whether its step goes on after its call
         self.last_called: int | None = None  # the id of the module whose step ended with its call just now
         given = planner.options.get("warm_start") if planner.saved is None else planner.saved.schedule or ()
@@ -71,8 +70,6 @@ class Runner:
         is_constrained = bool(planner.options.get("constraints")) or any(x != GRADIENTS_STAY for x in saved)
         has_traced_plan = given is not None and not is_tape_plan(given)
         self.needs_trace = planner.reorders or is_constrained or has_traced_plan
-        if settings.compile:
-            settings.require_traceable()
         keep_fast_paths()
         every_optimizer()
 
@@ -94,10 +91,6 @@ class Runner:
         budget = planner.budget if saved is None else planner.budget or saved.budget or saved.peak_ram
         return Runner(replace(planner, budget=budget, saved=None, options=options), self._settings)
 
-    @property
-    def compiles(self) -> bool:
-        return self._settings.compile and self.may_compile
-
     def prepare(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Plan for an example, and leave the model as it was."""
         request, backend = uncompiled(Request(model, forward, args, kwargs))
@@ -111,7 +104,7 @@ class Runner:
         """Like `prepare`, with no time spent on saying why not."""
         request = uncompiled(Request(model, forward, args, kwargs))[0]
         try:
-            if self._must_trace(model) or self.compiles:
+            if self._must_trace(model):
                 self.prepare(*request)
             else:
                 with entering(), torch.enable_grad(), _attributes_restored(model):
@@ -159,32 +152,21 @@ class Runner:
         own = own or [Watcher(outside, outside.needs_watching)] * outside.needs_watching()
         linger([*(x for x in watchers if x.outside is not outside), *own])
 
-    def traces(self, request: Request, backend: str | None) -> bool:
-        return (
-            self.needs_trace
-            or self.compiles
-            or (self.may_compile and INDUCTOR in (backend, uncompiled(request)[1]))
-        )
-
     def for_tape(self, request: Request) -> Request:
         return request._replace(model=None) if self._is_for_all else request
 
     def _step(self, request: Request, backend: str | None, *, is_rehearsal: bool) -> Any:
-        compiles = self.compiles or (backend is not None and self._begin_compiling(request, backend))
-        if (must_trace := self._must_trace(request.model)) or compiles or self.latest is self._traced:
+        self.note_backend(backend)
+        if (must_trace := self._must_trace(request.model)) or self.latest is self._traced:
             self.latest = self._traced
             try:
                 return self._run_traced(request, is_rehearsal)
-            except (TraceError, NoPlanError) as error:
-                if isinstance(error, NoPlanError) and (must_trace or not compiles):
-                    raise self._explained(error) from None
+            except NoPlanError as error:
+                raise self._explained(error) from None
+            except TraceError:
                 if must_trace:
                     raise
-                if compiles:  # the budget comes first, and the tape keeps it for more models
-                    reason = f"{error.args[0]}." if isinstance(error, Refusal) else error
-                    reason = "No compiled plan fits the budget." if isinstance(error, NoPlanError) else reason
-                    warn(f"The model runs uncompiled from here on. {reason}")
-            self.may_compile, self.latest = False, self.tape
+            self.latest = self.tape
         try:
             with _attributes_restored(request.model) if is_rehearsal else nullcontext():
                 return self.tape.run(*self.for_tape(request), is_rehearsal=is_rehearsal)
@@ -208,22 +190,15 @@ class Runner:
         outside.note_traced_step(start, traced.waiting_bytes, returned)
         return returned
 
-    def _begin_compiling(self, request: Request, backend: str) -> bool:
+    def note_backend(self, backend: str | None) -> None:
         """`torch.compile`, outside the wrapper or inside, means the same as compile=True."""
-        settings = self._settings
-        if backend.endswith("eager"):  # it runs the kernels that the tape does
-            return False
-        needs_tape = request.model is None or settings.split or settings.optimizer_in_backward
-        if self.may_compile and (needs_tape or backend != INDUCTOR):
-            self.may_compile = False
-            warn(
-                "The model runs uncompiled. A plan is compiled only by Inductor, for a module, and with "
-                "neither split=True nor optimizer_in_backward."
-            )
-        if self.may_compile:
-            self._settings = replace(settings, compile=True)
+        if backend == INDUCTOR and not self._settings.compile:
+            self._settings, self.tape.splitter.fuses = replace(self._settings, compile=True), True
             self._traced = TracedExecutor(self._planner, self._settings)
-        return self.may_compile
+        # An eager backend runs the kernels that the tape does.
+        elif backend not in (None, INDUCTOR, *self._backends) and not str(backend).endswith("eager"):
+            self._backends.add(backend)
+            warn(f"The model runs without {backend}, since a plan is compiled only by Inductor.")
 
     def _explained(self, error: NoPlanError) -> NoPlanError:
         traced, planner = self._traced, self._planner
@@ -232,9 +207,9 @@ class Runner:
         return NoPlanError(explain_floor(traced.sought, planner.budget or 0, traced.parts, ()))
 
     def _must_trace(self, model: Model) -> bool:
-        if model is None and (self.needs_trace or self.compiles):
+        if model is None and self.needs_trace:
             remedy = "Put the function in one's forward."
-            raise OptionError(f"Reordering, compile=True and a traced graph's plan need a module. {remedy}")
+            raise OptionError(f"Reordering, constraints and a traced graph's plan need a module. {remedy}")
         if must := self.needs_trace or has_no_values(model):
             self._settings.require_traceable()
         return must
@@ -246,7 +221,7 @@ class Runner:
         left = limit - len(failure.kernels) * _SECONDS_TO_TRACE_A_CALL
         is_first = request.model is not None and failure.is_undone and self.tape.plan is None
         # A trace holds the logits whole and all the gradients, so it cannot beat a tape that does not.
-        if not is_first or failure.was_split or settings.optimizer_in_backward or settings.compile:
+        if not is_first or failure.was_split or settings.optimizer_in_backward:
             return False
         if left < math.inf:
             planner = replace(planner, options={**planner.options, "time_limit": left})

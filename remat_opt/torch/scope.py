@@ -18,9 +18,8 @@ from remat_opt.torch.private.checkpoints import is_checkpointing
 from remat_opt.torch.private.modes import Lingering, linger, take_out, unseen_by_dynamo
 from remat_opt.torch.private.tensors import whole_of
 from remat_opt.torch.runner import Runner, uncompiled
-from remat_opt.torch.splitting import has_head
 from remat_opt.torch.tape.checkpointing import Checkpoints, in_place_of_checkpoints
-from remat_opt.torch.tape.executor import TapeFailure
+from remat_opt.torch.tape.executor import AGAIN, TapeFailure
 from remat_opt.torch.tape.functions import BACKWARD_PASSES, is_lookup
 from remat_opt.torch.tape.step import Step
 from remat_opt.torch.tape.watcher import Watcher
@@ -78,18 +77,22 @@ class Scope(Lingering):
             self.runner.watch()
             modes.leave(self)
 
-    def finish(self, returned: Any, *, may_retry: bool) -> None:
-        """End the open step, of which these are the results."""
-        if (step := self._step) is not None:
-            self._close(partial(self._tape.finish, step, lambda: returned, may_retry=may_retry))
+    def finish(self, returned: Any, *, may_retry: bool) -> bool:
+        """End the open step, of which these are the results. False if it was taken back, to be run again."""
+        step = self._step
+        return (
+            step is None
+            or self._close(partial(self._tape.finish, step, lambda: returned, may_retry=may_retry))
+            is not AGAIN
+        )
 
     def run(self, request: Request, backend: str | None = None, *, is_trained: bool | None = None) -> Any:
         """A call of a module, or of something wrapped."""
         resume()
         runner, (own_code, inner) = self.runner, uncompiled(request)
-        forward = own_code.forward if inner is not None and inner.endswith("eager") else request.forward
-        call = partial(forward, *request.args, **request.kwargs)
         is_trained = torch.is_grad_enabled() if is_trained is None else is_trained
+        if is_trained:
+            runner.note_backend(backend or inner)
         self._drop_if_stale()
         if self._model is None and self._step is not None and not self._calls:
             is_fed = any(x.requires_grad for x in tensors_in(request[2:]))
@@ -97,14 +100,15 @@ class Scope(Lingering):
                 self._abandon()
         if self._model is None and self._step is None and self._tape.outside.counts:
             self._count_arguments(request)
-        may_open = self._step is None and is_trained and not runner.traces(request, backend)
+        may_open = self._step is None and is_trained and not runner.needs_trace
         if may_open and (self._opens or self._goes_on(request.model)):
             self._open(request.forward, leaves_of(request[2:]))
             self._first = id(request.model)
         if (step := self._step) is not None:
             try:
                 with entering():
-                    return step.inside(call)
+                    forward = self._tape.as_compiled(own_code.forward)
+                    return step.inside(partial(forward, *request.args, **request.kwargs))
             finally:
                 self._calls, self._slots = self._calls + 1, len(step.table.sizes)
         runner.last_called = id(request.model) if is_trained else runner.last_called
@@ -127,12 +131,11 @@ class Scope(Lingering):
             ledger.adopt(x.untyped_storage() for x in given)
 
     def _goes_on(self, module: torch.nn.Module) -> bool:
-        """At first it is taken to, unless its head may need a split: only a call can be tried again."""
+        """At first it is taken to."""
         if self._tape.outside.waiting() is not None:
             self._go_on_next_time()
             return True
-        known = self.runner.goes_on.get(id(module))
-        return not has_head(module.parameters()) if known is None else known
+        return self.runner.goes_on.get(id(module), True)
 
     def _go_on_next_time(self) -> None:
         if self.runner.last_called is not None:
@@ -145,11 +148,11 @@ class Scope(Lingering):
         assert isinstance(step, Step)
         self._step, self.runner.latest, self.opens_at_once = step, self._tape, False
 
-    def _close(self, close: Callable[[], Any]) -> None:
+    def _close(self, close: Callable[[], Any]) -> Any:
         self._step, self.is_repeatable = None, False
         try:
             with entering():
-                close()
+                return close()
         finally:
             linger(self._aside)
             self._aside = []

@@ -47,8 +47,7 @@ class Settings:
             if getattr(self, name):
                 raise OptionError(
                     f"{name}=True needs the tape, and this call needs the traced executor: for the meta "
-                    "device, reordering, constraints, a traced plan, compile=True or torch.compile. Leave "
-                    "one out."
+                    "device, reordering, constraints, a traced plan or the backend. Leave one out."
                 )
 
     def reserved_bytes(self, trained: int, state: int = 0, coming: int = 0) -> int:

@@ -14,7 +14,7 @@ from remat_opt.torch.planning.lowering import TURN
 from remat_opt.torch.planning.usage import table, uses_at_peak
 from remat_opt.torch.private.autograd import post_accumulate_hooks
 from remat_opt.torch.settings import Settings
-from remat_opt.torch.splitting import Splitter
+from remat_opt.torch.splitting import Splitter, with_nodes, without_wide_values
 
 _LAYERS_SHOWN = 3
 _SECONDS, _GAP = 1.5, 0.02  # for each figure
@@ -54,10 +54,7 @@ def remedies_for(
 ) -> list[str]:
     """For a taped step. `kept` are the bytes of gradients from earlier steps."""
     found, floor = [], fullest_moment(graph)[0]
-    for option, change, spare in _options(settings, splitter):
-        lighter = Graph(
-            map(change, graph.nodes), graph.edges, fixed_ram=graph.fixed_ram, seconds_per_cost=1.0
-        )
+    for option, lighter, spare in _options(graph, settings, splitter):
         if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
             least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
             least += int(spare * (least - graph.fixed_ram))
@@ -68,26 +65,27 @@ def remedies_for(
         found.append(
             "optimizer_in_backward=True saves nothing, since no parameter has a post-accumulate hook."
         )
-    return [*found, *filter(None, [splitter.obstacle])]
+    return [*found, *filter(None, [splitter.tally.obstacle[1]])]
 
 
 def _padded(size: int) -> int:
     return size + int(_ROUNDING * size)
 
 
-def _options(settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Callable[[Node], Node], float]]:
-    """Each with what it would do to a node, and the share that it adds to what is left."""
+def _options(graph: Graph, settings: Settings, splitter: Splitter) -> Iterator[tuple[str, Graph, float]]:
+    """Each with the graph that it would leave, and the share that it adds to that one's least memory."""
 
-    def in_chunks(node: Node) -> Node:
-        size, workspace = (
-            0 if splitter.is_logits(x) or splitter.is_wide(x) else x for x in (node.cost_ram, node.workspace)
-        )
-        return replace(node, cost_ram=size, workspace=workspace)
+    def with_outputs(is_kept: Callable[[Node], bool]) -> Graph:
+        return with_nodes(graph, [replace(x, output=x.output and is_kept(x)) for x in graph.nodes])
 
-    if settings.split is False:
-        yield "Leaving out split=False", in_chunks, _FOR_CHUNKS
+    if settings.split is False and splitter.tally.products:
+        lighter = without_wide_values(graph, max(splitter.tally.products.values()))
+        yield "Leaving out split=False", lighter, _FOR_CHUNKS
     if not settings.optimizer_in_backward:
         option = "Stepping the optimizer in gradient hooks, with optimizer_in_backward=True,"
-        yield option, lambda node: replace(node, output=node.output and not node.backward), 0
-    option = "Keeping only the loss, with no logits, cache or other result,"
-    yield option, lambda node: replace(node, output=node.output and node.backward), 0
+        yield option, with_outputs(lambda node: not node.backward), 0
+    yield (
+        "Keeping only the loss, with no logits, cache or other result,",
+        with_outputs(lambda node: node.backward),
+        0,
+    )

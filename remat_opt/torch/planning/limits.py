@@ -51,11 +51,11 @@ class Limits:
 
     def _eager_peak(self, graph: Graph) -> int:
         """A share is of the step as eager would run it, with all that splitting has left uncomputed."""
-        peak, avoided = graph.base_peak - graph.fixed_ram, self._splitter.avoided + self._splitter.unsaved
-        if not avoided:
+        peak, tally = graph.base_peak - graph.fixed_ram, self._splitter.tally
+        if not tally.avoided:
             return peak
-        saved = int(numbered(graph).unplanned_ram[graph.operation_index(TURN)]) - self._splitter.held
-        return max(peak, saved + avoided)
+        saved = int(numbered(graph).unplanned_ram[graph.operation_index(TURN)]) + tally.unsaved
+        return max(peak, saved + tally.avoided)
 
     def relative(self, lowered: Lowered, forward_peak: int) -> int | str:
         """A step that turns out short may have used more than its own share, but not the largest step's."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from remat_opt.torch.runtime.slots import Name
+from remat_opt.torch.splitting import Choices
 
 HELD = 1 << 60  # the release of a slot that outlives the forward pass
 
@@ -106,5 +107,6 @@ class Recording:
     reread: set[int] = field(default_factory=set)  # slots that a backward pass inside it unpacked
     resident: int = 0  # the bytes that were there before it
     copies: int = 0  # the bytes of given values that it had to copy, and of these records where they count
+    choices: Choices = field(default_factory=lambda: Choices({}, {}))  # of what it split
     is_regular: bool = True  # a later step can follow it line by line
     has_other_hooks: bool = False  # such as those of `torch.utils.checkpoint`

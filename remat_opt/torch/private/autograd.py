@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -27,6 +27,12 @@ RESET_HOOKS = torch.Tensor._backward_hooks.__set__  # autograd's own call, which
 # The pair of saved-tensor hooks in force, or None, to tell whether the model has checkpointing of its own.
 top_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
+
+# Attributes of a custom function of this package: what tells it from others, and which of its arguments are
+# tensors, unless those come first.
+OWN_OPTIONS, OWN_TENSORS = "remat_opt_options", "remat_opt_tensors"
+
+STAND_INS: dict[type, Callable[[Any], torch.Tensor]] = {}  # each class, with the way to a real tensor
 
 untransformed = torch._C._DisableFuncTorch
 
@@ -61,7 +67,12 @@ _interception = _Interception()
 
 def apply_plainly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A custom autograd function's `apply`, past the interception."""
-    return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    return super(_SingleLevelFunction, function).apply(*with_values(args), **kwargs)
+
+
+def with_values(args: Sequence[Any]) -> Sequence[Any]:
+    """A tensor subclass is not told of a custom function that takes it, so those in `STAND_INS` are here."""
+    return [STAND_INS[type(x)](x) if type(x) in STAND_INS else x for x in args]
 
 
 def apply_as_usual(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +101,22 @@ def intercepting(handler: Callable[..., Any] | None) -> Iterator[None]:
         yield
     finally:
         _interception.handler = before
+
+
+def owning_functions(name: str) -> AbstractContextManager[None]:
+    """Mark the compiled functions that are applied, and their nodes, as known to have no side effects."""
+    outer = _interception.handler
+
+    def handler(function: Any, args: Any, kwargs: Any) -> Any:
+        if not hasattr(function, OWN_OPTIONS):
+            function.metadata.bw_donated_idxs = []  # None would forbid a second backward pass
+            for kind in (function, function._backward_cls):
+                setattr(kind, OWN_OPTIONS, (name,))
+                setattr(kind, OWN_TENSORS, [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)])
+        with intercepting(outer):
+            return apply_as_usual(function, *args, **kwargs)
+
+    return intercepting(unseen_by_dynamo(handler))
 
 
 not_intercepted = functools.partial(intercepting, None)

@@ -1,15 +1,17 @@
 """Dynamo's settings and errors, and Inductor's entry for a graph. Each takes seconds to import."""
 
+import functools
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import fx
 
 _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
+_MOST_KINDS_OF_A_PIECE = 64  # its code serves every dtype and number of axes
 _ADDED_BY_TRANSFORMERS = ("warning_once", "info_once", "warning_advice")
 
 
@@ -31,6 +33,50 @@ def dynamo_settings(most_traces: int) -> AbstractContextManager[None]:
         "trace_autograd_ops": True,  # for a gradient that the model takes itself
     }
     return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+
+
+@functools.cache
+def _settings(*pairs: tuple[str, Any]) -> Callable[[], Any]:
+    """`config.patch` takes ten times as long, and these are for every call."""
+    from torch._dynamo import config
+    from torch._functorch import config as joint
+    from torch.fx.experimental import _config as shapes
+
+    known = {name: value for name, value in pairs if hasattr(config, name)}
+    # Or two sizes that happen to be equal would be taken for one, and a new length would compile again.
+    patches: Any = config._make_closure_patcher(**known), shapes._make_closure_patcher(use_duck_shape=False)
+
+    # Or a backward kernel would write over what was saved for it, which a rerun may still read.
+    patches += (joint._make_closure_patcher(donated_buffer=False),)
+
+    @contextmanager
+    def in_force() -> Iterator[None]:
+        undo = [patch() for patch in patches]
+        try:
+            yield
+        finally:
+            for each in undo:
+                each()
+
+    return in_force
+
+
+def block_settings(most_captures: int) -> AbstractContextManager[None]:
+    return _settings(
+        ("recompile_limit", most_captures),
+        ("skip_nnmodule_hook_guards", False),  # or a hook that is added later would not run
+        ("specialize_float", True),
+        ("enable_dynamo_decompositions", False),
+        ("capture_autograd_function", False),  # the tape knows one by its class
+    )()
+
+
+def piece_settings() -> AbstractContextManager[None]:
+    return _settings(("recompile_limit", _MOST_KINDS_OF_A_PIECE), ("specialize_float", False))()
+
+
+def lacks_compiler(error: BaseException) -> bool:
+    return "InvalidCxxCompiler" in str(error) or type(error).__name__ == "InvalidCxxCompiler"
 
 
 def captured_objects() -> tuple[list[Any], bool]:

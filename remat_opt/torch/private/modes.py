@@ -64,6 +64,12 @@ class Modes(NamedTuple):
             push_dispatch_mode(mode)
 
 
+def other_dispatch_modes() -> list[Any]:
+    """Those of the caller's that are not PyTorch's own, and so may change what an operator computes."""
+    modes = Modes.of_the_caller().dispatch if dispatch_mode_count() else ()
+    return [x for x in modes if not type(x).__module__.startswith("torch.")]
+
+
 def _is_ours(mode: object) -> bool:
     return type(mode).__module__.startswith("remat_opt.")
 
@@ -78,6 +84,11 @@ def _set_function_modes(modes: Sequence[Any]) -> None:
 def is_compiling() -> bool:
     """Whether a compiler is at work on this call, on fake tensors. The public test takes twice as long."""
     return torch.compiler._is_compiling_flag
+
+
+def is_capturing_a_frame() -> bool:
+    """Dynamo looks at the real tensors before it compiles, and again as it makes its guards."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def is_exporting() -> bool:

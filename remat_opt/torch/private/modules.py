@@ -13,7 +13,7 @@ from remat_opt.torch.private.modes import Modes, function_mode_count, unseen_by_
 
 # A module's call with its hooks, uncompiled. A frame of it on the stack names a running layer.
 call_plainly = Module._call_impl
-MODULE_CALL = call_plainly.__code__
+MODULE_CALLS = {call_plainly.__code__}
 call_as_usual = Module._wrapped_call_impl
 
 COMPILED_CALL = "_compiled_call_impl"  # where `Module.compile` puts its result
@@ -37,15 +37,32 @@ def compiled_part(module: Module) -> tuple[Module, str] | None:
     return module, INDUCTOR if getattr(call, "get_compiler_config", type(None))() else "eager"
 
 
+class _Interception:
+    handler: Callable[..., Any] | None = None
+    thread: Any = None
+    is_lasting = False
+
+
+def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return call_as_usual(module, *args, **kwargs)
+    thread = _Interception.thread
+    handler = thread.on_module if thread.is_inside else _Interception.handler
+    return call_as_usual(module, *args, **kwargs) if handler is None else handler(module, args, kwargs)
+
+
 def intercept_modules(handler: Callable[..., Any] | None, thread: Any) -> None:
     """Send modules' calls to `handler`, unless `thread.is_inside`. A hook could not stand round a call."""
+    _Interception.handler, _Interception.thread = handler, thread
+    is_needed = handler is not None or _Interception.is_lasting
+    Module.__call__ = unseen_by_dynamo(_call, and_callees=False) if is_needed else call_as_usual
 
-    def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if handler is None or torch.compiler.is_compiling() or thread.is_inside:
-            return call_as_usual(module, *args, **kwargs)
-        return handler(module, args, kwargs)
 
-    Module.__call__ = call_as_usual if handler is None else unseen_by_dynamo(call, and_callees=False)
+def intercept_inner_modules(thread: Any) -> None:
+    """Send the other calls to `thread.on_module`, from now on: Dynamo would capture again after a change."""
+    if not _Interception.is_lasting:
+        _Interception.is_lasting = True
+        intercept_modules(_Interception.handler, thread)
 
 
 def _has_callers_function(arguments: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 OPERATOR_TYPES = (OpOverload, OpOverloadPacket)
+CAST = torch.ops.aten._to_copy.default  # what `to` comes to
 
 # They return views, and their schemas do not say so.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
@@ -69,6 +70,12 @@ class Operator:
         self._written = declared - self._statistics
         # Even a trial run of it would change what the program computes.
         self.has_hidden_effects = schema is None or self.communicates or is_stateful
+
+    def out_of_place(self) -> Any:
+        """For one that writes its first argument and no other: the one that returns the value, or None."""
+        packet = getattr(torch.ops.aten, self.name.removesuffix("_"), None)
+        is_simple = self.name.endswith("_") and self._written == {0, "self"} and not self.changes_layout
+        return getattr(packet, self.func._overloadname, None) if is_simple else None
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         is_training = self._statistics and self._argument("training", args, kwargs)

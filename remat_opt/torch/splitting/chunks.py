@@ -1,83 +1,90 @@
 """A region in chunks as one call of the step, and as one node of autograd's graph."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from remat_opt.errors import TraceError
-from remat_opt.torch.splitting.loop import Loop, Recipe
-from remat_opt.torch.splitting.products import other_dispatch_modes
-from remat_opt.torch.splitting.region import Seals
-from remat_opt.torch.splitting.steps import evaluate
+from remat_opt.torch.private.modes import other_dispatch_modes
+from remat_opt.torch.splitting.loop import Loop
+from remat_opt.torch.splitting.recipe import RECIPES, Region
+from remat_opt.torch.splitting.terms import Given
 
-Operands = Mapping[int, Sequence[torch.Tensor]]  # by step
-
-
-def _forward(operands: list[torch.Tensor], recipe: str, rows: int, wanted: list[int]) -> list[torch.Tensor]:
-    """The result, and the gradients of its sum for the operands at the `wanted` positions."""
-    loop = Loop(Recipe.parse(recipe, rows), operands, wanted)
-    return [loop.run(), *loop.sums.values()]
+OPERATOR = "remat_opt::split_rows"
 
 
-# The tape measures and reruns an operator whole. There are two names so that a plan tells what was split.
-_split_loss = torch.library.custom_op("remat_opt::split_cross_entropy", _forward, mutates_args=())
-_split_chain = torch.library.custom_op("remat_opt::split_chain", _forward, mutates_args=())
+# The tape measures and reruns an operator whole.
+@torch.library.custom_op(OPERATOR, mutates_args=())
+def _split_rows(
+    operands: list[torch.Tensor], recipe: str, floats: list[float], rows: int, wanted: list[int]
+) -> list[torch.Tensor]:
+    """The results, and the gradients of the last for the operands at the `wanted` positions."""
+    loop = Loop(RECIPES[recipe], operands, floats, wanted, is_early=True)
+    incoming = {len(RECIPES[recipe].is_summed) - 1: operands[0].new_ones(())} if wanted else {}
+    return [*loop.run(rows, incoming, is_read=True), *loop.sums.values()]
 
 
-def in_chunks(
-    recipe: Recipe, operands: list[torch.Tensor], parameters: list[torch.Tensor], *, is_summed: bool
-) -> torch.Tensor:
-    """The gradients of a sum are made with it. Any other result is computed again in the backward pass."""
-    text, is_early = (
-        json.dumps(list(recipe.steps.items()), default=str),
-        is_summed and torch.is_grad_enabled(),
-    )
-    early = [i for i, x in enumerate(operands) if x.requires_grad and is_early]
+def in_chunks(region: Region, operands: list[torch.Tensor], rows: int, weights: Sequence[Given]) -> Any:
+    """The gradients of a final sum are made with it. For any other result, the backward pass runs again."""
+    key, early = region.recipe.key, [i for i, x in enumerate(operands) if x.requires_grad and region.is_early]
     # It runs before its node is made, since the tape takes a saved tensor to belong to the latest node.
     with torch.no_grad():
-        result, *gradients = (_split_loss if recipe.is_loss else _split_chain)(
-            operands, text, recipe.rows, early
-        )
-        result = result.sum() if is_summed else result
-    seals = Seals(() if is_summed else parameters)
-    return _Chunked.apply(*operands, (result, gradients, recipe, seals, (text, recipe.rows, is_summed)))
+        made = _split_rows(operands, key, region.floats, rows, early)
+    options = made, region.trained, weights, region.floats, (key, rows, region.is_early)
+    return _Chunked.apply(*operands, options) if any(region.trained) else made
 
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+    def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
         # The options let the tape measure this node before it has run.
-        *operands, (result, gradients, ctx.recipe, ctx.seals, ctx.remat_opt_options) = arguments
-        ctx.is_early = bool(gradients)
-        ctx.save_for_backward(*(gradients or operands))
-        return result
+        *operands, (made, trained, weights, ctx.floats, ctx.remat_opt_options) = arguments
+        results, early = made[: len(trained)], made[len(trained) :]
+        ctx.early, ctx.weights = len(early), weights if sum(trained) > bool(early) else ()
+        ctx.save_for_backward(*early, *(operands if sum(trained) > bool(early) else ()))
+        ctx.mark_non_differentiable(
+            *(x for x, has_grad in zip(results, trained, strict=True) if not has_grad)
+        )
+        ctx.set_materialize_grads(False)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recipe, saved = ctx.recipe, ctx.saved_tensors
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        (key, rows, _), saved = ctx.remat_opt_options, ctx.saved_tensors
+        recipe, early, operands = RECIPES[key], saved[: ctx.early], saved[ctx.early :]
+        incoming = {i: x for i, x in enumerate(gradients) if x is not None}
         wanted = [i for i, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted]
-        _check_backward(recipe, ctx.seals)
-        if torch.is_grad_enabled():  # a second derivative keeps every row's values anyway
-            return *whole_gradients(lambda x: _whole(recipe, x), recipe.by_step(saved), incoming), None
-        if ctx.is_early:
-            found = {i: gradient * incoming for i, gradient in zip(wanted, saved, strict=True)}
+        if not incoming:
+            return (None,) * len(ctx.needs_input_grad)
+        _check_backward(has_operands=bool(operands))
+        if early and [*incoming] == [len(gradients) - 1] and not torch.is_grad_enabled():
+            found = {i: x * gradients[-1] for i, x in zip(wanted, early, strict=True)}
+        elif any(x.has_changed() for x in ctx.weights):
+            raise TraceError(
+                "The weights of a split layer have changed since its forward pass, and its backward pass "
+                "computes from them again. Change them afterwards, or pass split=False."
+            )
+        elif torch.is_grad_enabled():  # a second derivative keeps every row's values anyway
+
+            def results(aliases: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+                with torch.autocast(operands[0].device.type, enabled=False):
+                    whole = recipe.plain(*aliases, *ctx.floats, True)
+                return [whole[i].sum() if recipe.is_summed[i] else whole[i] for i in incoming]
+
+            return *whole_gradients(results, operands, [*incoming.values()]), None
         else:
-            found = Loop(recipe, saved, wanted, incoming).gradients()
+            loop = Loop(recipe, operands, ctx.floats, wanted, is_early=False)
+            loop.run(rows, incoming, is_read=False)
+            found = loop.sums
         return tuple(map(found.get, range(len(ctx.needs_input_grad))))
 
 
-def _check_backward(recipe: Recipe, seals: Seals) -> None:
-    if recipe.is_loss and torch.is_grad_enabled():
+def _check_backward(*, has_operands: bool) -> None:
+    if torch.is_grad_enabled() and not has_operands:
         raise TraceError(
             "A split loss has no second derivative. For create_graph=True, pass split=False and a budget "
             "that holds the logits."
-        )
-    if seals.are_broken():
-        raise TraceError(
-            "The weights of a split layer have changed since its forward pass, and its backward pass "
-            "computes from them again. Change them afterwards, or pass split=False."
         )
     for mode in other_dispatch_modes():
         raise TraceError(
@@ -86,21 +93,13 @@ def _check_backward(recipe: Recipe, seals: Seals) -> None:
         )
 
 
-def _whole(recipe: Recipe, operands: Operands) -> torch.Tensor:
-    def run(index: int, sources: list[Any]) -> Any:
-        return recipe.steps[index].apply(sources, operands[index]) if sources else operands[index][0]
-
-    with torch.autocast(operands[0][0].device.type, enabled=False):
-        return evaluate(recipe.steps, [recipe.end], run)[recipe.end]
-
-
 def whole_gradients(
-    compute: Callable[[Operands], torch.Tensor], operands: Operands, incoming: torch.Tensor
+    compute: Callable[[Sequence[torch.Tensor]], Any], operands: Sequence[torch.Tensor], incoming: Any
 ) -> list[torch.Tensor | None]:
     """Of aliases, since an operand may also be what another is made from, and that path is autograd's."""
     with torch.enable_grad():
-        by_step = {index: [x.view_as(x) for x in own] for index, own in operands.items()}
-        result, aliases = compute(by_step), [x for own in by_step.values() for x in own]
-    trained = [x for x in aliases if x.requires_grad]
-    found = iter(torch.autograd.grad(result, trained, incoming, create_graph=torch.is_grad_enabled()))
+        aliases = [x.view_as(x) for x in operands]
+        results = compute(aliases)
+    trained, options = [x for x in aliases if x.requires_grad], {"create_graph": torch.is_grad_enabled()}
+    found = iter(torch.autograd.grad(results, trained, incoming, allow_unused=True, **options))
     return [next(found) if x.requires_grad else None for x in aliases]

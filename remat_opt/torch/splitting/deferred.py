@@ -1,19 +1,26 @@
-"""The tensor that stands for a wide value that has not been computed."""
+"""The tensor that stands for a value that has not been computed."""
 
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from remat_opt.errors import TraceError
-from remat_opt.torch.private.autograd import RESET_HOOKS
+from remat_opt.torch.private.autograd import RESET_HOOKS, STAND_INS, apply_plainly
 from remat_opt.torch.private.modes import unseen_by_dynamo, without_function_modes, without_subclasses
 from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.private.tensors import changes_of, make_wrapper, trees
+from remat_opt.torch.runtime.slots import GONE
 from remat_opt.torch.splitting.chunks import whole_gradients
 from remat_opt.torch.splitting.noting import note
-from remat_opt.torch.splitting.products import Product
-from remat_opt.torch.splitting.region import Region, Value
-from remat_opt.torch.splitting.steps import leading_to
+from remat_opt.torch.splitting.operation import MixesRows
+from remat_opt.torch.splitting.policy import Policy
+from remat_opt.torch.splitting.regions import compute, may_put_off
+from remat_opt.torch.splitting.terms import evaluate
+from remat_opt.torch.splitting.values import Value, replay, waiting
 
 # What can be told without the values.
 _PROPERTIES = (
@@ -22,56 +29,51 @@ _PROPERTIES = (
 _METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex __len__ __hash__"
 DESCRIPTIONS = {getattr(torch.Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_nested")}
 DESCRIPTIONS |= {*(getattr(torch.Tensor, x) for x in _METHODS.split()), torch.is_floating_point, torch.numel}
-_WAYS_TO_THE_GRADIENT = {torch.Tensor.register_hook, torch.Tensor.retain_grad}
-_WAYS_TO_THE_GRADIENT |= {torch.Tensor.grad.__get__, torch.Tensor.grad_fn.__get__}
+_WAYS_TO_THE_GRADIENT = {torch.Tensor.register_hook, torch.Tensor.retain_grad, torch.Tensor.grad.__get__}
 _WRITTEN_UNSEEN = (
-    "A custom function or a script wrote in place to a wide layer's result, which had been left uncomputed. "
-    "Give it a clone, or pass split=False."
+    "A script or an extension took a wide layer's result, which had been left uncomputed, and it was written "
+    "in place. Give it a clone, or pass split=False."
 )
 
 
 class Deferred(torch.Tensor):
-    """Row-wise steps on it are noted. Any other use computes it, as eager would."""
+    """Row-wise calls on it are noted. Any other computes it, and it turns into a plain tensor if it can."""
 
     _value: Value
 
     @staticmethod
     def of(value: Value) -> "Deferred":
-        region = value.region
-        operands = (x for index in leading_to(region.steps, [value.index]) for x in region.operands[index])
-        tensor: Deferred = _StandIn.apply(value, *operands)
+        with without_function_modes():
+            trained = [x.tensor for x in value.call.givens if x.tensor.requires_grad]
+            tensor: Deferred = apply_plainly(_StandIn, value, *trained * value.symbol.term.requires_grad)
         return tensor
-
-    @staticmethod
-    def is_of(region: Region, tensor: Any) -> bool:
-        return type(tensor) is Deferred and tensor._value.region is region
 
     @classmethod
     @unseen_by_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        product = Product.of(func, args, kwargs)
-        first, *rest = (product.rows, product) if product else args or [None]
-        is_waiting = isinstance(first, cls) and not first._value.region.is_read
-        if is_waiting and (noted := first._noted(func, rest, kwargs)) is not None:
-            return noted
-        regions = {x._value.region for x in trees.tree_leaves((args, kwargs)) if isinstance(x, cls)}
-        # With no regions, it is in a container that cannot be opened.
-        if (is_waiting and func in DESCRIPTIONS) or func == RESET_HOOKS or not regions:
+        is_description = func in DESCRIPTIONS and args[0]._value.tensor is None
+        deferred = [] if is_description else [x for x in trees.tree_leaves((args, kwargs)) if type(x) is cls]
+        if func == RESET_HOOKS or not deferred:  # or it is in a container that cannot be opened
             with without_subclasses():
                 return func(*args, **kwargs)
-        for region in (x._value.region for x in _differentiated(func, args, kwargs) if isinstance(x, cls)):
-            if region.has_run_in_chunks:
+        values = [x._value for x in deferred if x._value.tensor is None]
+        if any(x.is_open() for x in values):  # a teacher's may be from another call
+            policy = max((x.call.policy for x in values), key=lambda x: (not x.is_over, x.is_trained))
+            if (found := noted(policy, func, args, kwargs)) is not None:
+                return found
+        for x in _differentiated(func, args, kwargs):
+            if type(x) is cls and x._value.is_narrow:
+                x.computed(name_of(func))
+            if type(x) is cls and x._value.is_bypassed:
                 raise TraceError(
-                    "The step was split, so its wide values and logits get no gradient. Pass split=False to "
-                    "see one."
+                    "The step was split, so its logits and the other values inside a split get no gradient. "
+                    "Pass split=False to see one."
                 )
-            region.is_altered = True
-        args, kwargs = trees.tree_map_only(cls, lambda x: x._computed(name_of(func)), (args, kwargs))
-        result = func(*args, **kwargs)
-        for region in regions:
-            region.notice_writes()
-        return result
+        deferred.sort(key=lambda x: x._value.call.number if type(x) is cls else 0)
+        tensors = {id(x): x.computed(name_of(func)) if type(x) is cls else x for x in deferred}
+        args, kwargs = trees.tree_map_only(cls, lambda x: tensors[id(x)], (args, kwargs))
+        return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,35 +84,95 @@ class Deferred(torch.Tensor):
             args, kwargs = trees.tree_map_only(cls, cls._without_history, (args, kwargs or {}))
             return func(*args, **kwargs)
 
-    def _noted(self, func: Any, args: Any, kwargs: Any) -> Any:
-        value, before = self._value, self._value.index
-        found = note(func, value, [x._value if isinstance(x, Deferred) else x for x in args], kwargs)
-        if found is not value:
-            return trees.tree_map_only(Value, Deferred.of, found)
-        if value.index != before and self.requires_grad:  # the step was in place
-            with without_function_modes():
-                self.grad_fn.index = value.index
-        return self
-
-    def _computed(self, reader: str) -> torch.Tensor:
-        with without_function_modes():
-            if changes_of(self):  # its history has moved on, and that of its value has not
-                raise TraceError(_WRITTEN_UNSEEN)
-        self._value.region.read(reader)
-        return self._value.tensor
+    def computed(self, reader: str = "") -> torch.Tensor:
+        value = self._value
+        if value.tensor is None:
+            read(value, reader)
+        return value.tensor if type(self) is Deferred else self
 
     def _without_history(self) -> torch.Tensor:
         """Autograd is off down here, so a value that is made now cannot be kept for other uses."""
-        value, region = self._value, self._value.region
-        region.bypass()
-        return value.tensor if region.is_read else region.computed([value.index])[value.index]
+        value = self._value
+        value.is_bypassed = True
+        if value.tensor is not None and changes_of(value.tensor) != value.version:
+            raise TraceError(_WRITTEN_UNSEEN)
+        return (replay([value], {})[0] if value.tensor is None else value.tensor).data
 
 
-def gradient_target(tensor: torch.Tensor) -> torch.Tensor:
+STAND_INS[Deferred] = lambda x: x.computed("a custom function")
+
+
+def noted(policy: Policy, func: Any, args: Any, kwargs: Any, *, is_sure: bool = False) -> Any:
+    """What the call returns, or None if it has to run."""
+    if not may_put_off():
+        return None
+    args = _with_positions(*args) if func is torch.Tensor.__getitem__ else args
+    leaves, structure = trees.tree_flatten((args, kwargs))
+    values = (x._value if type(x) is Deferred else x for x in leaves)
+    known = [x.tensor if type(x) is Value and x.tensor is not None else x for x in values]
+    try:
+        with without_function_modes():
+            results, structure, writes = note(policy, func, known, structure)
+    except MixesRows:
+        return None
+    tensors = [Deferred.of(x) if type(x) is Value else evaluate([x], {})[0] for x in results]
+    if writes and not _become(leaves[0], tensors[0]):
+        return None
+    tensors = leaves[:1] if writes else tensors
+    made = [(x, y) for x, y in zip(results, tensors, strict=True) if type(x) is Value]
+    for value, tensor in made:
+        value.call.is_sure |= is_sure
+        value.hand_out(tensor)
+    for value, _ in made if policy.is_over else ():  # nothing watches its operands any more
+        _watch_optimizers()
+        value.is_outside = True
+        if value.is_narrow and value.is_waiting:
+            read(value, name_of(func))
+    return trees.tree_unflatten(tensors, structure)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A wide value from after the wrapped call that no loss has used is wanted for its own sake."""
+
+    def before_step(*_: Any) -> None:
+        for x in (x for x in waiting() if x.is_outside and not x.is_bypassed):
+            if x.is_waiting and not any(y.has_changed() for y in x.call.givens):
+                read(x, name_of(x.call.func))
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def read(value: Value, reader: str) -> None:
+    for x in compute(value, reader):
+        if not x.is_bypassed and _become(x.handle(), x.tensor):
+            x.tensor = None  # it is now the stand-in, which would make a cycle
+
+
+def _become(tensor: Deferred, other: torch.Tensor) -> bool:
+    """The model's own object takes the other's place, unless something is known to point at it."""
+    value, value.handle = tensor._value, GONE
+    with without_function_modes(), suppress(RuntimeError):
+        torch.utils.swap_tensors(tensor, other)
+        return True
+    value.hand_out(tensor)
+    return False
+
+
+def _with_positions(tensor: Deferred, index: Any) -> tuple[Deferred, Any]:
+    """A trace cannot know how many rows a mask picks."""
+    first, *others = index if type(index) is tuple and index else (index,)
+    is_mask = isinstance(first, torch.Tensor) and first.dtype == torch.bool and first.dim()
+    is_mask = is_mask and first.shape == tensor.shape[: first.dim()] and first.dim() < tensor.dim()
+    return tensor, (*first.nonzero().unbind(1), *others) if is_mask else index
+
+
+def gradient_target(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
     """Where the gradient of a tensor that a step returns will arrive."""
-    if not isinstance(tensor, Deferred):
-        return tensor
-    return tensor._value.tensor if tensor._value.region.is_read else tensor._value.region.input
+    if type(tensor) is not Deferred:
+        return [tensor]
+    value = tensor._value
+    return [x.tensor for x in value.call.givens] if value.tensor is None else [value.tensor]
 
 
 def name_of(func: Any) -> str:
@@ -119,35 +181,32 @@ def name_of(func: Any) -> str:
 
 
 def _differentiated(func: Any, args: Any, kwargs: Any) -> list[Any]:
-    """The tensors whose gradient the call asks for."""
+    """The tensors whose gradient the call asks for. A loss's node is only looked at."""
     if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
         return trees.tree_leaves((args[1:], kwargs.get("inputs")))
-    return [args[0]] if func in _WAYS_TO_THE_GRADIENT else []
+    is_node = func == torch.Tensor.grad_fn.__get__ and not args[0]._value.is_narrow
+    return [args[0]] if is_node or func in _WAYS_TO_THE_GRADIENT else []
 
 
 class _StandIn(torch.autograd.Function):
-    """Gives the tensor a place in autograd's graph, for a custom function that takes it as an input."""
+    """Gives the tensor a place in autograd's graph, for a script or an extension that takes it."""
 
     @staticmethod
-    def forward(ctx: Any, value: Value, *operands: torch.Tensor) -> Deferred:
+    def forward(ctx: Any, value: Value, *_: torch.Tensor) -> Deferred:
         ctx.set_materialize_grads(False)
-        ctx.region, ctx.index = value.region, value.index
-        tensor = make_wrapper(Deferred, value.shape, dtype=value.step.dtype, device=operands[0].device)
-        tensor._value = value
+        tensor = make_wrapper(
+            Deferred, value.symbol.shape, dtype=value.symbol.dtype, device=value.call.device
+        )
+        tensor._value = ctx.value = value
         return tensor
 
     @staticmethod
     def backward(ctx: Any, incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        region: Region = ctx.region
         if incoming is None:
             return (None,) * len(ctx.needs_input_grad)
-        region.bypass()
-        if region.is_altered:
-            raise TraceError(
-                "A custom function took a wide layer's result that has a hook or was changed in place. Give "
-                "it a clone, or pass split=False."
-            )
-        operands = {index: region.operands[index] for index in leading_to(region.steps, [ctx.index])}
-        return None, *whole_gradients(
-            lambda x: region.computed([ctx.index], x)[ctx.index], operands, incoming
-        )
+        givens = [x for x in ctx.value.call.givens if x.tensor.requires_grad]
+
+        def compute(aliases: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            return replay([ctx.value], dict(zip(givens, aliases, strict=True)))
+
+        return None, *whole_gradients(compute, [x.tensor for x in givens], incoming)

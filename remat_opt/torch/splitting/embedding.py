@@ -4,25 +4,27 @@ from typing import Any
 
 import torch
 
-from remat_opt.torch.splitting.policy import Policy, is_head_shaped
-from remat_opt.torch.splitting.products import is_dense, may_put_off
+from remat_opt.torch.splitting.regions import may_put_off
+
+
+def is_usual(indices: Any, weight: Any, padding_idx: int | None = None, **options: Any) -> bool:
+    if options["max_norm"] is not None or options["scale_grad_by_freq"] or options["sparse"]:
+        return False
+    if type(indices) is not torch.Tensor or indices.is_nested or type(weight) is not torch.nn.Parameter:
+        return False
+    is_trained = torch.is_grad_enabled() and weight.requires_grad and weight.dim() == 2
+    return is_trained and -len(weight) <= (padding_idx or 0) < len(weight) and may_put_off()
 
 
 def embed(
-    policy: Policy, indices: Any, weight: Any, padding_idx: int | None = None, **options: Any
-) -> torch.Tensor | None:
-    """Leaves in the policy a tensor that a split head uses for the weight. None for an unusual call."""
-    is_usual = options.get("max_norm") is None and not (options["scale_grad_by_freq"] or options["sparse"])
-    if not (is_usual and type(indices) is torch.Tensor and not indices.is_nested and may_put_off()):
-        return None
-    if not (is_dense(weight) and weight.requires_grad and is_head_shaped(weight.shape)):
-        return None
-    if not -len(weight) <= (padding_idx or 0) < len(weight):
-        return None
-    padding = -1 if padding_idx is None else padding_idx % len(weight)
-    _, earlier = policy.tied.get(id(weight), (weight, weight))
-    rows, stand_in = _TiedEmbedding.apply(earlier, indices, padding)
-    policy.tied[id(weight)] = weight, stand_in
+    tied: dict[int, Any], indices: torch.Tensor, weight: torch.Tensor, padding_idx: int | None
+) -> torch.Tensor:
+    """Leaves in `tied`, under the weight's id, the weight and what a split head uses in its place."""
+    _, earlier = tied.get(id(weight), (weight, weight))
+    rows, stand_in = _TiedEmbedding.apply(
+        earlier, indices, -1 if padding_idx is None else padding_idx % len(weight)
+    )
+    tied[id(weight)] = weight, stand_in
     return rows
 
 

@@ -1,81 +1,95 @@
-"""The two steps of a chunk for which PyTorch's own gradients would take too much memory."""
+"""The functions in terms that are no operators of PyTorch's."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
-from remat_opt.torch.splitting.steps import Step
+from remat_opt.torch.splitting.terms import Shape
 
 _PARTS = 8  # of a weight's gradient in low precision
 
 
-class SummingProduct(torch.autograd.Function):
-    """Adds the gradients of its weight and its bias to sums that all chunks share."""
+def exact(dtype: torch.dtype) -> torch.dtype:
+    """What a sum is made in."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
+
+
+def as_matrix(tensor: torch.Tensor, own: Shape, shape: Shape, axis: int | None) -> torch.Tensor:
+    spread = tensor.view(own) if own == shape else tensor.view(own).expand(shape)
+    return spread.reshape(-1, 1) if axis is None else spread.movedim(axis, -1).reshape(-1, shape[axis])
+
+
+def row_numbers(matrix: torch.Tensor, shape: Shape) -> torch.Tensor:
+    return torch.arange(len(matrix), device=matrix.device).view(shape)
+
+
+def chosen_rows(matrix: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+    return matrix.index_select(0, numbers.flatten())
+
+
+def picked(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    columns = columns.long().expand(len(rows), 1)
+    return rows.gather(1, torch.where(columns < 0, columns + rows.shape[1], columns))
+
+
+def label_loss(rows: torch.Tensor, labels: torch.Tensor, weight: Any, ignored: int) -> torch.Tensor:
+    return functional.nll_loss(rows, labels[:, 0], weight, ignore_index=ignored, reduction="none")[:, None]
+
+
+def counted(labels: torch.Tensor, weight: torch.Tensor | None, ignored: int) -> torch.Tensor:
+    """What the mean of a loss on labels is divided by."""
+    kept = labels != ignored
+    return kept.sum() if weight is None else (weight[labels * kept] * kept).sum(dtype=exact(weight.dtype))
+
+
+class Weight(NamedTuple):
+    """A product's weight, in the product's dtype, with the sum of its gradient over the chunks."""
+
+    value: torch.Tensor
+    total: torch.Tensor | None
+
+
+def product(
+    rows: Any, weight: Any, bias: Any, is_turned: bool, dtype: torch.dtype, is_read: bool = True
+) -> Any:
+    """`linear`, with a weight that `is_turned` the other way. A result that is not read is left unwritten."""
+    if type(weight) is not Weight:
+        return functional.linear(rows.to(dtype), (weight.T if is_turned else weight).to(dtype), bias)
+    value, total = (x if x is None or not is_turned else x.T for x in list[Any](weight))
+    return _Product.apply(
+        rows.to(dtype), value.detach().requires_grad_(total is not None), bias, total, is_read
+    )
+
+
+class _Product(torch.autograd.Function):
+    """Adds its weight's gradient to the total at once. Autograd would make a new one for each chunk."""
 
     @staticmethod
-    def of(
-        step: Step, rows: torch.Tensor, weights: Sequence[Any], sums: Sequence[Any], *, is_read: bool
-    ) -> Any:
-        """If only its gradients are wanted, its result is left unwritten."""
-        trained = (
-            x.detach().requires_grad_(total is not None) for x, total in zip(weights, sums, strict=True)
-        )
-        return SummingProduct.apply(step, sums, is_read, rows.to(step.dtype), *trained)
-
-    @staticmethod
-    def forward(ctx: Any, step: Step, sums: Sequence[Any], is_read: bool, rows: Any, *weights: Any) -> Any:
-        ctx.sums, ctx.is_turned = sums, step.function == "addmm"
-        ctx.save_for_backward(None if sums[0] is None else rows, weights[0])
-        return step.apply([rows], weights) if is_read else rows.new_empty(len(rows), step.width)
+    def forward(ctx: Any, rows: Any, weight: Any, bias: Any, total: Any, is_read: bool) -> Any:
+        ctx.total = total
+        ctx.save_for_backward(None if total is None else rows, weight)
+        return functional.linear(rows, weight, bias) if is_read else rows.new_empty(len(rows), len(weight))
 
     @staticmethod
     def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (rows, weight), (of_weight, *of_bias) = ctx.saved_tensors, ctx.sums
-        if of_weight is not None:
-            _add_product(of_weight, *((rows.T, incoming) if ctx.is_turned else (incoming.T, rows)))
-        if of_bias and of_bias[0] is not None:
-            of_bias[0].add_(incoming.sum(0, dtype=of_bias[0].dtype))
-        of_rows = incoming @ (weight.T if ctx.is_turned else weight) if ctx.needs_input_grad[3] else None
-        return None, None, None, of_rows, *[None] * len(ctx.sums)
+        (rows, weight), (needs_rows, _, needs_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        if ctx.total is not None:
+            _add_product(ctx.total, incoming.T, rows)
+        return (
+            incoming @ weight if needs_rows else None,
+            None,
+            incoming.sum(0) if needs_bias else None,
+            None,
+            None,
+        )
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
+    elif total.is_cuda and total.is_contiguous():
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:  # whole, the product and its cast would take more than the total itself
         for part, factor in zip(total.chunk(_PARTS), left.chunk(_PARTS), strict=True):
             part.add_(factor @ right)
-
-
-class RowLosses(torch.autograd.Function):
-    """Cross entropy that overwrites its scores with their probabilities, and those with their gradient.
-
-    A row's loss is -sum of a[c] log p[c], so its gradient is p sum(a) - a. Here a is the label's class
-    weight, less the smoothing, which is spread over all classes. Labels and losses are columns.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, scores: Any, labels: Any, weights: Any, ignored: int, smoothing: float) -> Any:
-        scores, is_ignored, top = scores.detach(), labels == ignored, scores.amax(1, keepdim=True)
-        labels = labels.masked_fill(is_ignored, 0)
-        weights = scores.new_ones(1) if weights is None else weights
-        total = of_label = weights.expand_as(scores).gather(1, labels) * (1 - smoothing)
-        losses, spread = (top - scores.gather(1, labels)) * of_label, None
-        if smoothing:
-            spread = weights.expand(scores.shape[1]) * (smoothing / scores.shape[1])
-            losses, total = losses + top * spread.sum() - scores @ spread[:, None], total + spread.sum()
-        # log p[c] is its score less the top one, plus the log of the top probability, which cannot underflow.
-        probabilities = torch.softmax(scores, 1, out=scores)
-        losses -= total * probabilities.amax(1, keepdim=True).log()
-        ctx.save_for_backward(probabilities, labels, is_ignored, of_label, total, spread)
-        return losses.masked_fill_(is_ignored, 0)
-
-    @staticmethod
-    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        probabilities, labels, is_ignored, of_label, total, spread = ctx.saved_tensors
-        scales = incoming.masked_fill(is_ignored, 0)
-        gradient = probabilities.mul_(total * scales).scatter_add_(1, labels, -of_label * scales)
-        if spread is not None:
-            gradient.addcmul_(scales, spread, value=-1)
-        return gradient, None, None, None, None

@@ -24,6 +24,7 @@ from remat_opt.torch.runtime.paging import Pager
 from remat_opt.torch.runtime.table import AMPLE, Table
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
+from remat_opt.torch.tape.blocks import with_compiled_blocks
 from remat_opt.torch.tape.catalog import Catalog
 from remat_opt.torch.tape.checkpointing import Checkpoints, in_place_of_checkpoints
 from remat_opt.torch.tape.follower import Follower
@@ -34,6 +35,8 @@ from remat_opt.torch.tape.step_planner import StepPlanner
 from remat_opt.torch.tensors import leaves_of
 
 Model: TypeAlias = torch.nn.Module | None  # None for a function
+
+AGAIN: Any = object()  # in place of the results of a step that has been taken back
 
 _MARGIN = 0.03  # of the room, while it is not known what else the step will read
 _LARGEST_UNDO = 2**20  # a larger buffer is not copied just in case that the step has no plan
@@ -47,19 +50,19 @@ class TapeFailure(Exception):
 
     def __init__(self, error: RematError, step: Step, *, is_undone: bool) -> None:
         self.error, self.is_undone, self.start = error, is_undone, step.start
-        self.forward_peak = step.scribe.peak + step.start.footprint.total
+        self.forward_peak = step.forward_peak
         self.kernels = [entry.kernels for entry in step.scribe.recording.entries]
         lines = step.scribe.recording.lines
         self.has_script = step.start.members.has_script or any(
             type(x.func) is torch.ScriptFunction for x in lines
         )
-        self.was_split = False
+        self.was_split = any(rows for _, rows in step.scribe.recording.choices.chunks.values())
 
 
 class TapeExecutor:
     def __init__(self, planner: Planner, settings: Settings) -> None:
         self._settings, self._channels, self._measure_storage = settings, planner.channels, planner.measured
-        self.splitter = Splitter(settings.split, wants_least=planner.budget == LEAST)
+        self.splitter = Splitter(settings, wants_least=planner.budget == LEAST)
         self._planner = StepPlanner(planner, settings, self.splitter)
         self.limits, self._memo = self._planner.limits, self._planner.memo
         notices = planner.saved is None
@@ -67,6 +70,7 @@ class TapeExecutor:
         self._catalog = cache(Catalog)  # one for each table of costs and device
         self.latest: Program | None = None
         self._credit: float = _STEPS_PER_DEPARTURE
+        self._abandoned = 0  # the highest peak of a forward pass that was taken back
         self._departed: Look | None = None  # the next step that looks like it is recorded whole
         self._unfit: tuple[Look, Beside] | None = None  # what was expected beside a step, and had no room
 
@@ -84,27 +88,16 @@ class TapeExecutor:
 
     def run(self, model: Model, forward: Any, args: Any, kwargs: Any, *, is_rehearsal: bool = False) -> Any:
         """A rehearsal restores buffers, arguments and generators."""
-        abandoned = 0  # the highest peak of a try that found no plan
-        while True:
-            try:
-                returned = self._run(model, forward, args, kwargs, is_rehearsal)
-                break
-            except TapeFailure as failure:
-                abandoned = max(abandoned, failure.forward_peak)
-                if not self.tries_again(failure):
-                    raise
+        self._abandoned, returned = 0, AGAIN
+        while returned is AGAIN:
+            returned = self._run(model, forward, args, kwargs, is_rehearsal)
         budget = self.plan.budget if self.plan and self.limits.is_absolute and not is_rehearsal else None
-        if budget and abandoned > budget:
+        if budget and self._abandoned > budget:
             warn(
-                f"The first forward pass went {format_bytes(abandoned - budget)} over the budget, before it "
-                "was split finely enough. Give wrap an example, to plan before it."
+                f"The first forward pass went {format_bytes(self._abandoned - budget)} over the budget, "
+                "before it was split finely enough. Give wrap an example, to plan before it."
             )
         return returned
-
-    def tries_again(self, failure: TapeFailure) -> bool:
-        """Whether the call can be repeated, with more splitting."""
-        failure.was_split = self.splitter.avoided > 0
-        return isinstance(failure.error, NoPlanError) and failure.is_undone and self.splitter.try_harder()
 
     def error_for(self, failure: TapeFailure) -> RematError:
         """With the floor explained, which takes seconds and so waits until nothing else can be tried."""
@@ -114,10 +107,11 @@ class TapeExecutor:
         start = failure.start
         kept, parts = start.footprint.gradients, start.footprint.parts()
         remedies = remedies_for(sought[0], kept, start.parameters, self._settings, self.splitter)
-        return NoPlanError(explain_floor(*sought, parts, remedies, self.splitter.is_logits))
+        return NoPlanError(explain_floor(*sought, parts, remedies, self.splitter.is_wide))
 
     def _run(self, model: Model, forward: Any, args: Any, kwargs: Any, is_rehearsal: bool) -> Any:
         step = self.begin(model, forward, leaves_of((args, kwargs)), is_rehearsal=is_rehearsal)
+        forward = self.as_compiled(forward)
         if isinstance(step, Start):
             with in_place_of_checkpoints(checkpoints := Checkpoints(step.members.buffers, step.device)):
                 returned = forward(*args, **kwargs)
@@ -126,6 +120,9 @@ class TapeExecutor:
         return self.finish(
             step, partial(step.inside, partial(forward, *args, **kwargs)), is_rehearsal=is_rehearsal
         )
+
+    def as_compiled(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(with_compiled_blocks, forward) if self.splitter.fuses else forward
 
     def start(self, model: Model, forward: Any, leaves: Sequence[Any]) -> tuple[Start, list[Follower]]:
         """With the live steps that share its budget."""
@@ -153,14 +150,17 @@ class TapeExecutor:
         """Only its start, if there is nothing to do but call the model."""
         start, peers = self.start(model, forward, leaves)
         start.is_open = is_open
-        room = None if start.budget is None else start.budget - start.footprint.total - start.beside.before
-        catcher = self.splitter.for_step(start.parameters, leaves, room)
-        if catcher is not None or is_open:
-            pattern = start.look.pattern, catcher and self.splitter.key, is_open
-            start.look = start.look._replace(pattern=pattern)
+        if is_open:
+            start.look = start.look._replace(pattern=(start.look.pattern, is_open))
             start.beside = self.outside.expected(start)
+        room = (
+            math.inf if start.budget is None else start.budget - start.footprint.total - start.beside.before
+        )
         may_follow = not is_rehearsal and self._credit >= 0 and start.look != self._departed
         program, is_watched = self._program_for(start, peers) if may_follow else (None, False)
+        catcher = self.splitter.for_step(
+            start.parameters, room, None if program is None else program.lowered.recording.choices
+        )
         if is_watched and self.limits.always_fits and catcher is None:
             self.latest = program
             return start
@@ -179,6 +179,8 @@ class TapeExecutor:
         if is_rehearsal or guide is None:
             step.seeds = Seeds(start.device, everything=True)
             step.tape.undo_limit = math.inf if is_rehearsal else _LARGEST_UNDO
+        if catcher is not None:
+            catcher.policy.is_final = is_open or step.seeds is None
         step.begin(catcher, is_watched=False)
         return step
 
@@ -203,7 +205,10 @@ class TapeExecutor:
     def finish(
         self, step: Step, rest: Callable[[], Any], *, is_rehearsal: bool = False, may_retry: bool = True
     ) -> Any:
-        """Run the `rest` of its forward pass, which gives its results, and prepare the backward pass."""
+        """Run the `rest` of its forward pass, which gives its results, and prepare the backward pass.
+
+        Returns those, or `AGAIN` where the planner has decided to split more of a step that `may_retry`.
+        """
         failure: RematError
         try:
             has_failed = True
@@ -213,15 +218,18 @@ class TapeExecutor:
                 step.end(has_failed=has_failed)
                 if is_rehearsal:
                     step.take_back()
-            if step.is_whole:
-                self._plan(step, returned, is_rehearsal, may_retry)
-            else:
+            if not step.is_whole:
                 self._confirm(step, returned)
+            elif not self._plan(step, returned, is_rehearsal, may_retry):
+                self._abandoned = max(self._abandoned, step.forward_peak)
+                step.take_back()
+                return AGAIN
             self._note(step, returned)
             return returned
         except NoPlanError as error:
             # The error itself would keep this step's tensors alive.
             returned, failure = None, NoPlanError(str(error))
+            self.splitter.reset()
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
                 raise
@@ -281,13 +289,19 @@ class TapeExecutor:
         self._memo.note_use(start.look)
         self._planner.improve(start, program)
 
-    def _plan(self, step: Step, returned: Any, is_rehearsal: bool, may_retry: bool) -> None:
+    def _plan(self, step: Step, returned: Any, is_rehearsal: bool, may_retry: bool) -> bool:
         self._departed = None if step.start.look == self._departed else self._departed
         if step.follower.saved or any(getattr(x, "requires_grad", False) for x in leaves_of(returned)):
-            self.latest = self._planner.plan(step, returned, is_rehearsal=is_rehearsal, may_retry=may_retry)
-            if self.latest is step.guide:
+            may_retry = may_retry and step.can_be_taken_back
+            if (
+                program := self._planner.plan(step, returned, is_rehearsal=is_rehearsal, may_retry=may_retry)
+            ) is None:
+                return False
+            self.latest = program
+            if program is step.guide:
                 self._credit += self._credit < 0
-                self._planner.improve(step.start, self.latest)
+                self._planner.improve(step.start, program)
+        return True
 
     def _new_step(
         self, start: Start, peers: list[Follower], guide: Program | None, look: Look | None, *, follows: bool
@@ -309,7 +323,7 @@ class TapeExecutor:
         scribe.keeps_spares = self.limits.always_fits or (start.budget is not None and is_unfamiliar)
         scribe.expected_bytes = start.initial_bytes + (0 if guide is None else guide.found_bytes)
         if start.budget is not None:
-            scribe.limit = min(start.budget, self.limits.ceiling)
+            scribe.limit, scribe.is_limit_firm = min(start.budget, self.limits.ceiling), True
             scribe.margin = _MARGIN * max(0, scribe.limit - scribe.expected_bytes) * is_unfamiliar
         else:
             growth = 1.0 if look is None else start.look.elements / look.elements

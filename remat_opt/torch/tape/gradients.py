@@ -14,7 +14,7 @@ from remat_opt.errors import NoPlanError
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.measuring import Meter, Run, peak_since, start_peak
-from remat_opt.torch.private.autograd import saved_options
+from remat_opt.torch.private.autograd import OWN_OPTIONS, OWN_TENSORS, saved_options
 from remat_opt.torch.private.modes import DispatchMode, unseen_by_dynamo
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.signatures import Signature, dense_strides, strides_like
@@ -24,7 +24,6 @@ from remat_opt.torch.tensors import Layout, flat, plain_tensors, resident_bytes,
 Gradients = Sequence[torch.Tensor | None]
 
 _MOST_SLOWDOWN = 100  # over a roofline
-_OWN_OPTIONS = "remat_opt_options"  # of a custom node of this package, whose tensors are its first inputs
 
 
 class NodeCall(NamedTuple):
@@ -58,7 +57,7 @@ class NodeCost(NamedTuple):
 
 def options_of(node: Node) -> tuple[Any, ...]:
     """The plain values that it saved, such as an axis."""
-    return tuple(map(_plain, saved_options(node))) or getattr(node, _OWN_OPTIONS, ())
+    return tuple(map(_plain, saved_options(node))) or getattr(node, OWN_OPTIONS, ())
 
 
 def _plain(value: Any) -> Any:
@@ -71,7 +70,7 @@ def _plain(value: Any) -> Any:
 
 def has_no_effects(node: Node) -> bool:
     """Only PyTorch's own formulas and ours are known to have none, and so may run an extra time."""
-    if hasattr(node, _OWN_OPTIONS):
+    if hasattr(node, OWN_OPTIONS):
         return True
     return not isinstance(node, torch.autograd.function.BackwardCFunction) and "CppNode" not in node.name()
 
@@ -116,8 +115,9 @@ def measure(node: Node, call: NodeCall, meter: Meter) -> Cost | None:
         incoming = [None if x is None else x.made_up() for x in call.incoming]
 
         def run() -> Any:
-            backward = node.apply if hasattr(node, _OWN_OPTIONS) else node
-            made = list(flat(backward(*incoming)))[: len(call.outgoing)]
+            backward = node.apply if hasattr(node, OWN_OPTIONS) else node
+            every = flat(backward(*incoming))
+            made = [every[i] for i in getattr(node, OWN_TENSORS, range(len(call.outgoing)))]
             for position, wanted in enumerate(call.outgoing):  # as the engine does, to undo a broadcast
                 if wanted is not None and made[position] is not None and is_plain(made[position]):
                     made[position] = made[position].sum_to_size(wanted.shape).to(wanted.dtype)

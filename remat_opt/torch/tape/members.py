@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from remat_opt.torch.private.modules import MODULE_CALL, tables_of
+from remat_opt.torch.private.modules import MODULE_CALLS, tables_of
 
 _TORCH = os.path.dirname(torch.__file__)
 # DDP's and FSDP's own work between the model's operations is not the model's, and is never recorded.
@@ -79,7 +79,7 @@ class Members:
     def running(self, frame: FrameType | None, top: int) -> Layer | None:
         """The innermost running module, below the frame with the id `top`. None in DDP's or FSDP's code."""
         while frame is not None and id(frame) != top:
-            if frame.f_code is MODULE_CALL:
+            if frame.f_code in MODULE_CALLS:
                 return self.layers.get(id(frame.f_locals["self"])) or self._discover(frame, top)
             if self.is_distributed and frame.f_code.co_filename.startswith(_DATA_PARALLEL):
                 return None
@@ -89,7 +89,7 @@ class Members:
     def _discover(self, frame: FrameType | None, top: int) -> Layer:
         unknown = []
         while frame is not None and id(frame) != top:
-            if frame.f_code is MODULE_CALL:
+            if frame.f_code in MODULE_CALLS:
                 module = frame.f_locals["self"]
                 if id(module) in self.layers:  # the others are its temporaries, such as a loss
                     return self.layers[id(module)]

@@ -35,9 +35,11 @@ _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
 class Recorder(TorchFunctionMode):
-    """`before_custom` is called before a custom function, inside which no mode of ours sees anything."""
+    """`before_custom` may give a custom function's result, or else its arguments. No mode sees inside one."""
 
-    def __init__(self, caller: Caller, tape: Tape, scribe: Scribe, before_custom: Callable[[], None]) -> None:
+    def __init__(
+        self, caller: Caller, tape: Tape, scribe: Scribe, before_custom: Callable[..., Any] | None
+    ) -> None:
         super().__init__()
         self.caller, self.tape, self._scribe, self._before_custom = caller, tape, scribe, before_custom
 
@@ -100,19 +102,28 @@ class Recorder(TorchFunctionMode):
             self.caller.is_below = False
 
     @unseen_by_dynamo
-    def apply(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def apply(self, function: Any, args: Any, kwargs: Mapping[str, Any], is_recorded: bool = True) -> Any:
         """A custom autograd function is one call, if a trial has shown that it can be rerun whole."""
-        func, caller = partial(autograd.apply_plainly, function), self.caller
+        caller = self.caller
+        is_inner = (
+            caller.is_below or caller.pending is not None or function.__module__.startswith("remat_opt.")
+        )
+        if self._before_custom is not None and not is_inner:
+            result, args = self._before_custom(function, args)
+            if result is not None:
+                return result
+        func = partial(autograd.apply_plainly, function)
         with modes.without_function_modes():
             is_usual = all(is_plain(x) for x in flat(args) if isinstance(x, torch.Tensor))
-        is_inner = caller.is_below or caller.pending is not None
-        if is_usual and not is_inner and not function.__module__.startswith("remat_opt."):
-            self._before_custom()
+        if is_usual and not is_inner and is_recorded:
             with Modes.of_the_caller().in_force(), autograd.not_intercepted():
                 line = caller.line_for(function, func, args, kwargs)
                 if not line.traits.is_opened:
                     return caller.run(line, func, args, kwargs)
         return func(*args, **kwargs)
+
+    def apply_unrecorded(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        return self.apply(function, args, kwargs, is_recorded=False)
 
 
 class _Operators(DispatchMode):

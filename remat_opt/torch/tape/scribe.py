@@ -3,7 +3,8 @@
 import math
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Number
 from typing import Any
@@ -17,7 +18,7 @@ from remat_opt.torch.devices import counts_real_ram, note_stream
 from remat_opt.torch.planning.records import DROP, HELD, SPARE, Entry, Line, Recording
 from remat_opt.torch.private.allocator import stream_reader
 from remat_opt.torch.private.autograd import next_sequence_number, top_hooks
-from remat_opt.torch.private.modes import Modes
+from remat_opt.torch.private.modes import Modes, is_capturing_a_frame
 from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.runtime.slots import GIVEN, Call, Name, Slot
 from remat_opt.torch.tape.catalog import NO_COST, UNPRICED, Catalog, Priced
@@ -33,7 +34,7 @@ from remat_opt.torch.tensors import plain_tensors
 _MANY_SHARED = 128
 _CALLS_PER_TRIM = 250
 _HEAP_SHARE = 32  # once a step holds this part of its budget, a fragmented heap could matter
-# DDP's or FSDP's own call, which is not recorded.
+# DDP's, FSDP's or Dynamo's own call, which is not recorded.
 _OF_A_LIBRARY = Line(None, UNPRICED.traits, None, ("", "", 0))
 
 
@@ -49,9 +50,11 @@ class Scribe:
         self._tape, self._table, self._catalog, self._members = tape, tape.table, catalog, members
         self._guide = guide
         self.top = 0  # the id of the frame that calls the model
+        self._layer: Layer | None = None
         self.recording = Recording()
         self.sequences: list[int] = []  # by entry: autograd's count of nodes once it had run
         self.limit: float = math.inf
+        self.is_limit_firm = False  # it is a budget in bytes, and no guess at a share
         self.expected_bytes = 0  # `fixed_ram` at the end of a similar step
         self.margin = 0.0  # for what an unfamiliar step may yet add to `fixed_ram`
         self.keeps_spares = False  # even those that the guide drops
@@ -86,6 +89,31 @@ class Scribe:
     def set_capacity(self) -> None:
         self._table.capacity = self.limit - max(self._tape.footprint.total, self.expected_bytes)
 
+    def capacity(self) -> float:
+        return self.limit - self._tape.footprint.total if self.is_limit_firm else math.inf
+
+    def is_following(self) -> bool:
+        return self._tape.is_following
+
+    def running_layer(self) -> Layer | None:
+        return None if self._tape.is_following else self._members.running(sys._getframe(1), self.top)
+
+    @contextmanager
+    def in_layer(self, layer: Layer | None) -> Iterator[None]:
+        """For a call that was put off, and belongs to the layer that made it."""
+        self._layer = layer
+        try:
+            yield
+        finally:
+            self._layer = None
+
+    def byte_price(self) -> float:
+        """The seconds that the calls so far took for each byte that they made."""
+        return sum(x.seconds for x in self.recording.entries) / max(1, sum(self._table.sizes))
+
+    def make_all_room(self) -> None:
+        self._make_room(math.inf)
+
     def is_in_a_library(self) -> bool:
         return self._members.is_distributed and self._members.running(sys._getframe(1), self.top) is None
 
@@ -99,7 +127,9 @@ class Scribe:
         self.has_other_threads |= threading.get_ident() != self._thread
 
     def line_for(self, key: Any, func: Any, args: Any, kwargs: Mapping[str, Any], *, is_below: bool) -> Line:
-        layer, tape = self._members.running(sys._getframe(2), self.top), self._tape
+        if is_capturing_a_frame():
+            return _OF_A_LIBRARY
+        layer, tape = self._layer or self._members.running(sys._getframe(2), self.top), self._tape
         if layer is None:
             self.recording.is_regular = False
             return _OF_A_LIBRARY

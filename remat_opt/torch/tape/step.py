@@ -67,12 +67,13 @@ class Step:
         self.follower.stand_in = self._unpack_now
         caller = Caller(self.tape, self.scribe, self.follower, None if self.is_whole else self.guide)
         self._catcher, self._is_watched = catcher, is_watched
-        self._recorder = Recorder(caller, self.tape, self.scribe, catcher.settle if catcher else GONE)
+        self._recorder = Recorder(caller, self.tape, self.scribe, catcher and catcher.before_custom)
         if is_watched:
             caller.on_departure = self._recorder.begin
         else:
             enter_beneath(self._recorder, lowest=True)
         if catcher is not None:
+            catcher.policy.scribe, self.scribe.recording.choices = self.scribe, catcher.policy.choices
             enter_beneath(catcher)
 
     def inside(self, call: Callable[[], Any], *, is_module: bool = True) -> Any:
@@ -84,7 +85,7 @@ class Step:
             in_place_of_checkpoints(self.checkpoints),
             keeping_fast_paths() if is_module and not self.start.is_training else nullcontext(),
             set_multithreading_enabled(False),  # a backward pass in here must run on the recorder's thread
-            intercepting(None if self._is_watched else recorder.apply),
+            intercepting(self._catcher and recorder.apply_unrecorded if self._is_watched else recorder.apply),
             nullcontext() if self.is_whole else pausing_collection(),  # it would promote each note
         ):
             return call()
@@ -104,6 +105,14 @@ class Step:
                     self._close(recorder)
             self.follower.stand_in = recorder.caller.on_departure = None  # no cycles
             self.tape.depart = GONE
+
+    @property
+    def forward_peak(self) -> int:
+        return self.scribe.peak + self.start.footprint.total
+
+    @property
+    def can_be_taken_back(self) -> bool:
+        return self.seeds is not None and self.tape.can_be_taken_back
 
     def take_back(self) -> bool:
         """Put buffers, arguments and generators back as they were, if that can be done."""
@@ -143,11 +152,13 @@ class Step:
         return [saved for reference in self.follower.saved if (saved := reference()) is not None]
 
     def autograd_graph(self, returned: Any, *, loss_only: bool) -> AutogradGraph:
-        results = [gradient_target(x) for x in tensors_in(returned)]
+        results = [x for each in tensors_in(returned) for x in gradient_target(each)]
         loss = returned.get("loss") if loss_only and isinstance(returned, Mapping) else None
         survivors = [*results, *(x for each in self._survivors if (x := strongly(each())) is not None)]
         first = 0 if self.scribe.has_other_threads else self.start.sequence
-        return AutogradGraph(first, [loss] if isinstance(loss, torch.Tensor) else results, survivors)
+        return AutogradGraph(
+            first, gradient_target(loss) if isinstance(loss, torch.Tensor) else results, survivors
+        )
 
     def finish(self) -> Recording:
         recording = self.scribe.finish()
@@ -162,7 +173,7 @@ class Step:
         lines = tuple([(x.func, x.traits, x.stop, x.saved) for x in recording.lines])
         totals = recording.resident, self.tape.footprint.gradients, recording.copies
         values = tuple(recording.entries), tuple(recording.sizes), tuple(recording.releases)
-        return lines, values, saved, graph.key(), totals
+        return lines, values, saved, graph.key(), totals, str(recording.choices)
 
     def predict(self, graph: AutogradGraph, capacity: float, storing: Storing, *, may_join: bool) -> Backward:
         """Price the backward pass, and measure what is new in it within `capacity`."""

@@ -42,11 +42,12 @@ class StepPlanner:
         self._splitter, saved = splitter, planner.saved
         self._kinds = {"pages": planner.pages, "pages_gradients": planner.pages and not planner.channels}
         self._may_join = saved is None or any(JOINED in str(node) for _, node in saved.schedule or ())
+        self._is_outdated = False  # the latest plan is, since later steps will be split more
         self.sought: tuple[Graph, int | str] | None = None  # the graph that had no plan, and its budget
 
-    def plan(self, step: Step, returned: Any, *, is_rehearsal: bool, may_retry: bool) -> Program:
-        """For a step that was recorded whole. One that `may_retry` can be run again with more splitting."""
-        start, self.sought = step.start, None
+    def plan(self, step: Step, returned: Any, *, is_rehearsal: bool, may_retry: bool) -> Program | None:
+        """For a step that was recorded whole. None if it `may_retry`, and is to run again, split more."""
+        start, self.sought, self._is_outdated = step.start, None, False
         graph, recording = step.autograd_graph(returned, loss_only=self._settings.loss_only), step.finish()
         is_long = len(graph.nodes) > MANY_NODES  # then its key would be as large as its records
         key = object() if is_long else (step.key(recording, graph), start.budget, start.beside)
@@ -57,13 +58,15 @@ class StepPlanner:
             backward = self._predict(step, graph)
             if not any(point.unknown for point in backward.points):
                 graph.forget()
-            program = self._plan_beside(step, recording, backward, may_retry)
+            if (program := self._plan_beside(step, recording, backward, may_retry)) is None:
+                return None
         if start.budget is None and step.scribe.peak > program.capacity:
             budget = self.limits.relative(program.lowered, step.scribe.peak)
             if isinstance(budget, int) and budget != program.plan.budget:
                 with suppress(NoPlanError):
                     program = self._plan_anew(step, program.lowered, program)
-        self.memo.add(start.look, key, program)
+        if not self._is_outdated:
+            self.memo.add(start.look, key, program)
         step.follower.peak = program.peak
         if counts_real_ram(start.device, planned := program.plan.budget):
             return_freed_memory(None if _FRAGMENTATION * program.eager_peak <= program.capacity else planned)
@@ -113,7 +116,9 @@ class StepPlanner:
         step.catalog.settle()
         return backward
 
-    def _plan_beside(self, step: Step, recording: Recording, backward: Backward, may_retry: bool) -> Program:
+    def _plan_beside(
+        self, step: Step, recording: Recording, backward: Backward, may_retry: bool
+    ) -> Program | None:
         """What the program will hold beside it is a guess. With no room for that, it gives way later."""
         start, kinds = step.start, self._kinds
         lasting = min(start.beside.before, start.beside.during)
@@ -129,10 +134,13 @@ class StepPlanner:
         except NoPlanError:
             # A share is only a guess at what the user has room for, so once met it must not end the training.
             is_fatal = start.budget is not None or (step.guide is None and not start.is_open)
-            splits_later = not may_retry and self._splitter.try_harder()
-            if not splits_later and (
-                is_fatal or (may_retry and step.guide is None and self._splitter.can_try_harder)
-            ):
+            graph, budget = self.sought or (lowered.graph, LEAST)
+            splits_later = self._is_outdated = isinstance(budget, int) and self._splitter.decide(
+                graph, budget
+            )
+            if splits_later and may_retry:
+                return None
+            if is_fatal and not splits_later:
                 raise
             program = self._within(step, lowered, LEAST, step.guide)
             peak = format_bytes(program.plan.peak_ram or 0)

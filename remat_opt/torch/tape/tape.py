@@ -375,9 +375,13 @@ class Tape:
         if slot.is_read and slot.layout is not None:  # a cast stays in autocast's cache, out of reach
             slot.seal = Seal(tensor)
 
+    @property
+    def can_be_taken_back(self) -> bool:
+        return self.undo_limit > 0 and all(copy is not None for _, copy in self.undo.values())
+
     def take_back(self) -> bool:
         """Undo the writes to buffers and arguments. False, with nothing done, if one was not copied."""
-        if not self.undo_limit or any(copy is None for _, copy in self.undo.values()):
+        if not self.can_be_taken_back:
             return False
         for storage, copy in self.undo.values():
             if copy is not None and storage.nbytes() == copy.nbytes():

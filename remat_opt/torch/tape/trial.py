@@ -15,6 +15,7 @@ from remat_opt.torch.conditions import Conditions, neutral
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.measuring import Meter
+from remat_opt.torch.private.autograd import OWN_OPTIONS
 from remat_opt.torch.private.modes import DispatchMode
 from remat_opt.torch.private.tensors import changes_of, is_plain
 from remat_opt.torch.runtime.interpreter import outputs_of, writable
@@ -148,7 +149,8 @@ class Trial:
     def _inspect(self, written: list[int], *, has_history: bool) -> tuple[Inspector, list[Any]]:
         """A custom kernel may write through any pointer, so it gets copies, which are then compared."""
         namespace = getattr(self.func, "namespace", "aten")
-        is_opaque = self.custom is not None or namespace not in ("aten", "remat_opt")
+        is_foreign = self.custom is not None and not hasattr(self.custom, OWN_OPTIONS)
+        is_opaque = is_foreign or namespace not in ("aten", "remat_opt")
         tensors = self._stand_ins(range(len(self.tensors)) if is_opaque else written)
         is_compiled = getattr(self.custom, "__name__", "") == "CompiledFunction"
         inspector = Inspector(tensors, written, is_trusted=is_compiled)
@@ -186,9 +188,13 @@ class Trial:
         del outputs
         traits, self.estimate = inspector.traits(self.tensors, self.device), inspector.seconds
         traits.written, traits.name = sorted(written), getattr(self.custom, "__name__", traits.name)
-        traits.is_custom |= self.custom is not None
-        traits.takes_pointers |= traits.is_custom
-        traits.has_results = bool(saved) or len(returned) > 1 or traits.is_custom
+        is_opaque = traits.is_custom or self.custom is not None
+        if hasattr(self.custom, OWN_OPTIONS):
+            traits.name, traits.kernels, traits.is_custom = "fused", "fused", False
+        else:
+            traits.is_custom = is_opaque
+        traits.takes_pointers |= is_opaque
+        traits.has_results = bool(saved) or len(returned) > 1 or is_opaque
         inner = {i: x for i, x in enumerate(saved) if x.birth not in returned}
         if self.autocast and self.custom is None:
             traits.casts = {i: x.cast for i, x in inner.items() if x.cast and x.cast[1] == self.autocast}
