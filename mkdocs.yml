@@ -33,8 +33,8 @@ nav:
   - Start here: index.md
   - Training a model:
       - PyTorch: pytorch.md
-      - The loss and the gradients: pytorch-memory.md
-      - Tracing and compiling: pytorch-traced.md
+      - Wide layers, losses and gradients: pytorch-memory.md
+      - Tracing: pytorch-traced.md
       - Paging: pytorch-paging.md
       - Keras and TensorFlow: tensorflow.md
   - Modelling:

@@ -1,6 +1,9 @@
 """`compile=True` against Inductor at its own peaks, and against eager kernels at checkpointing's."""
 
 import copy
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -31,6 +34,33 @@ def build():
     tokens = torch.randint(512, (8, 256))
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | {"vocab_size": 512}))
     return model.train(), {"input_ids": tokens, "labels": tokens.clone()}
+
+
+FIRST_STEPS = """
+import sys, time, transformers
+from benchmarks.test_torch_language import *
+depth, batch = int(sys.argv[1]), build("Llama")[1]
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | {"num_hidden_layers": depth}))
+# 29 MiB at six layers, with room for the gradients and the input of each further one.
+further = (depth - 6) * (sum(x.nbytes for x in model.model.layers[0].parameters()) + MIB // 2)
+start = time.perf_counter()
+settled(model.train(), resident_bytes(model, batch) + 29 * MIB + further, batch, compile=True)
+print(time.perf_counter() - start)
+"""
+
+
+def test_the_wait_at_two_depths(once, report, tmp_path):
+    """Each in a new process, with nothing compiled or measured before."""
+
+    def wait(depth):
+        caches = {x: str(tmp_path / f"{x}{depth}") for x in ("TORCHINDUCTOR_CACHE_DIR", "REMAT_OPT_CACHE")}
+        return float(
+            subprocess.check_output([sys.executable, "-c", FIRST_STEPS, str(depth)], env=os.environ | caches)
+        )
+
+    shallow, deep = once(lambda: [wait(6), wait(24)])
+    report(f"The first three steps: {shallow:.0f} s at 6 layers, and {deep:.0f} s at 24")
+    assert deep <= 2 * shallow
 
 
 def test_against_inductor(once, report):

@@ -3,7 +3,9 @@
 The models have their published shapes and random weights. Times are medians of interleaved steps.
 """
 
+import copy
 import gc
+import sys
 
 import pytest
 
@@ -120,6 +122,39 @@ def test_llama_8b_with_lora_in_24_gib(once, report):
         torch.cuda.set_per_process_memory_fraction(1.0)
     report(f'Llama-3.1-8B with LoRA and "auto": {seconds:.2f} s in {highest / GIB:.1f} GiB')
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_compiled_llama_1b_against_liger(checkpoints, once, report):
+    """Liger patches that one model here, and `wrap` gets its peak."""
+    liger = pytest.importorskip("liger_kernel.transformers")
+    model, batch = llama_1b()
+    rival = copy.deepcopy(model.cpu())
+    with pytest.MonkeyPatch.context() as patch:
+        module = sys.modules[type(model).__module__]
+        patch.setattr(module, "apply_rotary_pos_emb", rotary := module.apply_rotary_pos_emb)
+        for name in ("LlamaRMSNorm", "LlamaMLP"):
+            patch.setattr(module, name, getattr(module, name))
+        liger.apply_liger_kernel_to_llama(model=rival)
+        kernels = {False: rotary, True: module.apply_rotary_pos_emb}
+        if checkpoints:
+            rival.gradient_checkpointing_enable({"use_reentrant": False})
+
+        def own_step(each, batch):
+            module.apply_rotary_pos_emb = kernels[each is rival]
+            step(each, batch)
+
+        budget = peak(rival.to(DEVICE), batch)
+        rival.cpu()
+        module.apply_rotary_pos_emb = rotary
+        wrapped = rt.wrap(model.to(DEVICE), budget, compile=True)
+        ours = max(peak(wrapped, batch) for _ in range(4))
+        models = {"Liger": rival.to(DEVICE), "wrap": wrapped}
+        seconds = once(lambda: interleaved_medians(models, batch, STEPS, own_step))
+    times = ", ".join(f"{name} {1000 * value:.1f} ms" for name, value in seconds.items())
+    report(f"Llama-3.2-1B in {budget / GIB:.1f} GiB: {times}")
+    assert ours <= budget
+    assert seconds["wrap"] < seconds["Liger"]
 
 
 def test_llama_1b_over_liger_in_8_gib(once, report):

@@ -75,8 +75,8 @@ class HandChunked(nn.Module):
         }
 
 
-def settled(model, budget, batch):
-    return warmed(rt.wrap(copy.deepcopy(model), budget), batch)
+def settled(model, budget, batch, **options):
+    return warmed(rt.wrap(copy.deepcopy(model), budget, **options), batch)
 
 
 def draw(points, path):
@@ -86,7 +86,7 @@ def draw(points, path):
     axis, ours = figure.subplots(), sorted(point for name, point in points.items() if name.startswith("wrap"))
     axis.plot(*zip(*ours, strict=True), "o-", color="#0072B2", label="remat_opt.torch.wrap")
     for (name, point), marker in zip(
-        (x for x in points.items() if not x[0].startswith("wrap")), "s^Dvp", strict=False
+        (x for x in points.items() if not x[0].startswith("wrap")), "s^Dvp*", strict=False
     ):
         axis.plot(*point, marker, ms=8, color="#D55E00", mfc="none", label=name)
     axis.set(xlabel="peak above the parameters (MiB)", ylabel="step time / eager's", xlim=(0, None))
@@ -105,6 +105,7 @@ def test_llama(once, report, request):
     entries["Inductor"] = inductor(warmed(model, batch), batch, 1.0)
     entries["Inductor, activation_memory_budget=0.2"] = inductor(model, batch, 0.2)
     entries |= {f"wrap at {size} MiB": settled(model, fixed + size * MIB, batch) for size in (26, 29, 50, 90)}
+    entries["compiled at 29 MiB"] = settled(model, fixed + 29 * MIB, batch, compile=True)
     peaks = {name: (measured_peak(entry, batch) - fixed) / MIB for name, entry in entries.items()}
     seconds = once(lambda: interleaved_medians(entries, batch, STEPS))
     for name, entry in entries.items():
@@ -114,9 +115,64 @@ def test_llama(once, report, request):
         ratio = seconds[name] / seconds["eager"]
         report(f"Llama, {name}: {peaks[name]:.1f} MiB, {ratio:.2f} of {seconds['eager']:.2f} s, {error:.0e}")
         assert error <= 1e-6
-        assert not name.startswith("wrap") or peaks[name] <= int(name.split()[2])
+        assert not name.endswith("MiB") or peaks[name] <= int(name.split()[2])
+    assert seconds["compiled at 29 MiB"] < seconds["Inductor"]
     if (path := request.config.getoption("plot")) is not None:
         draw({name: (peaks[name], seconds[name] / seconds["eager"]) for name in entries}, Path(path))
+
+
+class Paired(nn.Module):
+    """A model with a frozen one beside it, which runs in every step."""
+
+    def __init__(self, model, loss):
+        super().__init__()
+        self.model, self.frozen, self.loss = (
+            copy.deepcopy(model),
+            MODELS["Llama"]().requires_grad_(False),
+            loss,
+        )
+
+    def forward(self, input_ids, labels):
+        with torch.no_grad():
+            theirs = self.frozen(input_ids).logits
+        return {"loss": self.loss(self.model(input_ids).logits, theirs, labels)}
+
+
+def dpo(ours, theirs, labels):
+    """The first sequence is preferred to the second."""
+    ours, theirs = (
+        x[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None]).sum((1, 2)) for x in (ours, theirs)
+    )
+    return -functional.logsigmoid(-0.1 * (ours - theirs).diff()).mean()
+
+
+def kl(ours, theirs, _):
+    ours, theirs = ((x / 2).log_softmax(-1).flatten(0, 1) for x in (ours, theirs))
+    return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+
+@pytest.mark.parametrize("loss", [dpo, kl])
+def test_other_losses(loss, once, report):
+    model, batch = build("Llama")
+    least = measured_peak(settled(model, "min", batch), batch) - resident_bytes(model, batch)
+    eager = Paired(model, loss)
+    fixed = resident_bytes(eager, batch)
+    entries = {"eager": eager, "ours": settled(eager, fixed + int(1.5 * least), batch)}
+    lowest = measured_peak(settled(eager, "min", batch), batch) - fixed
+    peaks = {name: measured_peak(entry, batch) - fixed for name, entry in entries.items()}
+    seconds = once(lambda: interleaved_medians(entries, batch, STEPS))
+    pairs = zip(*(gradients(x.model) for x in entries.values()), strict=True)
+    error, ratio = (
+        max((a - b).norm().item() / a.norm().item() for a, b in pairs),
+        seconds["ours"] / seconds["eager"],
+    )
+    report(
+        f"{loss.__name__}: eager {peaks['eager'] / MIB:.1f} MiB, ours {peaks['ours'] / MIB:.1f} in "
+        f"{ratio:.2f} of its time, least {lowest / MIB:.1f}, cross entropy's least {least / MIB:.1f}, "
+        f"relative error {error:.0e}"
+    )
+    assert peaks["ours"] <= 1.5 * least
+    assert ratio <= 1.25
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "Llama"])

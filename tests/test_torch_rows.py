@@ -1,6 +1,7 @@
 """Any row-wise program is split and equals eager's, and one that mixes rows is never split."""
 
 import copy
+from contextlib import ExitStack
 
 import pytest
 
@@ -16,7 +17,9 @@ from torch import nn
 from torch.nn import functional
 
 import remat_opt.torch as rt
+from remat_opt.torch.splitting import sizing
 from tests.support.torch_checks import gradients
+from tests.support.torch_devices import on_each_device
 from tests.support.torch_models import peak_of, resident_bytes
 
 pytestmark = [
@@ -306,9 +309,29 @@ def test_the_planner_splits_only_the_widest_layer_if_that_is_enough():
     ]
 
 
-def test_chunks_are_larger_where_small_ones_are_slow(monkeypatch, tmp_path):
+@on_each_device
+@pytest.mark.parametrize("ending", ["kl", "chosen", "accuracy"])
+def test_a_known_split_step_never_waits_for_the_device(ending, device):
+    """On the CPU, no operator may be among those that would wait."""
+    wrapped = rt.wrap(Program(ENDINGS[ending]).to(device), "min")
+    arguments = [x.to(device) for x in batch()]
+    for _ in range(2):
+        train(wrapped, arguments)
+    wrapped.zero_grad()
+    with ExitStack() as stack:
+        if device == "cuda":
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+            torch.cuda.set_sync_debug_mode("error")
+        profiler = stack.enter_context(
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        )
+        wrapped(*arguments).backward()
+    assert splits_of(wrapped)
+    assert not {"aten::item", "aten::nonzero"} & {event.name for event in profiler.events()}
+
+
+def test_chunks_are_larger_where_small_ones_are_slow(monkeypatch):
     """As on a GPU, where launches set the time of a small chunk."""
-    from remat_opt.torch.splitting import sizing
 
     def workspace(launch):
         def measured(*arguments):

@@ -1,6 +1,7 @@
 """`remat-opt run`, on scripts that know nothing of it."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -42,6 +43,19 @@ sys.exit(0 if ranks else 7)
 RUN = ["-m", "remat_opt", "run", "--budget", "4MiB"]
 
 
+FUSED = """
+import torch, torch._inductor.config
+from torch import nn
+torch._inductor.config.cpp.simdlen = 0
+model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Sigmoid(), nn.Linear(8, 4000)), torch.randn(1024, 8)
+for _ in range(2):
+    with torch.profiler.profile() as profiler:
+        model(x).logsumexp(-1).mean().backward()
+names = {event.name for event in profiler.events()}
+print("remat_opt::split_rows" in names, "aten::tanh" not in names)
+"""
+
+
 @pytest.fixture
 def python(tmp_path):
     (tmp_path / "project").mkdir()
@@ -62,6 +76,13 @@ def assert_alike(ours, plain):
     found, expected = json.loads(ours.stdout), json.loads(plain.stdout)
     assert found.pop("peak") <= 4 * 2**20 < 0.6 * expected.pop("peak")
     assert found == expected
+
+
+@pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="Inductor needs C++")
+def test_a_script_is_compiled_and_split(python, tmp_path):
+    (tmp_path / "fused.py").write_text(FUSED)
+    done = python(*RUN, "--compile", "fused.py")
+    assert (done.stdout.split(), "BudgetWarning" in done.stderr) == (["True", "True"], False), done.stderr
 
 
 def test_a_script_gets_its_own_arguments_folder_variables_and_exit_status(python):

@@ -92,7 +92,8 @@ def run(
     arguments: Annotated[list[str] | None, Argument(metavar="[ITS ARGUMENTS]...")] = None,
     is_module: Annotated[bool, Option("-m", help="SCRIPT is a module's name, as for python -m.")] = False,
     reserve: Annotated[str, Option(metavar="SIZE", help="Further bytes to keep free.")] = "0",
-    split: Annotated[bool | None, Option(help="Run a large head in chunks. [default: where needed]")] = None,
+    split: Annotated[bool | None, Option(help="Run wide layers in chunks. [default: where needed]")] = None,
+    compiles: Annotated[bool, Option("--compile", help="Fuse kernels with Inductor.")] = False,
     channels: Annotated[
         int | None, Option(metavar="1|2", min=1, max=2, help="Also page, beside compute.")
     ] = None,
@@ -112,6 +113,7 @@ def run(
         raise OptionError(f"--reserve is {reserve!r}. Give a size, such as 1GiB.")
     options = {
         "split": split,
+        "compile": compiles,
         "channels": channels,
         "page_directory": page_directory,
         "time_limit": time_limit,

@@ -90,10 +90,10 @@ def wrap(
     budget: a size, a share of each step's activation peak, "auto" for what the device has free, or "min".
     plan: a saved plan to follow in place of solving. One made for another graph is refused.
     page_directory: where paged tensors go; by default the temporary folder, or host memory from a GPU.
-    split: run a large head and its cross entropy in chunks, which changes rounding. None does so only where
-        the budget cannot be met otherwise.
+    split: run wide row-wise computations, such as a head with its loss, in chunks, which changes rounding.
+        None does so only where the budget cannot be met otherwise.
     optimizer_in_backward: count on each gradient being freed by its parameter's post-accumulate hook.
-    compile: trace the step, and run its plan through Inductor, which fuses kernels and changes rounding.
+    compile: fuse the light kernels of each block and chunk with Inductor, which changes rounding.
     options: those of `remat_opt.solve`; here the defaults are at most 10 seconds and a gap of 0.001.
         `channels=2` pages beside compute. `storage="measure"`, which that implies, times the real transfers.
     The rest are those of `trace`.

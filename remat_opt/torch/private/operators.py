@@ -7,7 +7,8 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 OPERATOR_TYPES = (OpOverload, OpOverloadPacket)
-CAST = torch.ops.aten._to_copy.default  # what `to` comes to
+# What `to` and `log_softmax` come to.
+CAST, LOG_SOFTMAX = torch.ops.aten._to_copy.default, torch.ops.aten._log_softmax.default
 
 # They return views, and their schemas do not say so.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")

@@ -37,6 +37,33 @@ def label_loss(rows: torch.Tensor, labels: torch.Tensor, weight: Any, ignored: i
     return functional.nll_loss(rows, labels[:, 0], weight, ignore_index=ignored, reduction="none")[:, None]
 
 
+def log_softmax_at(rows: torch.Tensor, columns: torch.Tensor, is_spare: bool) -> torch.Tensor:
+    """Some columns of `log_softmax`, in a third of the memory. Rows that are `spare` are overwritten."""
+    return _LogSoftmaxAt.apply(rows.to(exact(rows.dtype), copy=not is_spare), columns).to(rows.dtype)
+
+
+def label_loss_of_scores(rows: Any, labels: Any, weight: Any, ignored: int, is_spare: bool) -> torch.Tensor:
+    is_ignored = labels == ignored
+    losses = -log_softmax_at(rows, labels := labels.long().masked_fill(is_ignored, 0), is_spare)
+    return (losses if weight is None else losses * weight[labels]).masked_fill(is_ignored, 0)
+
+
+class _LogSoftmaxAt(torch.autograd.Function):
+    """The scores become their probabilities, and those their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        below_top = scores.gather(1, columns) - scores.amax(1, keepdim=True)
+        probabilities = torch.softmax(scores, 1, out=scores.detach())
+        ctx.save_for_backward(probabilities, columns)
+        return below_top + probabilities.amax(1, keepdim=True).log()  # the top one cannot underflow
+
+    @staticmethod
+    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor, None]:
+        probabilities, columns = ctx.saved_tensors
+        return probabilities.mul_(-incoming.sum(1, keepdim=True)).scatter_add_(1, columns, incoming), None
+
+
 def counted(labels: torch.Tensor, weight: torch.Tensor | None, ignored: int) -> torch.Tensor:
     """What the mean of a loss on labels is divided by."""
     kept = labels != ignored

@@ -11,7 +11,7 @@ from torch import fx
 
 from remat_opt.torch.conditions import neutral
 from remat_opt.torch.fusing import fused
-from remat_opt.torch.private.operators import CAST
+from remat_opt.torch.private.operators import CAST, LOG_SOFTMAX
 from remat_opt.torch.splitting import kernels
 from remat_opt.torch.splitting.terms import Symbol, Term, aten, matrices_of, rows_of
 from remat_opt.torch.tensors import flat
@@ -30,11 +30,15 @@ class Recipe:
     def __init__(self, key: str, graph: fx.Graph, region: "Region", *, fuses: bool) -> None:
         self.key, self.roles, self.plain = key, region.roles, fx.GraphModule({}, graph)
         self.is_summed, self._fuses = [x.summed is not None for x in region.results], fuses
+        self._is_on_cpu = region.is_on_cpu
         self.saved_row_bytes, self.ignored = self._saved_row_bytes(region), _ignored(graph)
 
     @cached_property
     def module(self) -> fx.GraphModule:
-        return fused(self.plain) if self._fuses else self.plain
+        """On the CPU, Inductor's `log_softmax` is slower than one in place."""
+        is_in_place = self._is_on_cpu or not self._fuses
+        module = _with_log_softmax_in_place(self.plain) if is_in_place else self.plain
+        return fused(module) if self._fuses else module
 
     def _saved_row_bytes(self, region: "Region") -> int:
         """What eager's autograd would save for each row, apart from the operands."""
@@ -54,6 +58,22 @@ class Recipe:
         return int(sum(x.nbytes() for x in storages)) // _MARKED_ROWS
 
 
+def _with_log_softmax_in_place(module: fx.GraphModule) -> fx.GraphModule:
+    """Where only some of its columns are read. That triples the rows that a chunk of a head can take."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in (x for x in graph.nodes if x.target is LOG_SOFTMAX and len(x.users) == 1 and not x.args[2]):
+        (user,), scores = node.users, node.args[0]
+        is_spare = len(scores.users) == 1 and scores.target in (kernels.product, *_SCALINGS)  # none saves it
+        if user.target is kernels.label_loss:
+            user.target, user.args = kernels.label_loss_of_scores, (scores, *user.args[1:], is_spare)
+        elif user.target is aten.gather.default:
+            user.target, user.args, user.kwargs = kernels.log_softmax_at, (scores, user.args[2], is_spare), {}
+        if not node.users:
+            graph.erase_node(node)
+    return fx.GraphModule({}, graph)
+
+
 def _ignored(graph: fx.Graph) -> tuple[int, int] | None:
     """If a row with an ignored label adds nothing to any result: the labels' operand, and that label."""
     found = set()
@@ -71,7 +91,8 @@ RECIPES: dict[str, Recipe] = {}  # an operator can take only their keys
 class Region:
     """The terms that lead to narrow results with equal numbers of rows, as a recipe and its arguments."""
 
-    def __init__(self, results: Sequence[Symbol], *, fuses: bool) -> None:
+    def __init__(self, results: Sequence[Symbol], device: torch.device, *, fuses: bool) -> None:
+        self.is_on_cpu = device.type == "cpu"
         self.results, self.steps, self.rows = results, matrices_of(x.term for x in results), results[0].rows
         uses = {(y, _role(x, y)): None for x in self.steps for y in x.sources if not y.width}
         self.operands, self.roles = [x for x, _ in uses], [role for _, role in uses]
@@ -83,7 +104,7 @@ class Region:
         self.is_early = results[-1].summed is not None and self.trained[-1] and not has_half
         graph = self._graph([*uses])
         kinds = [(role, x.shape[role == ROWS :], x.dtype, x.requires_grad) for x, role in uses]
-        text = f"{graph}{kinds}{[x.summed is None for x in results]}{fuses}"
+        text = f"{graph}{kinds}{[x.summed is None for x in results]}{fuses}{device.type}"
         key = hashlib.sha256(text.encode()).hexdigest()[:16]
         self.recipe = RECIPES.get(key) or RECIPES.setdefault(key, Recipe(key, graph, self, fuses=fuses))
 

@@ -40,7 +40,7 @@ def _in_chunks(value: Value, ends: list[Value], values: list[Value]) -> dict[Val
     ends.sort(key=lambda x: (x.symbol.summed is not None and x.symbol.term.requires_grad, x.call.number))
     call, policy, givens = value.call, value.call.policy, {x for end in ends for x in end.call.givens}
     with without_function_modes():
-        region = Region([x.symbol for x in ends], fuses=policy.fuses)
+        region = Region([x.symbol for x in ends], call.device, fuses=policy.fuses)
     if not policy.splits(region, {x.symbol.term for x in values}, any(x.call.is_sure for x in ends)):
         return {}
     require_unchanged(givens)
