@@ -218,7 +218,8 @@ def test_pretrained_distilgpt2(once, report, tmp_path):
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
-    curves = losses(wrapped), losses(model)
+    with_adam = 690 * MIB + 2 * sum(x.nbytes for x in model.parameters())
+    curves = losses(rt.wrap(copy.deepcopy(model), with_adam)), losses(model)
     apart = max(abs(a - b) for a, b in zip(*curves, strict=True))
     report(f"distilgpt2: {eager:.0f} MiB eager, {ours:.0f} wrapped; the losses are within {apart:.0e}")
     assert ours < 700

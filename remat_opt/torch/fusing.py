@@ -5,6 +5,8 @@ at one. Each run becomes a *piece*, which Inductor fuses. Equal pieces share the
 """
 
 import hashlib
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -12,9 +14,11 @@ import torch
 from torch import fx
 
 from remat_opt.errors import OptionError
-from remat_opt.torch.private.autograd import owning_functions
-from remat_opt.torch.private.compilers import lacks_compiler, piece_settings
-from remat_opt.torch.private.modes import Modes
+from remat_opt.torch.private.autograd import apply_as_usual, owning_functions
+from remat_opt.torch.private.compilers import fixed_size, lacks_compiler, piece_settings, require_size
+from remat_opt.torch.private.modes import Modes, without_function_modes
+from remat_opt.torch.private.switches import is_any_autocast_on, without_autocast
+from remat_opt.torch.private.tensors import is_alias_of
 
 _WORK, _VIEW, _HEAVY, _BARRIER = range(4)
 _REDUCTIONS = """sum mean var std amax amin argmax argmin logsumexp softmax log_softmax _softmax _log_softmax
@@ -31,12 +35,14 @@ _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 _PACKAGES = ("torch", "remat_opt", "_operator", "builtins")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MOST_LAYOUTS = 4096
 _NO_COMPILER = "compile=True needs a C++ compiler on the CPU, such as g++. Leave compile out, or install one."
 
 
 class Piece:
     def __init__(self, graph: fx.Graph, name: str) -> None:
         self._graph, self._name = graph, name
+        self._known: dict[Any, tuple[Any, list[Any]]] = {}  # by the layouts of its arguments
 
     @cached_property
     def _plain(self) -> Any:
@@ -51,13 +57,43 @@ class Piece:
         """A tensor subclass, such as a deferred value, gets the calls one by one."""
         if any(isinstance(x, torch.Tensor) and type(x) not in _PLAIN for x in args):
             return self._plain(*args)
+        with without_function_modes():
+            places = [*map(id, args)]  # two arguments may be one tensor
+            key = *map(_layout, args), *map(places.index, places), torch.is_grad_enabled(), _autocast(args)
+        if (known := self._known.get(key)) is not None:
+            function, given = known
+            with without_autocast() if key[-1] else nullcontext():
+                return apply_as_usual(function, *(x if i is None else args[i] for i, x in given))[0]
+        return self._through_dynamo(key, args)
+
+    def _through_dynamo(self, key: Any, args: Sequence[Any]) -> Any:
+        """Its guards and wrappers take longer than a small kernel, so the function that it picks is noted."""
+        applied: list[Any] = []
         try:
-            with Modes([], Modes.now().dispatch).in_force(), piece_settings(), owning_functions(self._name):
-                return self._compiled(*args)
+            with (
+                Modes([], Modes.now().dispatch).in_force(),
+                piece_settings(),
+                owning_functions(self._name, applied),
+            ):
+                result = self._compiled(*args)
         except Exception as error:
             if lacks_compiler(error):
                 raise OptionError(_NO_COMPILER) from None
             raise
+        places = {id(x): i for i, x in enumerate(args) if type(x) in _PLAIN}
+        for function, given, results in applied if len(applied) == 1 else ():
+            # A float may have become a tensor of its own. Any other would go stale.
+            others = (x for x in given if isinstance(x, torch.Tensor) and id(x) not in places)
+            with without_function_modes():
+                is_constant = not any(
+                    x.dim() or is_alias_of(x, args[i]) for x in others for i in places.values()
+                )
+            if is_constant and results[0] is result and len(self._known) < _MOST_LAYOUTS:
+                self._known[key] = (
+                    function,
+                    [(places.get(id(x)), None if id(x) in places else x) for x in given],
+                )
+        return result
 
 
 _pieces: dict[str, Piece] = {}  # by a hash of their code
@@ -74,6 +110,10 @@ def fused(module: fx.GraphModule, *, is_taped: bool = False) -> fx.GraphModule:
         inputs = [*dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in nodes)]
         own = fx.Graph()
         copies = {x: own.placeholder(f"input{i}") for i, x in enumerate(inputs)}
+        for x in inputs:  # a size that the block has fixed, such as a width, gives quicker code as a constant
+            for axis, size in enumerate(getattr(_example(x), "shape", ())):
+                if (fixed := fixed_size(size)) is not None:
+                    own.call_function(require_size, (copies[x], axis, fixed))
         for i, x in enumerate(nodes):
             copies[x] = own.create_node(
                 x.op, x.target, *fx.map_arg((x.args, x.kwargs), copies.get), name=f"value{i}"
@@ -87,6 +127,17 @@ def fused(module: fx.GraphModule, *, is_taped: bool = False) -> fx.GraphModule:
         for x in reversed(nodes):
             graph.erase_node(x)
     return fx.GraphModule(module, graph)
+
+
+def _layout(x: Any) -> Any:
+    return (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if type(x) in _PLAIN else (type(x), x)
+
+
+def _autocast(args: Sequence[Any]) -> Any:
+    if not is_any_autocast_on():
+        return None
+    kinds = {x.device.type for x in args if type(x) in _PLAIN}
+    return tuple([(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in sorted(kinds)])
 
 
 def _as_function(method: Any) -> Any:

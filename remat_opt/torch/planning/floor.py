@@ -19,6 +19,7 @@ from remat_opt.torch.splitting import Splitter, with_nodes, without_wide_values
 _LAYERS_SHOWN = 3
 _SECONDS, _GAP = 1.5, 0.02  # for each figure
 _FOR_CHUNKS, _ROUNDING = 0.25, 0.005
+_WORTH_SPLITTING = 0.1  # of what the floor holds beyond `fixed_ram`
 _WORTH_NAMING = 0.95  # of the floor
 
 
@@ -65,7 +66,11 @@ def remedies_for(
         found.append(
             "optimizer_in_backward=True saves nothing, since no parameter has a post-accumulate hook."
         )
-    return [*found, *filter(None, [splitter.tally.obstacle[1]])]
+    size, obstacle = splitter.tally.obstacle
+    return [
+        *found,
+        *filter(None, [obstacle * (not size or size >= _WORTH_SPLITTING * (floor - graph.fixed_ram))]),
+    ]
 
 
 def _padded(size: int) -> int:

@@ -103,8 +103,11 @@ def intercepting(handler: Callable[..., Any] | None) -> Iterator[None]:
         _interception.handler = before
 
 
-def owning_functions(name: str) -> AbstractContextManager[None]:
-    """Mark the compiled functions that are applied, and their nodes, as known to have no side effects."""
+def owning_functions(name: str, applied: list[Any]) -> AbstractContextManager[None]:
+    """Mark the compiled functions that are applied, and their nodes, as known to have no side effects.
+
+    Each is added to `applied`, with its arguments and its results.
+    """
     outer = _interception.handler
 
     def handler(function: Any, args: Any, kwargs: Any) -> Any:
@@ -114,7 +117,8 @@ def owning_functions(name: str) -> AbstractContextManager[None]:
                 setattr(kind, OWN_OPTIONS, (name,))
                 setattr(kind, OWN_TENSORS, [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)])
         with intercepting(outer):
-            return apply_as_usual(function, *args, **kwargs)
+            applied.append((function, args, apply_as_usual(function, *args, **kwargs)))
+        return applied[-1][2]
 
     return intercepting(unseen_by_dynamo(handler))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import fx
 
 _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
@@ -73,6 +74,16 @@ def block_settings(most_captures: int) -> AbstractContextManager[None]:
 
 def piece_settings() -> AbstractContextManager[None]:
     return _settings(("recompile_limit", _MOST_KINDS_OF_A_PIECE), ("specialize_float", False))()
+
+
+def fixed_size(size: Any) -> int | None:
+    """None for one that is still symbolic. Asking the public way would fix it."""
+    formula = size if isinstance(size, int) else size.node.expr
+    return int(formula) if isinstance(formula, int) or formula.is_number else None
+
+
+def require_size(tensor: torch.Tensor, axis: int, size: int) -> None:
+    torch._check(tensor.size(axis) == size)
 
 
 def lacks_compiler(error: BaseException) -> bool:

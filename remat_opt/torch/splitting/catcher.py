@@ -16,6 +16,7 @@ from remat_opt.torch.private.modes import (
     other_dispatch_modes,
     unrecorded,
     unseen_by_dynamo,
+    without_function_modes,
 )
 from remat_opt.torch.private.tensors import is_alias_of
 from remat_opt.torch.splitting.deferred import DESCRIPTIONS, Deferred, name_of, noted, read
@@ -58,13 +59,17 @@ class Catcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling() or func in DESCRIPTIONS or is_compiling() or is_below_autograd():
             return func(*args, **kwargs)
+        if self.policy.is_idle:
+            return func(*args, **kwargs)
         result = None
         if self.policy.gradients > 0:
             self.policy.note_weights(args)
         if func in _PRODUCTS and len(args) > (first := _PRODUCTS[func]) + 1:
             rows, weight = args[first : first + 2]
-            if type(weight) in _PLAIN and not weight.is_nested and weight.dim() == 2:
-                shape = weight.shape[:: 1 if func is functional.linear else -1]
+            with without_function_modes():
+                is_matrix = type(weight) in _PLAIN and not weight.is_nested and weight.dim() == 2
+                shape = weight.shape[:: 1 if func is functional.linear else -1] if is_matrix else ()
+            if shape:
                 args = (*args[:first], rows := _unless_continued(rows, shape[0]), *args[first + 1 :])
                 result = self._start(func, args, kwargs, self._is_sure(rows, *shape))
         elif func is functional.embedding and is_usual(*args, **kwargs):
@@ -99,9 +104,10 @@ class Catcher(TorchFunctionMode):
 
     def _is_sure(self, rows: Any, results: int, inputs: int) -> bool | None:
         """None for a product that is to run now."""
-        if type(rows) not in _PLAIN or rows.is_nested or rows.is_meta or not rows.is_floating_point():
-            return None
-        return self.policy.defers(math.prod(rows.shape[:-1]), results, inputs, _itemsize(rows))
+        with without_function_modes():
+            if type(rows) not in _PLAIN or rows.is_nested or rows.is_meta or not rows.is_floating_point():
+                return None
+            return self.policy.defers(math.prod(rows.shape[:-1]), results, inputs, _itemsize(rows))
 
     def _start(self, func: Any, args: Any, kwargs: Any, is_sure: bool | None) -> Any:
         if is_sure is None:

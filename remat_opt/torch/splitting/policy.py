@@ -72,6 +72,10 @@ class Policy:
     def _known(self) -> Choices:
         return self.followed if self.followed and self.scribe and self.scribe.is_following() else self.choices
 
+    @property
+    def is_idle(self) -> bool:
+        return self._known is self.followed and not self._known.deferred
+
     def end(self) -> None:
         self.most_room, self.is_over, self.is_final = self.room, True, True
         self.scribe = self.hooks = None
@@ -166,7 +170,7 @@ class Policy:
         if self.is_over and size > self.room:
             text = f"{what} outside the wrapped call, which is more than the budget leaves. {remedy}"
             warnings.warn(text, BudgetWarning, stacklevel=1)
-        elif reader and is_sure and _MOST_COPIES * size > self.room:
+        elif reader and is_sure:
             self.tally.obstacle = max(self.tally.obstacle, (size, f"{what} whole. {remedy}"))
 
 
