@@ -88,7 +88,7 @@ def batch(shape=SHAPE, dtype=torch.float64):
 
 
 def was_split(wrapped):
-    return any("split_rows" in node.extra.get("op", "") for node in wrapped.graph.operations)
+    return any("remat_opt.split_" in node.extra.get("op", "") for node in wrapped.graph.operations)
 
 
 def wrap(model, budget="min", **options):
@@ -294,7 +294,7 @@ def test_a_head_that_looks_like_the_start_of_a_chain_is_still_split():
     labels = torch.randint(WIDE, SHAPE).flatten()
     model = Block(lambda m, x: functional.cross_entropy(m.up(plain(m, x)).view(-1, WIDE) / 2, labels))
     wrapped = compare(model)
-    assert sum("split_rows" in node.extra.get("op", "") for node in wrapped.graph.operations) == 2
+    assert sum("remat_opt.split_" in node.extra.get("op", "") for node in wrapped.graph.operations) == 2
 
 
 @pytest.mark.parametrize("split", [None, True])

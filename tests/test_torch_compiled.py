@@ -121,7 +121,7 @@ def test_with_splitting_and_every_way_in(way):
         language_loss(plain, part).backward()
         torch.testing.assert_close(gradients(model), gradients(plain), rtol=1e-4, atol=1e-6)
         counts.append(captures())
-    assert count_of("split_rows", planned) >= 2
+    assert count_of("remat_opt.split_", planned) >= 2
     assert counts[1] == counts[2]
     with torch.profiler.profile() as profiler:
         run(part)

@@ -114,7 +114,7 @@ MIXING = {
 
 
 def splits_of(wrapped):
-    return sum("split_rows" in node.extra.get("op", "") for node in wrapped.graph.operations)
+    return sum("remat_opt.split_" in node.extra.get("op", "") for node in wrapped.graph.operations)
 
 
 def batch(shape=SHAPE):
@@ -304,9 +304,9 @@ def test_the_planner_splits_only_the_widest_layer_if_that_is_enough():
 
     wrapped = rt.wrap(nn.Sequential(block(256), block(4096), block(256)), "30%")
     wrapped(torch.randn(2048, 32)).sum().backward()
-    assert [x.extra["layer"] for x in wrapped.graph.operations if "split_rows" in x.extra.get("op", "")] == [
-        "1.2"
-    ]
+    assert [
+        x.extra["layer"] for x in wrapped.graph.operations if "remat_opt.split_" in x.extra.get("op", "")
+    ] == ["1.2"]
 
 
 @on_each_device
@@ -339,7 +339,9 @@ def test_chunks_are_larger_where_small_ones_are_slow(monkeypatch):
 
         monkeypatch.setattr(sizing, "_measured", measured)
         wrapped = rt.wrap(Program(ENDINGS["cross entropy"]), "1GiB", batch((8, 64)), split=True)
-        return max(x.workspace for x in wrapped.graph.operations if "split_rows" in x.extra.get("op", ""))
+        return max(
+            x.workspace for x in wrapped.graph.operations if "remat_opt.split_" in x.extra.get("op", "")
+        )
 
     real = sizing._measured
     assert workspace(launch=1.0) > 4 * workspace(launch=0.0)

@@ -55,7 +55,7 @@ def batch():
 
 
 def was_split(wrapped):
-    return any("split_rows" in str(node) for node in wrapped.graph.order)
+    return any("split_cross_entropy" in str(node) for node in wrapped.graph.order)
 
 
 def compare(model, script, *, tolerance=1e-12, budget="100%", **options):

@@ -11,11 +11,7 @@ from remat_opt.torch.splitting.loop import Loop
 from remat_opt.torch.splitting.recipe import RECIPES, Region
 from remat_opt.torch.splitting.terms import Given
 
-OPERATOR = "remat_opt::split_rows"
 
-
-# The tape measures and reruns an operator whole.
-@torch.library.custom_op(OPERATOR, mutates_args=())
 def _split_rows(
     operands: list[torch.Tensor], recipe: str, floats: list[float], rows: int, wanted: list[int]
 ) -> list[torch.Tensor]:
@@ -25,12 +21,19 @@ def _split_rows(
     return [*loop.run(rows, incoming, is_read=True), *loop.sums.values()]
 
 
+# The tape measures and reruns an operator whole. There are three names so that a plan tells what was split.
+OPERATORS = {
+    name: torch.library.custom_op(f"remat_opt::{name}", _split_rows, mutates_args=())
+    for name in ("split_cross_entropy", "split_chain", "split_rows")
+}
+
+
 def in_chunks(region: Region, operands: list[torch.Tensor], rows: int, weights: Sequence[Given]) -> Any:
     """The gradients of a final sum are made with it. For any other result, the backward pass runs again."""
     key, early = region.recipe.key, [i for i, x in enumerate(operands) if x.requires_grad and region.is_early]
     # It runs before its node is made, since the tape takes a saved tensor to belong to the latest node.
     with torch.no_grad():
-        made = _split_rows(operands, key, region.floats, rows, early)
+        made = OPERATORS[region.name](operands, key, region.floats, rows, early)
     options = made, region.trained, weights, region.floats, (key, rows, region.is_early)
     return _Chunked.apply(*operands, options) if any(region.trained) else made
 

@@ -99,6 +99,8 @@ class Region:
         self.floats = [y for x in self.steps for y in flat(x.args) if type(y) is float]
         self.trained = [x.term.requires_grad for x in results]
         self.is_inner = any(x.func is kernels.product and x.is_narrow for x in self.steps)  # so it is no loss
+        has_labels = any(x.func is kernels.label_loss for x in self.steps)
+        self.name = "split_cross_entropy" if has_labels else "split_chain" if self.is_inner else "split_rows"
         # In float16 small gradients vanish without the loss scale, which comes with the backward pass.
         has_half = any(x.dtype == torch.float16 for x in self.steps)
         self.is_early = results[-1].summed is not None and self.trained[-1] and not has_half

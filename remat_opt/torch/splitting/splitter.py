@@ -11,7 +11,7 @@ from remat_opt.errors import OptionError
 from remat_opt.torch.private.parallel import is_sharded
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting.catcher import Catcher
-from remat_opt.torch.splitting.chunks import OPERATOR
+from remat_opt.torch.splitting.chunks import OPERATORS
 from remat_opt.torch.splitting.policy import Choices, Policy, Tally, coming_bytes
 
 _SHRINKING, _LEAST_SHARE = 4, 1 / 16
@@ -107,4 +107,4 @@ def with_nodes(graph: Graph, nodes: list[Node]) -> Graph:
 
 
 def _is_chunked(node: Node) -> bool:
-    return any(x in str(node.extra.get("op")) for x in (OPERATOR.partition("::")[2], "_ChunkedBackward"))
+    return any(x in str(node.extra.get("op")) for x in (*OPERATORS, "_ChunkedBackward"))
