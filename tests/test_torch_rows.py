@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -296,6 +297,34 @@ def test_adapters_on_quantised_layers(is_input_trained):
         model.zero_grad()
         assert peak_of(lambda: wrapped(x).square().mean().backward()) <= room
     torch.testing.assert_close(gradients(model), gradients(plain), rtol=1e-3, atol=1e-6)
+
+
+def test_a_weight_that_only_a_metric_reads_gets_no_gradient():
+    def loss(m, x):
+        agreement = (x.argmax(-1) == m.other(m.hidden).argmax(-1)).double().mean()
+        return ENDINGS["cross entropy"](m, x) + agreement
+
+    wrapped = compare(loss)
+    assert is_split(wrapped)
+    assert wrapped.other.weight.grad is None
+
+
+def test_complex_values_keep_their_gradient():
+    compare(lambda m, x: torch.polar(x.sigmoid(), x).real.sum(-1).std())
+
+
+def test_a_forward_pass_that_runs_again_finds_its_attributes_and_arguments_as_they_were():
+    class Counting(nn.Sequential):
+        def forward(self, batch, cache):
+            self.calls, runs[:] = self.calls + 1, [*runs, 1]
+            self.seen.append(self.calls)
+            cache.layers.append(self.calls)
+            return super().forward(batch.pop("x") * self.calls).sum()
+
+    model, runs = Counting(nn.Linear(8, 1024), nn.GELU(), nn.Linear(1024, 8)), []
+    model.calls, model.seen, cache = 0, [], SimpleNamespace(layers=[])
+    rt.wrap(model, "30%")({"x": torch.randn(2048, 8)}, cache).backward()
+    assert (len(runs), model.calls, model.seen, cache.layers) == (2, 1, [1], [1])
 
 
 def test_the_planner_splits_only_the_widest_layer_if_that_is_enough():

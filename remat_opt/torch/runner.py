@@ -2,8 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MethodType
@@ -28,7 +27,6 @@ from remat_opt.torch.private.modules import (
     call_plainly,
     compiled_part,
     keep_fast_paths,
-    tables_of,
 )
 from remat_opt.torch.private.optimizers import every_optimizer
 from remat_opt.torch.private.tracing import FakeTensor
@@ -107,7 +105,7 @@ class Runner:
             if self._must_trace(model):
                 self.prepare(*request)
             else:
-                with entering(), torch.enable_grad(), _attributes_restored(model):
+                with entering(), torch.enable_grad():
                     self.tape.run(*request, is_rehearsal=True)
         except TapeFailure as failure:
             if not isinstance(failure.error, NoPlanError):
@@ -168,8 +166,7 @@ class Runner:
                     raise
             self.latest = self.tape
         try:
-            with _attributes_restored(request.model) if is_rehearsal else nullcontext():
-                return self.tape.run(*self.for_tape(request), is_rehearsal=is_rehearsal)
+            return self.tape.run(*self.for_tape(request), is_rehearsal=is_rehearsal)
         except TapeFailure as error:
             failure = error.with_traceback(None)
         if not self._trace_stands_in(request, failure, is_rehearsal):
@@ -259,16 +256,3 @@ def uncompiled(request: Request) -> tuple[Request, str | None]:
     if part is None or (part is owner and getattr(request.forward, "__func__", None) is not call_as_usual):
         return request, backend
     return request._replace(forward=MethodType(call_plainly, part)), backend
-
-
-@contextmanager
-def _attributes_restored(model: Model) -> Iterator[None]:
-    lazy = torch.nn.modules.lazy.LazyModuleMixin
-    modules = [] if model is None else [x for x in model.modules() if not isinstance(x, lazy)]
-    before = [(x, dict(x)) for m in modules for x in (vars(m), tables_of(m)[2]) if isinstance(x, dict)]
-    try:
-        yield
-    finally:
-        for table, values in before:
-            table.clear()
-            table.update(values)

@@ -80,7 +80,8 @@ class _Chunked(torch.autograd.Function):
             loop = Loop(recipe, operands, ctx.floats, wanted, is_early=False)
             loop.run(rows, incoming, is_read=False)
             found = loop.sums
-        return tuple(map(found.get, range(len(ctx.needs_input_grad))))
+        reached = {j for i in incoming for j in recipe.reached[i]}
+        return tuple([found.get(i) if i in reached else None for i in range(len(ctx.needs_input_grad))])
 
 
 def _check_backward(*, has_operands: bool) -> None:

@@ -13,7 +13,7 @@ from remat_opt.torch.conditions import neutral
 from remat_opt.torch.fusing import fused
 from remat_opt.torch.private.operators import CAST, LOG_SOFTMAX
 from remat_opt.torch.splitting import kernels
-from remat_opt.torch.splitting.terms import Symbol, Term, aten, matrices_of, rows_of
+from remat_opt.torch.splitting.terms import Symbol, Term, aten, matrices_of, rows_of, upstream
 from remat_opt.torch.tensors import flat
 
 # How a chunk takes an operand: some of its rows, or all of it. A product's weight has a dtype in their place.
@@ -31,13 +31,16 @@ class Recipe:
         self.key, self.roles, self.plain = key, region.roles, fx.GraphModule({}, graph)
         self.is_summed, self._fuses = [x.summed is not None for x in region.results], fuses
         self._is_on_cpu = region.is_on_cpu
+        paths = ({*upstream([x.term], lambda y: y.sources * y.requires_grad)} for x in region.results)
+        # By result: the operands that its gradient reaches. Any other's must stay None, as in eager.
+        self.reached = [{i for i, x in enumerate(region.operands) if x in path} for path in paths]
         self.saved_row_bytes, self.ignored = self._saved_row_bytes(region), _ignored(graph)
 
     @cached_property
     def module(self) -> fx.GraphModule:
         """On the CPU, Inductor's `log_softmax` is slower than one in place."""
         is_in_place = self._is_on_cpu or not self._fuses
-        module = _with_log_softmax_in_place(self.plain) if is_in_place else self.plain
+        module = _with_log_softmax_in_place(self.plain, self._fuses) if is_in_place else self.plain
         return fused(module) if self._fuses else module
 
     def _saved_row_bytes(self, region: "Region") -> int:
@@ -58,13 +61,18 @@ class Recipe:
         return int(sum(x.nbytes() for x in storages)) // _MARKED_ROWS
 
 
-def _with_log_softmax_in_place(module: fx.GraphModule) -> fx.GraphModule:
+def _with_log_softmax_in_place(module: fx.GraphModule, fuses: bool) -> fx.GraphModule:
     """Where only some of its columns are read. That triples the rows that a chunk of a head can take."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in (x for x in graph.nodes if x.target is LOG_SOFTMAX and len(x.users) == 1 and not x.args[2]):
         (user,), scores = node.users, node.args[0]
-        is_spare = len(scores.users) == 1 and scores.target in (kernels.product, *_SCALINGS)  # none saves it
+        # Autograd saves none of their results, though a compiler may save that of a division.
+        is_spare = len(scores.users) == 1 and scores.target in (
+            kernels.product,
+            CAST,
+            *_SCALINGS * (not fuses),
+        )
         if user.target is kernels.label_loss:
             user.target, user.args = kernels.label_loss_of_scores, (scores, *user.args[1:], is_spare)
         elif user.target is aten.gather.default:

@@ -33,6 +33,7 @@ def symbols_of(op: Operation, device: torch.device, *, starts: bool) -> list[Sym
     require(
         torch.Tag.nondeterministic_seeded not in op.func.tags, Symbol not in map(type, op.kwargs.values())
     )
+    require(not any(x.dtype.is_complex for x in op.results))
     if not (op.lazy or (starts and _RULES.get(op.name) is _product)):
         return op.whole(op.func, op.args.values())
     require(op.kwargs.get("device") in (None, device))

@@ -87,7 +87,7 @@ class TapeExecutor:
         return {} if self.latest is None else self.latest.parts
 
     def run(self, model: Model, forward: Any, args: Any, kwargs: Any, *, is_rehearsal: bool = False) -> Any:
-        """A rehearsal restores buffers, arguments and generators."""
+        """A rehearsal restores buffers, arguments, attributes and generators."""
         self._abandoned, returned = 0, AGAIN
         while returned is AGAIN:
             returned = self._run(model, forward, args, kwargs, is_rehearsal)
@@ -112,6 +112,8 @@ class TapeExecutor:
     def _run(self, model: Model, forward: Any, args: Any, kwargs: Any, is_rehearsal: bool) -> Any:
         step = self.begin(model, forward, leaves_of((args, kwargs)), is_rehearsal=is_rehearsal)
         forward = self.as_compiled(forward)
+        if not isinstance(step, Start):
+            step.note_attributes((*args, *kwargs.values()))
         if isinstance(step, Start):
             with in_place_of_checkpoints(checkpoints := Checkpoints(step.members.buffers, step.device)):
                 returned = forward(*args, **kwargs)

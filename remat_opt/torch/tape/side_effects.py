@@ -1,15 +1,19 @@
-"""Noticing that a custom function changes Python's state, as by a counter, which a rerun would do again."""
+"""Noticing and undoing changes to Python's state, as by a counter, which a second run would make again."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 _CONTAINERS = (dict, list, set)
+_NO_DATA = (torch.Tensor, ModuleType, logging.Logger, torch.optim.Optimizer)
+_DEPTH, _MOST_ITEMS = 6, 10_000
 _NUMBERS = (int, float)
 
 
@@ -57,12 +61,40 @@ class PythonState:
         for read, write, value in self._numbers:
             if read() is not value:
                 write(value)
-        for live, old in self._containers:
-            if _identities(live) != _identities(old):
-                live.clear()
-                (live.extend if type(live) is list else live.update)(old)
+        _restore(self._containers)
+
+
+class Attributes:
+    """Those of a model's modules and of a call's arguments, with the containers that they hold."""
+
+    def __init__(self, roots: Iterable[torch.nn.Module], arguments: Any) -> None:
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        # A lazy module gets its weights in its first call, and must keep them.
+        modules = (x for root in roots for x in root.modules() if not isinstance(x, LazyModuleMixin))
+        # A library's objects on a module are left alone, since they may describe tensors that stay changed.
+        for level, opens in (([*map(vars, modules)], False), (arguments, True)):
+            for _ in range(_DEPTH):
+                level = [y for x in level for y in self._copied(x, opens)]
+
+    def _copied(self, x: Any, opens_objects: bool) -> Any:
+        """Returns what it holds."""
+        if isinstance(x, _CONTAINERS) and id(x) not in self._copies and len(x) <= _MOST_ITEMS:
+            self._copies[id(x)] = x, dict(x.items()) if isinstance(x, dict) else x.copy()
+            return x.values() if isinstance(x, dict) else x
+        is_data = opens_objects and hasattr(x, "__dict__") and not (callable(x) or isinstance(x, _NO_DATA))
+        return x if isinstance(x, tuple) else [vars(x)] if is_data else ()
+
+    def restore(self) -> None:
+        _restore(self._copies.values())
+
+
+def _restore(containers: Iterable[tuple[Any, Any]]) -> None:
+    for live, old in containers:
+        if _identities(live) != _identities(old):
+            live.clear()
+            (live.extend if isinstance(live, list) else live.update)(old)
 
 
 def _identities(container: Any) -> list[int]:
-    items = [*container, *container.values()] if type(container) is dict else container
-    return sorted(map(id, items))
+    items = [*container, *container.values()] if isinstance(container, dict) else container
+    return sorted(map(id, items)) if isinstance(container, set) else [*map(id, items)]

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -34,6 +34,7 @@ from remat_opt.torch.tape.pricing import NodePricer
 from remat_opt.torch.tape.recorder import Recorder
 from remat_opt.torch.tape.saved import Saved
 from remat_opt.torch.tape.scribe import Scribe
+from remat_opt.torch.tape.side_effects import Attributes
 from remat_opt.torch.tape.start import Start
 from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tensors import tensors_in
@@ -59,6 +60,7 @@ class Step:
         self.has_departed = False
         self.checkpoints = Checkpoints(start.members.buffers, start.device)
         self.seeds: Seeds | None = None  # as they were, if it may be taken back
+        self._attributes: Attributes | None = None  # likewise
         self._survivors: list[weakref.ref[torch.Tensor]] = []  # weakly, since they hold this step's nodes
 
     def begin(self, catcher: Catcher | None, *, is_watched: bool) -> None:
@@ -106,6 +108,10 @@ class Step:
             self.follower.stand_in = recorder.caller.on_departure = None  # no cycles
             self.tape.depart = GONE
 
+    def note_attributes(self, arguments: Sequence[Any]) -> None:
+        if self.seeds is not None:
+            self._attributes = Attributes(self.start.members.roots, arguments)
+
     @property
     def forward_peak(self) -> int:
         return self.scribe.peak + self.start.footprint.total
@@ -115,9 +121,10 @@ class Step:
         return self.seeds is not None and self.tape.can_be_taken_back
 
     def take_back(self) -> bool:
-        """Put buffers, arguments and generators back as they were, if that can be done."""
-        if self.seeds is not None:
-            self.seeds.restore()
+        """Put buffers, arguments, attributes and generators back as they were, if that can be done."""
+        for state in (self.seeds, self._attributes):
+            if state is not None:
+                state.restore()
         return self.seeds is not None and self.tape.take_back()
 
     def _close(self, recorder: Recorder) -> None:
