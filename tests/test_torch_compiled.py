@@ -95,7 +95,11 @@ def language(depth):
 
 
 def language_loss(model, tokens):
-    return functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+    """The second term ends the split while the step is still running."""
+    return (
+        functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+        + model[-1].bias.square().mean()
+    )
 
 
 @pytest.mark.parametrize("way", ["module", "function", "block"])

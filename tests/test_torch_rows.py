@@ -15,6 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 from torch.nn import functional
 
 import remat_opt.torch as rt
@@ -57,6 +58,14 @@ def chosen(m, x):
     return x.gather(-1, m.labels[..., None]).squeeze(-1)
 
 
+def assigned(m, x):
+    x[..., 3] = -9.0
+    x[:, :, 7:11] = 1
+    x[m.labels % 5 == 0] = 0.5
+    x[x > 1.2] = 1.2
+    return x
+
+
 # Each keeps the shape.
 STEPS = {
     "tanh": lambda m, x: torch.tanh(x / 3) * 3,
@@ -82,6 +91,9 @@ STEPS = {
     "rows turned": lambda m, x: x.transpose(0, 1).sin().movedim(1, 0),
     "rows picked": lambda m, x: x[torch.tensor([2, 2, 0])],
     "part detached": lambda m, x: x + x.detach().cos(),
+    "logsigmoid": lambda m, x: functional.logsigmoid(x),
+    "assigned": lambda m, x: assigned(m, x * 1),
+    "checked": lambda m, x: x if not x.isnan().any() and x.detach().max() < 1e30 else None,
     "single precision": lambda m, x: x + x.detach().float().double(),
 }
 ENDINGS = {
@@ -94,6 +106,7 @@ ENDINGS = {
     "squares": lambda m, x: functional.mse_loss(x, m.teacher()),
     "binary": lambda m, x: functional.binary_cross_entropy_with_logits(x, m.teacher(), reduction="sum") / 999,
     "accuracy": lambda m, x: (x.argmax(-1) == m.labels).double().mean() + 2 * x.square().mean(),
+    "distributions": lambda m, x: kl_divergence(Categorical(probs=m.teacher()), Categorical(logits=x)).mean(),
     "top": lambda m, x: x.topk(3).values.prod(-1).tanh().sum(),
     "norm": lambda m, x: x.norm(dim=-1).std(),
     "a product": lambda m, x: (m.down(x) * m.hidden[..., :2]).sum(0).square().mean(),
@@ -161,7 +174,7 @@ def test_each_step(name):
 def test_each_ending(name):
     wrapped = compare(ENDINGS[name])
     assert is_split(wrapped)
-    assert splits_of(wrapped) == 1
+    assert splits_of(wrapped) == (3 if name == "distributions" else 1)  # they check their arguments first
 
 
 _steps = st.lists(st.sampled_from(sorted(STEPS)), max_size=4)
@@ -191,7 +204,7 @@ def test_a_contrastive_loss_in_both_directions():
     def loss(m, _):
         left, right = m.hidden.flatten(0, 1), m.first(m.hidden).flatten(0, 1)
         similar, labels = m.scale * (left @ right.T), torch.arange(len(left))
-        return functional.cross_entropy(similar, labels) + functional.cross_entropy(similar.T, labels)
+        return functional.cross_entropy(similar.T, labels) - similar.log_softmax(1).diag().mean()
 
     wrapped = compare(loss)
     assert splits_of(wrapped) == 1
@@ -249,11 +262,12 @@ def test_a_temperature_that_changes_needs_no_new_plan():
     assert plans[1] is plans[2]
 
 
+@pytest.mark.parametrize("copies", [0.5, 1.2, 2.2])
 @pytest.mark.parametrize("way", ["block", "two wrappers"])
-def test_a_teacher_that_runs_first_and_by_itself(way):
+def test_a_teacher_that_runs_first_and_by_itself(way, copies):
     student, teacher = (nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4000)) for _ in range(2))
     plain, x = copy.deepcopy(student), torch.randn(1024, 16)
-    room = 4 * 1024 * 4000 // 2
+    room = int(copies * 4 * 1024 * 4000)
     budget = 2 * resident_bytes(student, {"x": x}) + room
 
     def distil(student, teacher):
@@ -269,6 +283,52 @@ def test_a_teacher_that_runs_first_and_by_itself(way):
         peak = peak_of(lambda: distil(rt.wrap(student, budget), rt.wrap(teacher, budget)))
     assert peak <= room
     torch.testing.assert_close(gradients(student), gradients(plain), rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("change", ["nothing", "optimizer", "load_state_dict", "data"])
+def test_logits_from_evaluation_that_fit_only_once(change):
+    model, x, labels = nn.Linear(16, 4000), torch.randn(512, 16), torch.randint(4000, (512,))
+    room, other = int(1.3 * 4 * 512 * 4000), nn.Linear(16, 4000)
+    wrapped, losses = rt.wrap(model, resident_bytes(model, {"x": x}) + room), []
+    with torch.no_grad():
+        assert peak_of(lambda: losses.append(functional.cross_entropy(wrapped(x), labels))) <= room
+        expected, logits = model(x), wrapped(x)
+    if change == "optimizer":
+        model.bias.grad = torch.ones(4000)
+        torch.optim.SGD([model.bias], 1, fused=True).step()
+    elif change == "load_state_dict":
+        model.load_state_dict(other.state_dict())
+    elif change == "data":
+        model.weight.data.mul_(2)
+    assert torch.equal(logits, expected)
+    torch.testing.assert_close(losses[0], functional.cross_entropy(expected, labels))
+
+
+def test_a_buffer_that_the_loss_has_read_can_be_updated_from_the_logits():
+    def loss(m, x):
+        centre = torch.ones(WIDE, dtype=torch.float64)
+        shifted = x - centre
+        result = shifted.logsumexp(-1).std()
+        with torch.no_grad():
+            centre.mul_(0.5).add_(x.mean((0, 1)))
+        return result * centre.mean()
+
+    compare(loss)
+
+
+def test_an_error_names_a_custom_function_that_takes_most_of_the_memory():
+    class Hungry(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + torch.zeros(2**20).sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    model = nn.Linear(4, 4)
+    with pytest.raises(ro.NoPlanError, match=r"Hungry alone takes 4\.\d+ MiB of temporaries"):
+        rt.wrap(lambda x: Hungry.apply(model(x)).sum(), "1MiB")(torch.randn(8, 4))
 
 
 @pytest.mark.parametrize("is_input_trained", [False, True])

@@ -24,8 +24,8 @@ _WORK, _VIEW, _HEAVY, _BARRIER = range(4)
 _REDUCTIONS = """sum mean var std amax amin argmax argmin logsumexp softmax log_softmax _softmax _log_softmax
     norm vector_norm linalg_vector_norm normalize layer_norm rms_norm group_norm""".split()  # noqa: SIM905
 _NAMES = {
-    _WORK: """truediv gelu silu mish elu leaky_relu softplus hardswish hardtanh relu6 glu where masked_fill
-        cat stack gather pad _to_copy nll_loss cross_entropy mse_loss label_loss picked""",
+    _WORK: """truediv logsigmoid gelu silu mish elu leaky_relu softplus hardswish hardtanh relu6 glu where
+        masked_fill cat stack gather pad _to_copy nll_loss cross_entropy mse_loss label_loss picked""",
     _VIEW: """view reshape flatten unflatten transpose permute t squeeze unsqueeze expand chunk split unbind
         split_with_sizes narrow slice getitem detach contiguous""",
     # A piece is run at the place of its last call, so it can reach past these, which change nothing.

@@ -19,7 +19,8 @@ from remat_opt.torch.splitting import Splitter, with_nodes, without_wide_values
 _LAYERS_SHOWN = 3
 _SECONDS, _GAP = 1.5, 0.02  # for each figure
 _FOR_CHUNKS, _ROUNDING = 0.25, 0.005
-_WORTH_SPLITTING = 0.1  # of what the floor holds beyond `fixed_ram`
+_WORTH_SPLITTING = 0.05  # of what the floor holds beyond `fixed_ram`
+_MOSTLY = 0.5
 _WORTH_NAMING = 0.95  # of the floor
 
 
@@ -65,6 +66,13 @@ def remedies_for(
     if settings.optimizer_in_backward and not any(map(post_accumulate_hooks, parameters)):
         found.append(
             "optimizer_in_backward=True saves nothing, since no parameter has a post-accumulate hook."
+        )
+    hungriest = max(graph.operations, key=lambda x: x.workspace)
+    if hungriest.workspace > _MOSTLY * (floor - graph.fixed_ram) and "op" in hungriest.extra:
+        found.append(
+            f"{hungriest.id} alone takes {format_bytes(hungriest.workspace)} of temporaries. If it is a "
+            "custom function, such as a library's chunked loss, give it smaller chunks or use plain calls, "
+            "which can be split."
         )
     size, obstacle = splitter.tally.obstacle
     return [

@@ -14,17 +14,16 @@ from remat_opt.torch.private.modes import (
     is_compiling,
     leave,
     other_dispatch_modes,
-    unrecorded,
     unseen_by_dynamo,
     without_function_modes,
 )
-from remat_opt.torch.private.tensors import is_alias_of
-from remat_opt.torch.splitting.deferred import DESCRIPTIONS, Deferred, name_of, noted, read
+from remat_opt.torch.splitting.deferred import DESCRIPTIONS, Deferred, noted
 from remat_opt.torch.splitting.embedding import embed, is_usual
-from remat_opt.torch.splitting.operators import autocast_of
+from remat_opt.torch.splitting.guarding import guard, read_before
+from remat_opt.torch.splitting.operators import autocast_of, name_of
 from remat_opt.torch.splitting.policy import Policy
 from remat_opt.torch.splitting.quantised import as_linear
-from remat_opt.torch.splitting.regions import may_put_off
+from remat_opt.torch.splitting.regions import may_put_off, read
 from remat_opt.torch.splitting.values import waiting
 from remat_opt.torch.tensors import flat
 
@@ -46,11 +45,15 @@ class Catcher(TorchFunctionMode):
         try:
             values = [x for x in reversed(waiting()) if x.call.policy is policy and not has_failed]
             for x in (x for x in sorted(values, key=lambda x: not x.is_narrow) if x.is_waiting):
-                stays = not (x.is_narrow or x.is_inner) and (
-                    x.is_bypassed or policy.leaves(x.nbytes, x.call.is_sure)
-                )
-                if x.is_narrow or not (stays or any(y.has_changed() for y in x.call.givens)):
-                    read(x, "")
+                if (
+                    x.is_narrow
+                    or x.is_inner
+                    or not (x.is_bypassed or policy.leaves(x.nbytes, x.call.is_sure))
+                ):
+                    if x.is_narrow or not x.is_stale():
+                        read(x, "")
+                elif not policy.is_trained:
+                    guard(x)
         finally:
             policy.end()
 
@@ -123,16 +126,13 @@ class Catcher(TorchFunctionMode):
         One that may yet stay whole also comes before another use of its operand. The operand's gradient is
         then summed in eager's order.
         """
-        for value in (
-            x for x in waiting() if x.call.policy is self.policy and (x.is_narrow or not x.is_bypassed)
-        ):
-            with unrecorded():
-                operands, written = [x.tensor for x in value.call.givens], _written(func, args, kwargs)
-                is_spoilt = type(written) in _PLAIN and any(is_alias_of(x, written) for x in operands)
-                used = () if value.call.is_sure or Deferred in map(type, args) else {*map(id, flat(args))}
-                is_due = is_spoilt or any(id(x) in used and x.requires_grad for x in operands)
-            if is_due and value.is_waiting:
-                read(value, name_of(func))
+        values = [x for x in waiting() if x.call.policy is self.policy and (x.is_narrow or not x.is_bypassed)]
+        if values:
+            read_before(func, args, kwargs, values)
+            used = () if Deferred in map(type, args) else {*map(id, flat(args))}
+            for x in (x for x in values if x.is_waiting and not x.call.is_sure):
+                if any(id(y.tensor) in used and y.requires_grad for y in x.call.givens):
+                    read(x, name_of(func))
 
 
 def _itemsize(tensor: torch.Tensor) -> int:
@@ -147,10 +147,3 @@ def _unless_continued(rows: Any, results: int) -> Any:
     value = rows._value
     is_over = value.is_narrow and (2 * results > value.symbol.term.widest or not value.is_open())
     return rows.computed() if is_over or value.tensor is not None else rows
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The tensor that a call's name says it writes, or None."""
-    name = name_of(func)
-    is_in_place = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
-    return args[0] if args and (is_in_place or kwargs.get("inplace")) else kwargs.get("out")

@@ -72,7 +72,7 @@ class _Chunked(torch.autograd.Function):
 
             def results(aliases: Sequence[torch.Tensor]) -> list[torch.Tensor]:
                 with torch.autocast(operands[0].device.type, enabled=False):
-                    whole = recipe.plain(*aliases, *ctx.floats, True)
+                    whole = recipe.plain.forward(*aliases, *ctx.floats, True)
                 return [whole[i].sum() if recipe.is_summed[i] else whole[i] for i in incoming]
 
             return *whole_gradients(results, operands, [*incoming.values()]), None

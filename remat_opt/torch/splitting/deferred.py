@@ -1,26 +1,29 @@
 """The tensor that stands for a value that has not been computed."""
 
-import functools
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from remat_opt.errors import TraceError
 from remat_opt.torch.private.autograd import RESET_HOOKS, STAND_INS, apply_plainly
-from remat_opt.torch.private.modes import unseen_by_dynamo, without_function_modes, without_subclasses
+from remat_opt.torch.private.modes import (
+    unseen_by_dynamo,
+    without_function_modes,
+    without_subclasses,
+)
 from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.private.tensors import changes_of, make_wrapper, trees
-from remat_opt.torch.runtime.slots import GONE
 from remat_opt.torch.splitting.chunks import whole_gradients
+from remat_opt.torch.splitting.guarding import guard
 from remat_opt.torch.splitting.noting import note
 from remat_opt.torch.splitting.operation import MixesRows
+from remat_opt.torch.splitting.operators import name_of
 from remat_opt.torch.splitting.policy import Policy
-from remat_opt.torch.splitting.regions import compute, may_put_off
+from remat_opt.torch.splitting.regions import become, may_put_off, read
+from remat_opt.torch.splitting.rewriting import rewritten
 from remat_opt.torch.splitting.terms import evaluate
-from remat_opt.torch.splitting.values import Value, replay, waiting
+from remat_opt.torch.splitting.values import Value, replay
 
 # What can be told without the values.
 _PROPERTIES = (
@@ -60,6 +63,12 @@ class Deferred(torch.Tensor):
         values = [x._value for x in deferred if x._value.tensor is None]
         if any(x.is_open() for x in values):  # a teacher's may be from another call
             policy = max((x.call.policy for x in values), key=lambda x: (not x.is_over, x.is_trained))
+            is_first = args and type(args[0]) is cls and not kwargs
+            if (
+                is_first
+                and (found := rewritten(func, args[0], args[1:], args[0]._value.symbol.axis)) is not None
+            ):
+                return None if func is torch.Tensor.__setitem__ else found
             if (found := noted(policy, func, args, kwargs)) is not None:
                 return found
         for x in _differentiated(func, args, kwargs):
@@ -106,7 +115,6 @@ def noted(policy: Policy, func: Any, args: Any, kwargs: Any, *, is_sure: bool = 
     """What the call returns, or None if it has to run."""
     if not may_put_off():
         return None
-    args = _with_positions(*args) if func is torch.Tensor.__getitem__ else args
     leaves, structure = trees.tree_flatten((args, kwargs))
     values = (x._value if type(x) is Deferred else x for x in leaves)
     known = [x.tensor if type(x) is Value and x.tensor is not None else x for x in values]
@@ -116,55 +124,19 @@ def noted(policy: Policy, func: Any, args: Any, kwargs: Any, *, is_sure: bool = 
     except MixesRows:
         return None
     tensors = [Deferred.of(x) if type(x) is Value else evaluate([x], {})[0] for x in results]
-    if writes and not _become(leaves[0], tensors[0]):
+    if writes and not become(known[0], tensors[0]):
         return None
     tensors = leaves[:1] if writes else tensors
     made = [(x, y) for x, y in zip(results, tensors, strict=True) if type(x) is Value]
     for value, tensor in made:
         value.call.is_sure |= is_sure
         value.hand_out(tensor)
-    for value, _ in made if policy.is_over else ():  # nothing watches its operands any more
-        _watch_optimizers()
-        value.is_outside = True
+    for value, _ in made if policy.is_over else ():  # no catcher watches its operands any more
         if value.is_narrow and value.is_waiting:
             read(value, name_of(func))
+        elif value.is_waiting:
+            guard(value)
     return trees.tree_unflatten(tensors, structure)
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    """A wide value from after the wrapped call that no loss has used is wanted for its own sake."""
-
-    def before_step(*_: Any) -> None:
-        for x in (x for x in waiting() if x.is_outside and not x.is_bypassed):
-            if x.is_waiting and not any(y.has_changed() for y in x.call.givens):
-                read(x, name_of(x.call.func))
-
-    register_optimizer_step_pre_hook(before_step)
-
-
-def read(value: Value, reader: str) -> None:
-    for x in compute(value, reader):
-        if not x.is_bypassed and _become(x.handle(), x.tensor):
-            x.tensor = None  # it is now the stand-in, which would make a cycle
-
-
-def _become(tensor: Deferred, other: torch.Tensor) -> bool:
-    """The model's own object takes the other's place, unless something is known to point at it."""
-    value, value.handle = tensor._value, GONE
-    with without_function_modes(), suppress(RuntimeError):
-        torch.utils.swap_tensors(tensor, other)
-        return True
-    value.hand_out(tensor)
-    return False
-
-
-def _with_positions(tensor: Deferred, index: Any) -> tuple[Deferred, Any]:
-    """A trace cannot know how many rows a mask picks."""
-    first, *others = index if type(index) is tuple and index else (index,)
-    is_mask = isinstance(first, torch.Tensor) and first.dtype == torch.bool and first.dim()
-    is_mask = is_mask and first.shape == tensor.shape[: first.dim()] and first.dim() < tensor.dim()
-    return tensor, (*first.nonzero().unbind(1), *others) if is_mask else index
 
 
 def gradient_target(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -173,11 +145,6 @@ def gradient_target(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         return [tensor]
     value = tensor._value
     return [x.tensor for x in value.call.givens] if value.tensor is None else [value.tensor]
-
-
-def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", str(func))
-    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
 def _differentiated(func: Any, args: Any, kwargs: Any) -> list[Any]:

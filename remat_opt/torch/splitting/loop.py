@@ -66,7 +66,7 @@ class Loop:
         """A gradient with no axes is that of every element of its result."""
         given = [x[chunk] if role == ROWS else x for x, role in zip(self._operands, self._roles, strict=True)]
         leaves = {i: given[i].detach().requires_grad_() for i in self.sums if type(given[i]) is not Weight}
-        results = self._recipe.module(
+        results = self._recipe.module.forward(
             *(leaves.get(i, x) for i, x in enumerate(given)), *self._floats, is_read
         )
         roots = {i: x for i, x in incoming.items() if results[i].requires_grad}

@@ -155,8 +155,6 @@ class Policy:
 
     def leaves(self, size: int, is_sure: bool) -> bool:
         """Whether a wide value stays uncomputed as the call ends, for a loss outside it."""
-        if not self.is_trained:
-            return size > self.room
         if stays := is_sure or self.splits_losses or _MOST_COPIES * size > self.room:
             self._count(size, size)
         return stays

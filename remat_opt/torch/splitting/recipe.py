@@ -54,7 +54,7 @@ class Recipe:
                 ).requires_grad_(x.requires_grad)
                 for x, role in zip(region.operands, self.roles, strict=True)
             ]
-            self.plain(*given, *region.floats, True)
+            self.plain.forward(*given, *region.floats, True)
             storages = {x.untyped_storage() for x in saved if x.shape[:1] == (_MARKED_ROWS,)}
             storages -= {x.untyped_storage() for x in given}
         saved.clear()

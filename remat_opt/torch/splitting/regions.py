@@ -1,7 +1,7 @@
 """Computing a value that is read: with its region's other narrow ones in chunks, or else all of it whole."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ import torch
 from remat_opt.torch.private.autograd import is_transformed, top_hooks
 from remat_opt.torch.private.modes import Modes, other_dispatch_modes, without_function_modes
 from remat_opt.torch.private.tensors import changes_of, whole_of
+from remat_opt.torch.runtime.slots import GONE
 from remat_opt.torch.splitting.chunks import in_chunks
-from remat_opt.torch.splitting.recipe import Region
+from remat_opt.torch.splitting.recipe import SHARED, Region
 from remat_opt.torch.splitting.terms import Symbol, evaluate
 from remat_opt.torch.splitting.values import Value, ancestors, replay, require_unchanged
 
 
-def compute(value: Value, reader: str) -> list[Value]:
-    """Returns all the values that it has computed."""
+def read(value: Value, reader: str) -> None:
     values, policy = value.region(), value.call.policy
     # Views of one narrow value are taken from it afterwards, so that they share its memory.
     ends = {x: x.base if x.base and x.base.is_narrow else x for x in values if x.is_narrow}
@@ -26,12 +26,25 @@ def compute(value: Value, reader: str) -> list[Value]:
         if known := ends and _in_chunks(value, [*dict.fromkeys(ends.values())], values):
             values = [*ends]
         else:
+            values = [x for x in values if x is value or not x.is_stale()]
             policy.note_whole(
                 reader, max(x.nbytes for x in ancestors(values)), value.call.is_sure and not ends
             )
         for x, tensor in zip(values, replay(values, known), strict=True):
             x.tensor, x.version = tensor, changes_of(tensor)
-    return values
+    for x in values:
+        if not x.is_bypassed and become(x, x.tensor):
+            x.tensor = None  # it is now the deferred one, which would make a cycle
+
+
+def become(value: Value, other: torch.Tensor) -> bool:
+    """The model's own object takes the other's place, unless something is known to point at it."""
+    tensor, value.handle = value.handle(), GONE
+    with without_function_modes(), suppress(RuntimeError):
+        torch.utils.swap_tensors(tensor, other)
+        return True
+    value.hand_out(tensor)
+    return False
 
 
 def _in_chunks(value: Value, ends: list[Value], values: list[Value]) -> dict[Value, torch.Tensor]:
@@ -51,6 +64,9 @@ def _in_chunks(value: Value, ends: list[Value], values: list[Value]) -> dict[Val
         policy.in_layer(call.layer),
     ):
         operands = evaluate(region.operands, {key: tied for key, (_, tied) in policy.tied.items()})
+        # Eager may not have saved a constant, so the model is free to change it before the backward pass.
+        pairs = zip(operands, region.operands, region.roles, strict=True)
+        operands = [x.clone() if role == SHARED and not term.requires_grad else x for x, term, role in pairs]
         weights = [x for x in givens if isinstance(whole_of(x.tensor), torch.nn.Parameter)]
         results = in_chunks(region, operands, policy.chunk_rows(region, operands), weights)
         found = {end: _shaped(x, end.symbol) for end, x in zip(ends, results, strict=True)}

@@ -62,7 +62,14 @@ def _pointwise(op: Operation) -> list[Symbol]:
     return op.on_matrices(shape, next(axes, None))
 
 
-@_rule_for("mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits")
+@_rule_for("log_sigmoid_forward")
+def _log_sigmoid(op: Operation) -> list[Symbol]:
+    """Its second result is only for its gradient."""
+    x = op.lazy[0]
+    return [replace(x, term=matrix(torch.nn.functional.logsigmoid, [x.term], x.dtype, x.term.width))] * 2
+
+
+@_rule_for("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
 def _pointwise_loss(op: Operation) -> list[Symbol]:
     reduction, results, shape = op.args["reduction"], op.results, op.args["self"].shape
     op.args["reduction"], op.results = _NONE, [replace(results[0], shape=shape)]
@@ -78,7 +85,7 @@ def _is_across(x: Symbol, dims: Any) -> bool:
 
 
 @_rule_for("_softmax _log_softmax _safe_softmax logsumexp amax amin max min argmax argmin any all prod")
-@_rule_for("var std var_mean linalg_vector_norm topk sort cumsum gather scatter cat")
+@_rule_for("var std var_mean linalg_vector_norm topk sort cumsum gather scatter cat glu")
 def _along_columns(op: Operation) -> list[Symbol]:
     x, dims = op.lazy[0], op.args.get("dim")
     if x is op.args.get("self") and dims in (1, -1, [1], [-1]):
@@ -211,6 +218,15 @@ def _cut(op: Operation) -> list[Symbol]:
     for part in (y.term for y in parts if _MOST_PARTS * y.term.width >= x.term.widest):
         part.widest = part.width
     return parts
+
+
+@_rule_for("diagonal diagonal_copy")
+def _diagonal(op: Operation) -> list[Symbol]:
+    x, shape = op.lazy[0], op.results[0].shape
+    require(x.shape == 2 * shape, x.axis is not None, not op.args["offset"])
+    first = next(y.args[0] for y in matrices_of([x.term]) if y.func is rows_of)
+    columns = rows_from(kernels.row_numbers, (first, (*shape, 1)), torch.int64, shape[0], 1)
+    return [Symbol(matrix(kernels.picked, (x.term, columns), x.dtype, 1), shape, x.dtype)]
 
 
 @_rule_for("index")

@@ -69,7 +69,7 @@ class Value:
     tensor: torch.Tensor = None  # once it has been computed
     version = 0
     is_bypassed = False  # some of its gradient does not pass through that tensor
-    is_outside = False  # it was noted after the wrapped call
+    is_guarded = False  # it has outlived its call, and is computed before its operands change
     is_inner = False  # a product has narrowed it, in chunks
 
     def __init__(self, call: Call, position: int, symbol: Symbol, base: "Value | None") -> None:
@@ -100,6 +100,9 @@ class Value:
     def is_open(self) -> bool:
         """A narrow value waits only while more may come of a wide one, so that one pass makes them all."""
         return not all(x.is_narrow for x in self.region())
+
+    def is_stale(self) -> bool:
+        return any(x.has_changed() for x in self.call.givens)
 
     def is_alone(self) -> bool:
         """Whether no other tensor would see a write to it."""
