@@ -20,6 +20,8 @@ from remat_opt.torch.private.modes import Modes, without_function_modes
 from remat_opt.torch.private.switches import is_any_autocast_on, without_autocast
 from remat_opt.torch.private.tensors import is_alias_of
 
+IS_SMALL = "remat_opt_is_small"  # in the `meta` of a node that takes less time than a call of a piece
+
 _WORK, _VIEW, _HEAVY, _BARRIER = range(4)
 _REDUCTIONS = """sum mean var std amax amin argmax argmin logsumexp softmax log_softmax _softmax _log_softmax
     norm vector_norm linalg_vector_norm normalize layer_norm rms_norm group_norm""".split()  # noqa: SIM905
@@ -160,7 +162,7 @@ def _runs(graph: fx.Graph) -> list[list[fx.Node]]:
         elif kind == _WORK and not isinstance(_example(node), tuple):
             run_of[node] = len(runs)
             runs.append([node])
-    return [nodes for nodes in runs if sum(_kind(x) == _WORK for x in nodes) > 1]
+    return [nodes for nodes in runs if sum(_kind(x) == _WORK and not x.meta.get(IS_SMALL) for x in nodes) > 1]
 
 
 def _example(node: fx.Node) -> Any:

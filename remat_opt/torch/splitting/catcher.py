@@ -87,6 +87,8 @@ class Catcher(TorchFunctionMode):
 
     def before_custom(self, function: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         """No mode sees inside a custom function. Returns its result if it is noted, or else its arguments."""
+        if self.policy.is_idle:
+            return None, with_values(args)
         if (result := self._quantised(function, args, {})) is not None:
             return result, args
         self._make_way(function, args, {})

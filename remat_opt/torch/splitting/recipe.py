@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from remat_opt.torch.conditions import neutral
-from remat_opt.torch.fusing import fused
+from remat_opt.torch.fusing import IS_SMALL, fused
 from remat_opt.torch.private.operators import CAST, LOG_SOFTMAX
 from remat_opt.torch.splitting import kernels
 from remat_opt.torch.splitting.terms import Symbol, Term, aten, matrices_of, rows_of, upstream
@@ -140,6 +140,7 @@ class Region:
         for x in self.steps:
             args = fx.node.map_aggregate(tuple(x.args), partial(node, x))
             nodes[x] = args[0] if x.func is rows_of else graph.call_function(x.func, args, x.kwargs)
+            nodes[x].meta[IS_SMALL] = all(y.is_narrow for y in (x, *x.sources) if y.width)
         results = [nodes[x.term] for x in self.results]
         for result in (x for x in results if x.target is kernels.product and not x.users):
             result.update_kwarg("is_read", is_read)

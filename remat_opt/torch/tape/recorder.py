@@ -115,8 +115,10 @@ class Recorder(TorchFunctionMode):
         func = partial(autograd.apply_plainly, function)
         with modes.without_function_modes():
             is_usual = all(is_plain(x) for x in flat(args) if isinstance(x, torch.Tensor))
-        if is_usual and not is_inner and is_recorded:
+        if is_usual and not is_inner:
             with Modes.of_the_caller().in_force(), autograd.not_intercepted():
+                if not is_recorded:
+                    return func(*args, **kwargs)
                 line = caller.line_for(function, func, args, kwargs)
                 if not line.traits.is_opened:
                     return caller.run(line, func, args, kwargs)
