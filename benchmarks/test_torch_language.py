@@ -88,7 +88,8 @@ def draw(points, path):
     for (name, point), marker in zip(
         (x for x in points.items() if not x[0].startswith("wrap")), "s^Dvp*", strict=False
     ):
-        axis.plot(*point, marker, ms=8, color="#D55E00", mfc="none", label=name)
+        color, label = ("#0072B2", "wrap, compiled") if name.startswith("compiled") else ("#D55E00", name)
+        axis.plot(*point, marker, ms=8, color=color, mfc="none", label=label)
     axis.set(xlabel="peak above the parameters (MiB)", ylabel="step time / eager's", xlim=(0, None))
     axis.set_ylim(0, 1.1 * max(time for _, time in points.values()))
     axis.set_title("Llama of width 128, with 16,000 tokens, on 2 x 512")
@@ -116,9 +117,9 @@ def test_llama(once, report, request):
         report(f"Llama, {name}: {peaks[name]:.1f} MiB, {ratio:.2f} of {seconds['eager']:.2f} s, {error:.0e}")
         assert error <= 1e-6
         assert not name.endswith("MiB") or peaks[name] <= int(name.split()[2])
-    assert seconds["compiled at 29 MiB"] < seconds["Inductor"]
     if (path := request.config.getoption("plot")) is not None:
         draw({name: (peaks[name], seconds[name] / seconds["eager"]) for name in entries}, Path(path))
+    assert seconds["compiled at 29 MiB"] < seconds["Inductor"]
 
 
 class Paired(nn.Module):
