@@ -106,7 +106,10 @@ ENDINGS = {
     "squares": lambda m, x: functional.mse_loss(x, m.teacher()),
     "binary": lambda m, x: functional.binary_cross_entropy_with_logits(x, m.teacher(), reduction="sum") / 999,
     "accuracy": lambda m, x: (x.argmax(-1) == m.labels).double().mean() + 2 * x.square().mean(),
-    "distributions": lambda m, x: kl_divergence(Categorical(probs=m.teacher()), Categorical(logits=x)).mean(),
+    # Any use of `torch.compile` in the process turns the default for validation off.
+    "distributions": lambda m, x: kl_divergence(
+        Categorical(probs=m.teacher(), validate_args=True), Categorical(logits=x, validate_args=True)
+    ).mean(),
     "top": lambda m, x: x.topk(3).values.prod(-1).tanh().sum(),
     "norm": lambda m, x: x.norm(dim=-1).std(),
     "a product": lambda m, x: (m.down(x) * m.hidden[..., :2]).sum(0).square().mean(),
