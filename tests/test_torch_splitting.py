@@ -132,6 +132,22 @@ class Doubled(torch.autograd.Function):
         return 2 * gradient
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.weight.T, None
+
+
+def native(function):
+    """What PyTorch 2.14 gives for `apply`, which no patch sees."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def changed_through_a_view(x, y):
     copied, view = x * 2, x.view(-1, CLASSES)
     x[..., 0] = -5
@@ -157,6 +173,10 @@ OTHER_USES = {
     "reciprocal": lambda x, y: flat(1 / (x * 0.01).exp(), y),
     "in a list": lambda x, y: flat(torch.cat([x, x])[:4], y),
     "custom function": lambda x, y: flat(Doubled.apply(x / 2), y),
+    "unseen custom function": lambda x, y: flat(native(Doubled)(x / 2), y) + flat(x, y),
+    "unseen custom product": lambda x, y: flat(
+        x + native(Product)(x[..., :4].clone(), torch.rand(4, CLASSES).double()), y
+    ),
 }
 
 

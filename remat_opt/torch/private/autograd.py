@@ -42,6 +42,11 @@ def is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_in_custom_forward() -> bool:
+    """Inside a custom function, intercepted or not. Autograd turns forward-mode differentiation off there."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_below_autograd() -> bool:
     is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
     return is_off and not torch.is_inference_mode_enabled()
@@ -86,10 +91,14 @@ def intercept_functions(handler: Callable[..., Any] | None) -> None:
     """Send this thread's calls of custom autograd functions to `handler`, which no mode would see.
 
     The base class is patched, since libraries keep `Function.apply` in variables. Other threads pass through.
+    From PyTorch 2.14, so does an `apply` that was put in a variable before the patch.
     """
     if "apply" not in vars(_SingleLevelFunction):
         unseen_by_dynamo(apply_plainly, and_callees=False)
         _SingleLevelFunction.apply = classmethod(unseen_by_dynamo(apply_as_usual, and_callees=False))
+        # From PyTorch 2.14 it is native, and would not come to the base class.
+        if vars(torch.autograd.Function)["apply"] is vars(torch._C._FunctionBase)["apply"]:
+            del torch.autograd.Function.apply
     _interception.handler = handler
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from remat_opt.torch.private.autograd import is_transformed, top_hooks
+from remat_opt.torch.private.autograd import is_in_custom_forward, is_transformed, top_hooks
 from remat_opt.torch.private.modes import Modes, other_dispatch_modes, without_function_modes
 from remat_opt.torch.private.tensors import changes_of, whole_of
 from remat_opt.torch.runtime.slots import GONE
@@ -102,4 +102,4 @@ def _has_other_hooks() -> bool:
 
 def may_put_off() -> bool:
     """Whether a call would do the same if it ran later, and in other operators."""
-    return not (is_transformed() or _has_other_hooks() or other_dispatch_modes())
+    return not (is_transformed() or is_in_custom_forward() or _has_other_hooks() or other_dispatch_modes())
