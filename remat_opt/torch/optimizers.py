@@ -118,27 +118,26 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | 
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return None
     with without_function_modes():
-        pieces, known = _all_pieces(optimizer)
-    may_grow = False in known  # at any step, for all that we know
+        pieces, is_foreseen, may_grow = _all_pieces(optimizer)
     _steps[optimizer] = _steps.get(optimizer, 0) + may_grow
-    if known == {True} and not any(map(callable, (*args[1:], *kwargs.values()))):
+    if pieces and is_foreseen and not any(map(callable, (*args[1:], *kwargs.values()))):
         pause()  # with no closure, nothing happens that has not been counted
     is_cut = len(pieces) > sum(bool(x["params"]) for x in optimizer.param_groups)
     return ((_stand_in(optimizer, pieces), *args[1:]), kwargs) if is_cut else None
 
 
-def _all_pieces(optimizer: Any) -> tuple[list[Any], set[bool | None]]:
-    """With whether the groups' needs are known. None stands for one that no budget covers."""
-    pieces, known = list[Any](), set[bool | None]()
+def _all_pieces(optimizer: Any) -> tuple[list[Any], bool, bool]:
+    """With whether a budget has foreseen all that they need, and whether its state may grow at any step."""
+    pieces, is_foreseen, may_grow = list[Any](), True, False
     for group in (x for x in optimizer.param_groups if x["params"]):
         rooms = {x: y for x in list(_budgets) if (y := x.room_for_update(group["params"][-1])) is not None}
         habits = _habits_of(optimizer, group) if rooms else None
-        is_covered = min(rooms.values(), default=math.inf) < math.inf
-        known.add(None if not rooms or (habits and not is_covered) else habits is not None)
+        is_foreseen &= habits is not None and min(rooms.values()) < math.inf
+        may_grow |= bool(rooms) and habits is None
         for budget in rooms:
             budget.note_update(habits is not None)
         pieces += [group] if habits is None else _pieces(group, habits, min(rooms.values()))
-    return pieces, known
+    return pieces, is_foreseen, may_grow
 
 
 def _after_update(*_: Any) -> None:

@@ -190,7 +190,7 @@ class Runner:
     def note_backend(self, backend: str | None) -> None:
         """`torch.compile`, outside the wrapper or inside, means the same as compile=True."""
         if backend == INDUCTOR and not self._settings.compile:
-            self._settings, self.tape.splitter.fuses = replace(self._settings, compile=True), True
+            self._settings = self.tape.splitter.settings = replace(self._settings, compile=True)
             self._traced = TracedExecutor(self._planner, self._settings)
         # An eager backend runs the kernels that the tape does.
         elif backend not in (None, INDUCTOR, *self._backends) and not str(backend).endswith("eager"):

@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from remat_opt.torch.activity import activity, entering, resume
+from remat_opt.torch.call_rules import BACKWARD_PASSES, is_lookup
 from remat_opt.torch.private import autograd, modes
 from remat_opt.torch.private.checkpoints import is_checkpointing
 from remat_opt.torch.private.modes import Lingering, linger, take_out, unseen_by_dynamo
@@ -20,7 +21,6 @@ from remat_opt.torch.private.tensors import whole_of
 from remat_opt.torch.runner import Runner, uncompiled
 from remat_opt.torch.tape.checkpointing import Checkpoints, in_place_of_checkpoints
 from remat_opt.torch.tape.executor import AGAIN, TapeFailure
-from remat_opt.torch.tape.functions import BACKWARD_PASSES, is_lookup
 from remat_opt.torch.tape.step import Step
 from remat_opt.torch.tape.watcher import Watcher
 from remat_opt.torch.tensors import flat, leaves_of, plain_tensors, tensors_in

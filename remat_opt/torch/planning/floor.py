@@ -75,10 +75,9 @@ def remedies_for(
             "which can be split."
         )
     size, obstacle = splitter.tally.obstacle
-    return [
-        *found,
-        *filter(None, [obstacle * (not size or size >= _WORTH_SPLITTING * (floor - graph.fixed_ram))]),
-    ]
+    if obstacle and (not size or size >= _WORTH_SPLITTING * (floor - graph.fixed_ram)):
+        found.append(obstacle)
+    return found
 
 
 def _padded(size: int) -> int:

@@ -45,11 +45,8 @@ class Catcher(TorchFunctionMode):
         try:
             values = [x for x in reversed(waiting()) if x.call.policy is policy and not has_failed]
             for x in (x for x in sorted(values, key=lambda x: not x.is_narrow) if x.is_waiting):
-                if (
-                    x.is_narrow
-                    or x.is_inner
-                    or not (x.is_bypassed or policy.leaves(x.nbytes, x.call.is_sure))
-                ):
+                may_wait = not (x.is_narrow or x.is_inner)
+                if not (may_wait and (x.is_bypassed or policy.leaves(x.nbytes, x.call.is_sure))):
                     if x.is_narrow or not x.is_stale():
                         read(x, "")
                 elif not policy.is_trained:
@@ -101,11 +98,8 @@ class Catcher(TorchFunctionMode):
         (shape, weight, bias), rows = linear, _unless_continued(args[0], linear[0][0])
         if type(rows) is Deferred:
             return functional.linear(rows, weight(), bias) if rows._value.call.is_sure else None
-        return (
-            self._start(functional.linear, (rows, weight(), bias), {}, True)
-            if self._is_sure(rows, *shape)
-            else None
-        )
+        is_sure = self._is_sure(rows, *shape)
+        return self._start(functional.linear, (rows, weight(), bias), {}, True) if is_sure else None
 
     def _is_sure(self, rows: Any, results: int, inputs: int) -> bool | None:
         """None for a product that is to run now."""

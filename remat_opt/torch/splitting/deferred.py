@@ -64,10 +64,8 @@ class Deferred(torch.Tensor):
         if any(x.is_open() for x in values):  # a teacher's may be from another call
             policy = max((x.call.policy for x in values), key=lambda x: (not x.is_over, x.is_trained))
             is_first = args and type(args[0]) is cls and not kwargs
-            if (
-                is_first
-                and (found := rewritten(func, args[0], args[1:], args[0]._value.symbol.axis)) is not None
-            ):
+            found = rewritten(func, args[0], args[1:], args[0]._value.symbol.axis) if is_first else None
+            if found is not None:
                 return None if func is torch.Tensor.__setitem__ else found
             if (found := noted(policy, func, args, kwargs)) is not None:
                 return found

@@ -103,13 +103,8 @@ class _Product(torch.autograd.Function):
         (rows, weight), (needs_rows, _, needs_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
         if ctx.total is not None:
             _add_product(ctx.total, incoming.T, rows)
-        return (
-            incoming @ weight if needs_rows else None,
-            None,
-            incoming.sum(0) if needs_bias else None,
-            None,
-            None,
-        )
+        of_bias = incoming.sum(0) if needs_bias else None
+        return incoming @ weight if needs_rows else None, None, of_bias, None, None
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -24,10 +24,8 @@ def note(policy: Policy, func: Any, leaves: Sequence[Any], structure: Any) -> tu
     Returns its results as values or whole terms, their structure, and whether it writes its first argument.
     """
     with unrecorded():
-        tensors, values = (
-            [x for x in leaves if isinstance(x, torch.Tensor)],
-            [x for x in leaves if type(x) is Value],
-        )
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        values = [x for x in leaves if type(x) is Value]
         device = values[0].call.device if values else tensors[0].device
         require(*(is_plain(x) and (x.device == device or not x.dim()) for x in tensors))
         require(*(x.call.device == device for x in values))

@@ -175,15 +175,9 @@ def _product(op: Operation) -> list[Symbol]:
 @_rule_for("view _unsafe_view squeeze unsqueeze expand")
 def _reshape(op: Operation) -> list[Symbol]:
     x, shape = op.lazy[0], op.results[0].shape
-    if (
-        x.axis is None
-        and op.name == "expand"
-        and x.shape[-1:] == (1,)
-        and (*x.shape[:-1], x.term.widest) == shape
-    ):
-        term = matrix(
-            op.func, (x.term, [-1, shape[-1]]), x.dtype, shape[-1]
-        )  # a column, to its region's width
+    is_column = x.axis is None and x.shape[-1:] == (1,)
+    if is_column and op.name == "expand" and (*x.shape[:-1], x.term.widest) == shape:
+        term = matrix(op.func, (x.term, [-1, shape[-1]]), x.dtype, shape[-1])
         return [Symbol(term, shape, x.dtype, len(shape) - 1)]
     require(math.prod(shape) == math.prod(x.shape), op.results[0].dtype == x.dtype)
     if x.axis is None:

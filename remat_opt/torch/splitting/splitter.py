@@ -22,8 +22,7 @@ class Splitter:
     """A step splits by itself what it can see will not fit. If it has no plan, `decide` says what more."""
 
     def __init__(self, settings: Settings, *, wants_least: bool) -> None:
-        self._settings, self._wants_least = settings, wants_least
-        self.fuses = settings.compile
+        self.settings, self._wants_least = settings, wants_least
         self.tally = Tally()  # of the latest step that was recorded
         self.reset()
 
@@ -36,31 +35,28 @@ class Splitter:
     ) -> Catcher | None:
         """`room` is what an absolute budget leaves beside all that is always resident."""
         # With other modes on, Dynamo would capture each block again.
-        if followed is not None and not (followed.deferred or self.fuses):
+        if followed is not None and not (followed.deferred or self.settings.compile):
             return None
         if any(map(is_sharded, parameters)):
-            if self._settings.split:
+            if self.settings.split:
                 raise OptionError("A sharded model cannot be split. Leave split out.")
             return None
         policy = self._policy(room if room < math.inf else self._room)
-        policy.splits_losses, policy.followed, policy.share = (
-            bool(self._settings.split),
-            followed,
-            self._share,
-        )
+        policy.splits_losses, policy.followed = bool(self.settings.split), followed
+        policy.share = self._share
         policy.widths = None if self._wants_least else self._widths
         if followed is None:
             self.tally, policy.gradients = policy.tally, sum(map(coming_bytes, parameters))
         return Catcher(policy)
 
     def for_inference(self, parameters: list[torch.Tensor], room: int) -> Catcher | None:
-        if self._settings.split is False or any(map(is_sharded, parameters)):
+        if self.settings.split is False or any(map(is_sharded, parameters)):
             return None
         return Catcher(replace(self._policy(room), is_trained=False))
 
     def _policy(self, room: float) -> Policy:
-        is_allowed, measures = self._settings.split is not False, self._settings.costs != "estimate"
-        return Policy(room, is_allowed, self.fuses, measures)
+        is_allowed, measures = self.settings.split is not False, self.settings.costs != "estimate"
+        return Policy(room, is_allowed, self.settings.compile, measures)
 
     def decide(self, graph: Graph, budget: int) -> bool:
         """For a step that has no plan: split the fewest widths that make room, or else use smaller chunks.
@@ -71,7 +67,7 @@ class Splitter:
         sizes = {x: y for x, y in self.tally.products.items() if x not in self._widths | self.tally.sure}
         has_chunks = any(map(_is_chunked, graph.operations)) and self._share > _LEAST_SHARE
         no_chunks = with_nodes(graph, [replace(x, workspace=0) if _is_chunked(x) else x for x in graph.nodes])
-        if self._settings.split is False or self._wants_least or not (sizes or has_chunks):
+        if self.settings.split is False or self._wants_least or not (sizes or has_chunks):
             return False
         self._room = room
         if has_chunks and (not sizes or fullest_moment(no_chunks)[0] < floor):

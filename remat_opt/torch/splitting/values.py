@@ -24,13 +24,8 @@ class Call:
     def __init__(
         self, policy: Policy, func: Any, leaves: Sequence[Any], structure: Any, device: torch.device
     ) -> None:
-        self.policy, self.func, self.leaves, self._structure, self.device = (
-            policy,
-            func,
-            leaves,
-            structure,
-            device,
-        )
+        self.policy, self.device = policy, device
+        self.func, self.leaves, self._structure = func, leaves, structure
         self.sources = [x for x in leaves if type(x) is Value]
         self.own = [x for x in leaves if type(x) is Given]
         self.givens: dict[Given, None] = dict.fromkeys(
@@ -39,14 +34,9 @@ class Call:
         # The inputs of the products that it comes from.
         self.origins: set[Given] = {y for x in self.sources for y in x.call.origins}
         self.origins = self.origins or {next(x for x in self.own if len(x.shape) > 1)}
-        self.is_sure: bool = any(
-            x.call.is_sure for x in self.sources
-        )  # to be worth splitting, whatever follows
-        self.number, self.layer, self.is_inference = (
-            next(_numbers),
-            policy.layer(),
-            torch.is_inference_mode_enabled(),
-        )
+        self.is_sure: bool = any(x.call.is_sure for x in self.sources)  # to be split, whatever follows
+        self.number, self.layer = next(_numbers), policy.layer()
+        self.is_inference = torch.is_inference_mode_enabled()
         self._has_grad, self._autocast = torch.is_grad_enabled(), autocast_of(device)
 
     def run(self, tensors: Mapping[Any, torch.Tensor]) -> list[torch.Tensor]:
@@ -73,12 +63,8 @@ class Value:
     is_inner = False  # a product has narrowed it, in chunks
 
     def __init__(self, call: Call, position: int, symbol: Symbol, base: "Value | None") -> None:
-        self.call, self.position, self.symbol, self.base = (
-            call,
-            position,
-            symbol,
-            base and (base.base or base),
-        )
+        self.call, self.position, self.symbol = call, position, symbol
+        self.base = base and (base.base or base)
         self.is_narrow, self.nbytes = symbol.term.is_narrow, symbol.rows * symbol.term.row_bytes
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from remat_opt.torch.call_rules import options_of, roles_of, with_tensors
 from remat_opt.torch.conditions import conditions_now
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.planning.program import Program
@@ -16,7 +17,6 @@ from remat_opt.torch.private.tensors import base_of, is_alias_of, is_plain, mark
 from remat_opt.torch.runtime.slots import GONE, MARKED, SHARED, Call, View
 from remat_opt.torch.seals import checksum, mark_again, marked, unmarked
 from remat_opt.torch.tape.casts import Made, add_casts
-from remat_opt.torch.tape.functions import options_of, roles_of, with_tensors
 from remat_opt.torch.tape.saved import Saved, bytes_kept
 from remat_opt.torch.tape.scribe import Scribe
 from remat_opt.torch.tape.tape import Tape, Unusual

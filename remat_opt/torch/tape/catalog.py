@@ -10,6 +10,7 @@ import torch
 
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS
 from remat_opt.errors import TraceError
+from remat_opt.torch.call_rules import Arguments, may_try, roles_of
 from remat_opt.torch.costs import Cost, CostTable, Dimensions
 from remat_opt.torch.devices import is_tuned
 from remat_opt.torch.generators import STATE_BYTES
@@ -18,7 +19,6 @@ from remat_opt.torch.messages import showing
 from remat_opt.torch.private.autograd import is_transformed
 from remat_opt.torch.seals import LARGEST_COPY, mark_again, unmarked
 from remat_opt.torch.signatures import Signature
-from remat_opt.torch.tape.functions import Arguments, may_try, roles_of
 from remat_opt.torch.tape.traits import Traits
 from remat_opt.torch.tape.trial import Trial
 

@@ -124,7 +124,7 @@ class TapeExecutor:
         )
 
     def as_compiled(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(with_compiled_blocks, forward) if self.splitter.fuses else forward
+        return partial(with_compiled_blocks, forward) if self.splitter.settings.compile else forward
 
     def start(self, model: Model, forward: Any, leaves: Sequence[Any]) -> tuple[Start, list[Follower]]:
         """With the live steps that share its budget."""

@@ -8,13 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from remat_opt.torch.private import autograd, modes
-from remat_opt.torch.private.modes import DispatchMode, Modes, unseen_by_dynamo
-from remat_opt.torch.private.operators import operator_of
-from remat_opt.torch.private.tensors import is_plain
-from remat_opt.torch.seals import mark_again, unmarked
-from remat_opt.torch.tape.calls import Caller
-from remat_opt.torch.tape.functions import (
+from remat_opt.torch.call_rules import (
     ATTEND,
     ENTER,
     INDEX,
@@ -26,6 +20,12 @@ from remat_opt.torch.tape.functions import (
     attention_now,
     is_basic,
 )
+from remat_opt.torch.private import autograd, modes
+from remat_opt.torch.private.modes import DispatchMode, Modes, unseen_by_dynamo
+from remat_opt.torch.private.operators import operator_of
+from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.seals import mark_again, unmarked
+from remat_opt.torch.tape.calls import Caller
 from remat_opt.torch.tape.scribe import Scribe
 from remat_opt.torch.tape.tape import Tape
 from remat_opt.torch.tensors import flat, plain_tensors

@@ -13,6 +13,7 @@ import torch
 
 from remat_opt._support.heap import return_freed_memory, trim
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
+from remat_opt.torch.call_rules import Arguments, options_of, roles_of
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.devices import counts_real_ram, note_stream
 from remat_opt.torch.planning.records import DROP, HELD, SPARE, Entry, Line, Recording
@@ -22,7 +23,6 @@ from remat_opt.torch.private.modes import Modes, is_capturing_a_frame
 from remat_opt.torch.private.operators import operator_of
 from remat_opt.torch.runtime.slots import GIVEN, Call, Name, Slot
 from remat_opt.torch.tape.catalog import NO_COST, UNPRICED, Catalog, Priced
-from remat_opt.torch.tape.functions import Arguments, options_of, roles_of
 from remat_opt.torch.tape.members import Layer, Members
 from remat_opt.torch.tape.saved import Saved, bytes_kept
 from remat_opt.torch.tape.tape import Tape

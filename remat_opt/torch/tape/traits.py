@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from remat_opt.torch.call_rules import with_tensors
 from remat_opt.torch.costs import Kernel, estimate
 from remat_opt.torch.private import switches
 from remat_opt.torch.private.modes import DispatchMode, unseen_by_dynamo
 from remat_opt.torch.private.operators import Operator, operator_of
 from remat_opt.torch.private.switches import Switch
-from remat_opt.torch.tape.functions import with_tensors
 from remat_opt.torch.tensors import Layout, flat, plain_tensors
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from remat_opt.torch.call_rules import with_tensors
 from remat_opt.torch.conditions import Conditions, neutral
 from remat_opt.torch.costs import Cost
 from remat_opt.torch.generators import Seeds
@@ -20,7 +21,6 @@ from remat_opt.torch.private.modes import DispatchMode
 from remat_opt.torch.private.tensors import changes_of, is_plain
 from remat_opt.torch.runtime.interpreter import outputs_of, writable
 from remat_opt.torch.seals import are_equal, checksum
-from remat_opt.torch.tape.functions import with_tensors
 from remat_opt.torch.tape.side_effects import PythonState
 from remat_opt.torch.tape.traits import Inspector, Traits, Untriable
 from remat_opt.torch.tensors import plain_tensors, span_of, storage_bytes, tensors_in

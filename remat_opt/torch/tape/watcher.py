@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from remat_opt.torch.call_rules import ATTEND, BACKWARD_PASSES, RULES, Arguments, attention_now, is_lookup
 from remat_opt.torch.private import modes
 from remat_opt.torch.private.autograd import running_pass, top_hooks
 from remat_opt.torch.private.modes import Lingering, unseen_by_dynamo
-from remat_opt.torch.tape.functions import ATTEND, BACKWARD_PASSES, RULES, Arguments, attention_now, is_lookup
 from remat_opt.torch.tape.outside import Outside
 from remat_opt.torch.tensors import plain_tensors, tensors_in
 
