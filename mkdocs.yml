@@ -41,6 +41,7 @@ nav:
       - A first plan: first-plan.md
       - Choosing a method: methods.md
       - Constraints: constraints.md
+      - Weights and optimizer state: stored.md
       - The adaptive model: formulations/adaptive.md
       - Checkmate: formulations/checkmate.md
       - LP rounding: formulations/rounding.md

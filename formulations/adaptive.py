@@ -34,7 +34,7 @@ class Adaptive(Formulation):
         else:
             focus = refinement.first_focus(problem)
         may_fold = block.context._extent is not None and not (
-            problem.rules.constraints or problem.rules.channels
+            problem.rules.constraints or problem.rules.channels or problem.graph.stored_bytes
         )
         self._write(block, replace(focus, folds=may_fold))
 

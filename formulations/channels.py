@@ -33,6 +33,13 @@ class Moment(NamedTuple):
     after: int
     away: Mapping[int, Term]
     due: Mapping[int, int] | None = None  # the first run that needs each, if more is known than who reads it
+    gone: Mapping[
+        int, Term
+    ] = {}  # the last versions that were written by then, though they may not come back
+
+    @property
+    def written(self) -> Mapping[int, Term]:
+        return {**self.away, **self.gone}
 
 
 class _Window(NamedTuple):
@@ -107,16 +114,17 @@ class Channels:
         """Ever longer windows on each side of each moment. Each holds the last one's transfers, and more."""
         m, most = self.m, max(_FEWEST_WINDOWS, _MOST_WINDOWS // (2 * len(moments) or 1))
         loads = {}
-        for number, (before, after, away, due) in enumerate(moments):
-            made = _grouped({i: -m.maker[i] for i in away}, most)
+        for number, moment in enumerate(moments):
+            (before, after, away, due, _), written = moment, moment.written
+            made = _grouped({i: -m.maker[i] for i in written if i >= m.problem.indexed.stored_count}, most)
             needed = _grouped({i: due[i] if due else self._due(i, after) for i in away}, most)
-            for side, groups, times in (
-                (_WRITES, made, m.scale.write_times),
-                (_READS, needed, m.scale.read_times),
+            for side, groups, times, moved in (
+                (_WRITES, made, m.scale.write_times, written),
+                (_READS, needed, m.scale.read_times, away),
             ):
                 for rank, (edge, tensors) in enumerate(groups):
                     window = _Window(-edge, before) if side == _WRITES else _Window(after, edge)
-                    loads[number, side, rank] = pyo.quicksum(times[i] * away[i] for i in tensors), window
+                    loads[number, side, rank] = pyo.quicksum(times[i] * moved[i] for i in tensors), window
         queued = m.variables("queued", loads, within=pyo.NonNegativeReals)
         totals = {(n, side, rank): queued[n, side, rank - 1] + x for (n, side, rank), (x, _) in loads.items()}
         self._sums += [(queued[index], total) for index, total in totals.items()]
@@ -130,7 +138,8 @@ class Channels:
     def _between(self, moments: Sequence[Moment]) -> Iterator[tuple[Term, _Window]]:
         """A shared channel takes both the reads after one moment and the writes before the next."""
         m = self.m
-        for (_, after, away, _), (before, _, leaving, _) in pairwise(moments if self._is_shared else ()):
+        for first, second in pairwise(moments if self._is_shared else ()):
+            after, away, before, leaving = first.after, first.away, second.before, second.written
             reads = (m.scale.read_times[i] * x for i, x in away.items() if self._due(i, after) <= before)
             writes = (m.scale.write_times[i] * x for i, x in leaving.items() if m.maker[i] >= after)
             yield pyo.quicksum(reads) + pyo.quicksum(writes), _Window(after, before)

@@ -39,7 +39,7 @@ def limit_storage(m: ScheduleModel) -> None:
     """sum of size[i] Mout[t, i] <= the storage's capacity"""
     if m.problem.storage_capacity is None:
         return
-    size = shares_of(m.problem.storage_capacity, m.problem.size)
+    size = shares_of(m.problem.storage_capacity, m.problem.storage_sizes.tolist())
 
     @m.constraint()
     def within_storage() -> Relation:

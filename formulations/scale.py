@@ -59,14 +59,19 @@ def scale_of(problem: Problem) -> Scale:
     def costs(values: list[float]) -> list[float]:
         return [min(value / cost, 1e12) if value >= _NEGLIGIBLE_COST * typical else 0.0 for value in values]
 
+    tensor_sizes, workspaces = sizes(problem.size), sizes(problem.workspace)
+    # A result that takes no new bytes is taken off the workspace, at the size that the model sees.
+    for operation in (*range(problem.indexed.stored_count), *problem.indexed.replaced):
+        in_place = sum(tensor_sizes[i] for i in problem.results[operation] if problem.indexed.home[i] >= 0)
+        workspaces[operation] = sizes([problem.graph.operations[operation].workspace])[0] - in_place
     compute_costs, page_out_costs, page_in_costs = (costs(prices.tolist()) for prices in problem.prices)
     scale = Scale(
         size,
         cost,
         # The margin keeps a schedule that fits to the byte clear of the solver's tolerances.
         capacity if exact else capacity / size * (1 + _NEGLIGIBLE_SIZE),
-        sizes(problem.size),
-        sizes(problem.workspace),
+        tensor_sizes,
+        workspaces,
         compute_costs,
         page_out_costs,
         page_in_costs,

@@ -23,7 +23,7 @@ def test_json_is_the_plan(cli, tmp_path):
     assert plan == json.loads((tmp_path / "plan.json").read_text())
     assert (plan["format"], plan["version"], plan["cost"], plan["steps"][0]) == (
         "remat-opt-plan",
-        3,
+        4,
         26,
         ["compute", 0],
     )

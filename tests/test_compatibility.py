@@ -61,7 +61,12 @@ def test_flags_and_the_names_of_choices_stay():
 
 @pytest.mark.parametrize(
     ("graph_file", "plan_file"),
-    [("graph-v1.json", "plan-v1.json"), ("graph-v2.json", "plan-v2.json"), ("graph-v2.json", "plan-v3.json")],
+    [
+        ("graph-v1.json", "plan-v1.json"),
+        ("graph-v2.json", "plan-v2.json"),
+        ("graph-v2.json", "plan-v3.json"),
+        ("graph-v3.json", "plan-v4.json"),
+    ],
 )
 def test_graphs_and_plans_open_whole(tmp_path, graph_file, plan_file):
     graph, plan = ro.read_graph(RELEASED / graph_file), ro.read_plan(RELEASED / plan_file)
@@ -81,9 +86,12 @@ def test_a_version_1_plan_keeps_its_idealised_transfers_and_the_order_of_its_bou
     assert (plan.covers, plan.bound_class) == (None, "given-order")
 
 
-def test_a_placement_keeps_the_fields_of_version_1():
-    old = json.loads((RELEASED / "placement-v1.json").read_text())
-    new = ro.place(RELEASED / "graph-v2.json", ro.read_plan(RELEASED / "plan-v3.json"), 1).to_dict()
+@pytest.mark.parametrize(
+    ("version", "graph", "plan"), [(1, "graph-v2", "plan-v3"), (2, "graph-v3", "plan-v4")]
+)
+def test_a_placement_keeps_the_fields_of_its_version(version, graph, plan):
+    old = json.loads((RELEASED / f"placement-v{version}.json").read_text())
+    new = ro.place(RELEASED / f"{graph}.json", ro.read_plan(RELEASED / f"{plan}.json"), 1).to_dict()
     assert [new[name] for name in ("format", "version", "size")] == [
         old[x] for x in ("format", "version", "size")
     ]

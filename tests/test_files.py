@@ -96,7 +96,7 @@ def test_an_ambiguous_number_needs_the_decimal_mark(read):
         (document(edges=[["b", "z"]]), "'z', which is not a node"),
         (document(edges=None), "no list of"),
         (document(directed=False), "undirected"),
-        (document(format="remat-opt-graph", version=3), "Upgrade"),
+        (document(format="remat-opt-graph", version=4), "Upgrade"),
         (with_node(id="b"), "'b' appears twice"),
         (with_node(cost_ram=-1), "from 0 to"),
         (with_node(cost_cpu=float("nan")), "from 0 to"),
@@ -150,7 +150,7 @@ def test_an_unwritable_output_is_found_before_the_graph_is_read(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"version": 4}, "Upgrade"), ({"fingerprint": "0"}, "another graph")]
+    ("change", "cause"), [({"version": 5}, "Upgrade"), ({"fingerprint": "0"}, "another graph")]
 )
 def test_a_plan_from_elsewhere(cli, tmp_path, change, cause):
     (tmp_path / "plan.json").write_text(json.dumps(ro.solve(CLEAN, "100%").to_dict() | change))

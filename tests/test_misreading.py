@@ -301,7 +301,7 @@ def test_inputs_add_to_the_edges_and_tell_a_number_from_its_text(read):
 def test_what_is_added_to_a_saved_graph_counts(read, tmp_path, is_from_a_release):
     ro.write_graph(ro.Graph([ro.Node(x, 1, 8) for x in "abc"], ["ab", "bc"]), tmp_path / "saved.json")
     content = json.loads((tmp_path / "saved.json").read_text())
-    assert content["version"] == 2
+    assert content["version"] == 3
     if is_from_a_release:
         del content["extra_attributes"]
     content["nodes"][2] |= {"inputs": ["a"], "Workspace (kB)": 2}

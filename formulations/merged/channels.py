@@ -26,11 +26,11 @@ def write_channels(m: MergedModel) -> None:
     A[p, i] + S[p, i] <= 1
     A[q, i] + S[q, i] <= A[p, i] + S[p, i] + R[p, maker(i)]
     """
-    S, R, Min, Mout, maker = m.S, m.R, m.Min, m.Mout, m.maker
+    S, R, Min, maker = m.S, m.R, m.Min, m.maker
 
     @m.constraint(m.Back)
     def back_from_storage(p: int, i: int) -> Relation:
-        return m.Back[p, i] <= Mout[maker[i], i]
+        return m.Back[p, i] <= m.may_come_back(i)
 
     if m.reorders:
         write_whole_run(m)
@@ -41,9 +41,9 @@ def write_channels(m: MergedModel) -> None:
     def read_if_away(p: int, i: int) -> Relation:
         return Min[p, i] <= A[p, i]
 
-    @m.constraint(A)
+    @m.constraint((p, i) for p, i in A if m.problem.indexed.written_for(i) is not None)
     def away_if_written(p: int, i: int) -> Relation:
-        return A[p, i] <= Mout[maker[i], i]
+        return A[p, i] <= m.may_come_back(i)
 
     @m.constraint(A)
     def away_or_resident(p: int, i: int) -> Relation:
@@ -58,7 +58,19 @@ def write_channels(m: MergedModel) -> None:
     moments[-1] = moments[-1]._replace(due=_due_for_reruns(m, m.points[-1]))
     ends = sorted({*m.points, count})
     channels = Channels(m, ends, [reruns[p] for p in (-1, *ends[:-1])])
-    channels.write_rows([moment for moment in moments if moment.after < count])
+    channels.write_rows(_with_write_backs(m, [moment for moment in moments if moment.after < count]))
+
+
+def _with_write_backs(m: MergedModel, moments: list[Moment]) -> list[Moment]:
+    """An updated tensor is written before it leaves RAM, and by the end if the next step is to read it."""
+    indexed, count = m.problem.indexed, m.problem.operation_count
+    updated = [i for i in indexed.last_version if (m.maker[i], i) in m.Mout]
+    if not updated:
+        return moments
+    return [
+        *(x._replace(gone={i: 1 - m.S[x.before, i] for i in updated if i in x.away}) for x in moments),
+        Moment(count, count, {}, gone={i: m.Mout[m.maker[i], i] for i in updated}),
+    ]
 
 
 def _due_for_reruns(m: MergedModel, p: int) -> dict[int, int]:
@@ -71,7 +83,8 @@ def _due_for_reruns(m: MergedModel, p: int) -> dict[int, int]:
     for i in reversed(m.scopes[p].tensors):
         later = [v for v in readers_of[i] if v > p]
         made = [due.get(j, p + 1) for v in readers_of[i] if v in is_rerun for j in m.results[v]]
-        due[i] = later[0] if later else max(made, default=count)
+        is_for_next_step = m.problem.indexed.home[i] >= 0
+        due[i] = later[0] if later else count if is_for_next_step else max(made, default=count)
     return due
 
 
@@ -91,13 +104,14 @@ def with_stalls(m: MergedModel, replay: Replay) -> Focus:
     computes = np.flatnonzero(actions == COMPUTE)
     firsts = computes[first_runs(problem, problem.arrays.producer[nodes[computes]])]
     # A free waits to make room for the next first run. A read was kept out by one before.
-    upcoming = np.searchsorted(firsts, holds_clock)
+    upcoming = problem.indexed.stored_count + np.searchsorted(firsts, holds_clock)
     by_point = np.bincount(
         np.where(actions[holds_clock] == FREE, upcoming, np.maximum(upcoming - 1, 0)), waits
     )
     for point in m.points:  # where the model has looked, its neighbours are next
         if point < len(by_point):
             by_point[max(point - 1, 0)] += by_point[point] / 2
+    by_point[: problem.indexed.stored_count] = 0
     by_point[[p for p in m.points if p < len(by_point)]] = 0
     longest = np.argsort(-by_point, kind="stable")[:_NEW_POINTS]
     return replace(m.focus, points=tuple(sorted({*m.points, *longest[by_point[longest] > 0].tolist()})))

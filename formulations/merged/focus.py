@@ -51,6 +51,11 @@ class Scope:
     deepest: list[int]  # reruns with an input that is out of scope
 
 
+def start_point(problem: Problem) -> int | None:
+    """The point at which a model chooses the stored tensors that are resident between steps, if any."""
+    return problem.indexed.stored_count - 1 if problem.graph.stored_bytes else None
+
+
 def scope_at(context: Context, point: int, focus: Focus, is_live: Bools) -> Scope:
     """The tensors that are made by a point and read after it, which `is_live` marks, and their ancestors.
 
@@ -59,9 +64,13 @@ def scope_at(context: Context, point: int, focus: Focus, is_live: Bools) -> Scop
     problem, size = context.problem, context.scale.sizes
     check_time()
     pinned = {i for i in (*problem.inputs[point], *problem.results[point]) if size[i]}
+    if point < problem.indexed.stored_count:  # the start, where nothing runs
+        pinned = set()
     layer = [i for i in np.flatnonzero(is_live).tolist() if size[i]]
     tensors, reruns, operations = set(layer), set[int](), set[int]()
-    may_rerun = (problem.limits.may_rerun & context.recomputes).tolist()
+    may_rerun = (
+        problem.limits.may_rerun & context.recomputes & (point < problem.indexed.rerun_before)
+    ).tolist()
     for level in range(1, focus.depth + 1):
         operations = {v for i in layer if may_rerun[v := problem.producer[i]]} - reruns
         reruns |= operations

@@ -9,7 +9,7 @@ import pyomo.core as pyo
 
 from remat_opt.core.limits import Phase
 from remat_opt.formulations.context import Pair, Relation, ScheduleModel, Term, Variables
-from remat_opt.formulations.merged.focus import Focus, Scope, scope_at
+from remat_opt.formulations.merged.focus import Focus, Scope, scope_at, start_point
 from remat_opt.formulations.merged.repeats import Repeats, find_repeats
 
 
@@ -23,6 +23,8 @@ class MergedModel(ScheduleModel):
     H[p, i]     tensor i is held in RAM all through stage p
     held[p]     the bytes of those tensors
     V[p, q, v]  operation v is rerun between points p and q, at least once
+
+    Where stored tensors may be paged, the first point is the `start`, before any operation runs.
     """
 
     counts_first_runs = False
@@ -32,6 +34,7 @@ class MergedModel(ScheduleModel):
         super().__init__(block)
         self.focus, self.points = focus, focus.points
         self.is_linear_for_now = focus.lp_bounds is not None
+        self.start = start_point(self.problem)
         self.following = dict(pairwise(focus.points))
         scopes = {p: self._scope_at(p) for p in focus.points}
         self.repeats = repeats = find_repeats(self.problem, scopes) if focus.folds else Repeats()
@@ -47,7 +50,8 @@ class MergedModel(ScheduleModel):
         )
         if self.context.pages:
             self.Min = self.variables("Min", self.S)
-            self.Mout = self.variables("Mout", sorted({(self.maker[i], i) for _, i in self.S}))
+            written = {self.problem.indexed.written_for(i) for _, i in self.S}
+            self.Mout = self.variables("Mout", sorted((self.maker[i], i) for i in written if i is not None))
 
         spanned = (
             (p, q, v) for (p, q), its in sorted(focus.spans.items()) for v in sorted(its) if (p, v) in self.R
@@ -99,6 +103,11 @@ class MergedModel(ScheduleModel):
         """How many tensors i stands for."""
         return len(self.repeats.tensors.get(i, (i,)))
 
+    def may_come_back(self, i: int) -> Term:
+        """1 if what must be written for a page-in of tensor i is written."""
+        written = self.problem.indexed.written_for(i)
+        return 1 if written is None else self.Mout[self.maker[written], written]
+
     def inputs_in_model(self, v: int) -> Sequence[int]:
         """A repeated block's inputs from outside differ from copy to copy, and are taken as at hand."""
         block_of = self.repeats.block_of
@@ -109,11 +118,13 @@ class MergedModel(ScheduleModel):
     def _scope_at(self, point: int) -> Scope:
         graph = self.problem.arrays
         is_live = (graph.producer <= point) & (graph.last_read > point)
+        if point == self.problem.operation_count:
+            is_live[graph.last_version] = True
         return scope_at(self.context, point, self.focus, is_live)
 
     @property
     def possible_points(self) -> Sequence[int]:
-        return range(self.problem.operation_count + 1)
+        return range(self.start or 0, self.problem.operation_count + 1)
 
     def first_runs(self) -> list[int]:
         """The operations in the solution's order."""
@@ -125,7 +136,8 @@ class MergedModel(ScheduleModel):
 
     def ram_at(self, p: int) -> Term:
         """sum of size[i] S[p, i] + workspace[p]"""
-        return pyo.quicksum(self.size[i] * self.S[p, i] for i in self.scopes[p].tensors) + self.workspace[p]
+        workspace = 0 if p == self.start else self.workspace[p]
+        return pyo.quicksum(self.size[i] * self.S[p, i] for i in self.scopes[p].tensors) + workspace
 
     def ram_in_burst(self, p: int, v: int) -> Term:
         """held[p] - v's own tensors among them + footprint[v] R[p, v]"""

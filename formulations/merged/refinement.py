@@ -10,7 +10,7 @@ from remat_opt.core.schedule import COMPUTE, PAGE_IN
 from remat_opt.encodings.runs import first_run_positions, first_runs, runs_of
 from remat_opt.formulations.context import Pair
 from remat_opt.formulations.costs import smallest_cover
-from remat_opt.formulations.merged.focus import Focus, with_ancestors
+from remat_opt.formulations.merged.focus import Focus, start_point, with_ancestors
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
 
@@ -20,7 +20,9 @@ _MOST_FOLDED_POINTS = 32
 
 
 def first_focus(problem: Problem) -> Focus:
-    return Focus(points=(int((problem.indexed.unplanned_ram - problem.capacities[0][:-1]).argmax()),))
+    stored, start = problem.indexed.stored_count, start_point(problem)
+    fullest = stored + int((problem.indexed.unplanned_ram - problem.capacities[0][:-1])[stored:].argmax())
+    return Focus(points=(fullest,) if start is None else (start, fullest))
 
 
 def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list[Pair]) -> Focus:
@@ -28,6 +30,8 @@ def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list
     if (focus := deepened(m, m.focus, reruns)) != m.focus:
         return focus
     refined = _with_overflows(m, replay)
+    if refined == focus and not replay.valid:
+        refined = _with_updates(m, reruns)
     if not m.repeats.operations:
         return _with_covers(m, replace(refined, folds=False), kept)
     is_exhausted = refined == focus and m.context._hints.is_finished
@@ -56,7 +60,8 @@ def _with_overflows(m: MergedModel, replay: Replay) -> Focus:
         problem.capacity, first_run_positions(problem, runs), len(runs)
     )
     room = problem.graph.fixed_ram + np.where(is_first, during, before)
-    excess = replay.timeline[(actions == COMPUTE) | (actions == PAGE_IN)] - room
+    during_runs = replay.timeline[(actions == COMPUTE) | (actions == PAGE_IN)]
+    excess = np.pad(during_runs, (problem.indexed.stored_count, 0)) - room
     is_point = is_first & np.isin(runs, possible)
     upcoming: Ints = np.cumsum(is_point) - is_point  # which of the possible points is next
     points, bursts = set(focus.points), set(focus.bursts)
@@ -78,6 +83,13 @@ def _with_overflows(m: MergedModel, replay: Replay) -> Focus:
         if len(points) - len(focus.points) >= allowance:
             break
     return replace(focus, points=tuple(sorted(points)), bursts=frozenset(bursts))
+
+
+def _with_updates(m: MergedModel, reruns: list[Pair]) -> Focus:
+    """Points at the updates that these reruns must precede, where the model sees both in one stage."""
+    before, end = m.problem.indexed.rerun_before, m.problem.operation_count
+    updates = {int(before[v]) for p, v in reruns if before[v] < m.following.get(p, end)}
+    return replace(m.focus, points=tuple(sorted({*m.points, *updates})))
 
 
 def _overflowing_stretches(excess: Ints) -> list[Ints]:

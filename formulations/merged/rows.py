@@ -29,6 +29,7 @@ def write_stages(m: MergedModel) -> None:
     fit_at_points(m)
     require_inputs(m)
     carry_over(m)
+    end_as_at_start(m)
     fit_in_bursts(m)
     if m.is_timed:
         channels.write_channels(m)
@@ -88,12 +89,24 @@ def carry_over(m: MergedModel) -> None:
         return S[q, i] <= S[p, i] + R[p, maker[i]] + Min[p, i] + W[p, maker[i]]
 
 
-def page_in_from_storage(m: MergedModel) -> None:
-    """Min[p, i] <= Mout[maker(i), i]."""
+def end_as_at_start(m: MergedModel) -> None:
+    """S[start, i] <= S[p, last(i)] + Min[p, last(i)] for each stored tensor i, at the last point p."""
+    if m.start is None:
+        return
+    start, p, last = m.start, m.points[-1], m.problem.indexed.last_version
+    is_end = p == m.problem.operation_count
 
-    @m.constraint(m.Min)
+    @m.constraint(i for i in m.scopes[start].tensors if m.is_open(p, last[i]))
+    def stays_for_next_step(i: int) -> Relation:
+        return m.S[start, i] <= m.S[p, last[i]] + (0 if is_end else m.Min[p, last[i]])
+
+
+def page_in_from_storage(m: MergedModel) -> None:
+    """Min[p, i] <= Mout[maker(i), i]. For a stored tensor that is its last version's, or 1 if it has none."""
+
+    @m.constraint((p, i) for p, i in m.Min if m.problem.indexed.written_for(i) is not None)
     def paged_in_from_storage(p: int, i: int) -> Relation:
-        return m.Min[p, i] <= m.Mout[m.maker[i], i]
+        return m.Min[p, i] <= m.may_come_back(i)
 
 
 def fit_in_bursts(m: MergedModel) -> None:

@@ -58,7 +58,7 @@ def write_schedule(m: MergedModel, schedule: Schedule) -> bool:
     if not m.reorders and position != sorted(position):
         return False
     seen = read_points(m.problem, runs, m.points)
-    stored = {i for stage in seen.values() for i in stage.paged_in}
+    stored = {m.problem.indexed.written_for(i) for stage in seen.values() for i in stage.paged_in}
     if m.is_timed:
         seen = with_waiting_buffers(m.problem, schedule, seen)
 

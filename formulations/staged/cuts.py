@@ -39,7 +39,10 @@ def cut_off_extras(m: StagedModel) -> bool:
     time = sum(
         times[item] for indices, times in zip(taken, problem.times, strict=True) for _, item in indices
     )
-    stored, room = sum(problem.size[i] for i in {i for _, i in m.Mout.chosen()}), problem.storage_capacity
+    stored, room = (
+        sum(problem.storage_sizes[i] for i in {i for _, i in m.Mout.chosen()}),
+        problem.storage_capacity,
+    )
     reruns, page_outs = (
         np.bincount([item for _, item in indices], minlength=len(prices))
         for indices, prices in zip(taken[:2], problem.times, strict=False)

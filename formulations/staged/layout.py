@@ -35,7 +35,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class StageLayout:
-    """Which variables exist. `kept` has one more entry than `runs`: the outputs at the end."""
+    """Which variables exist. `kept` has one more entry than `runs`: what may end resident."""
 
     runs: list[list[int]]  # by stage, in order
     kept: list[list[int]]
@@ -47,7 +47,7 @@ class StageLayout:
 def lay_out(problem: Problem, *, frontier: bool, recompute: bool, extent: Extent | None) -> StageLayout:
     """Under the frontier rule stage t ends with the first run of operation t; otherwise all is open."""
     count = problem.operation_count
-    outputs = list(problem.inputs[count])
+    outputs = [*problem.inputs[count], *problem.indexed.last_version]
     stages = range(count + bool(outputs))
     operations, tensors = range(count), range(len(problem.graph))
     if frontier:
@@ -89,6 +89,7 @@ def _horizons(problem: Problem, recompute: bool, extent: Extent | None) -> tuple
     needed_until, depth = graph.last_read, 1
     while True:
         rerun_until = np.where(may_rerun, np.maximum.reduceat(needed_until, starts), -1)
+        rerun_until = np.minimum(rerun_until, problem.indexed.rerun_before)
         longer = needed_until.copy()
         np.maximum.at(longer, graph.inputs, rerun_until[problem.indexed.readers])
         if (longer == needed_until).all() or (extent is not None and depth >= extent.depth):

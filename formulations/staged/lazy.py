@@ -39,6 +39,7 @@ def _least_kept(
     """S is free of cost, so solvers keep more than they need. This is the least that R leaves needed."""
     kept, graph = np.zeros((len(m.stages) + 1, len(m.size))), m.problem.arrays
     kept[-1] = graph.output
+    kept[-1, graph.last_version] = [m.S[len(m.stages), i].value or 0 for i in m.problem.indexed.last_version]
     for t in reversed(m.stages):
         needed = np.maximum(kept[t + 1] - paged_in[t], paged_out[t])
         for k, share in runs[t]:

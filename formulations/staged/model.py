@@ -50,17 +50,23 @@ class StagedModel(ScheduleModel):
         self.U = self.variables(
             "U", ((t, k) for t in layout.accounted for k in layout.runs[t]), within=pyo.NonNegativeReals
         )
-        for output in layout.kept[-1]:
+        for output in self.inputs[self.problem.operation_count]:
             self.S[len(self.stages), output].fix(1)
 
         self.Ssd = Variables()
         if self.paging:
-            stored = [(t, i) for t, i in self.S if t in self.stages]
+            at_home = self.problem.indexed.stored_count  # and as many stages pass before anything runs
+            stored = [(t, i) for t, i in self.S if t in self.stages and t >= at_home]
             self.Ssd = self.variables("Ssd", stored, within=binary)
-            self.Min = self.variables(
-                "Min", ((t, i) for t, i in stored if (t + 1, i) in self.S), within=binary
-            )
-            self.Mout = self.variables("Mout", ((t - 1, i) for t, i in stored), within=binary)
+            read = [(at_home - 1, i) for i in range(at_home)] + stored
+            self.Min = self.variables("Min", ((t, i) for t, i in read if (t + 1, i) in self.S), within=binary)
+            self.Mout = self.variables("Mout", ((t - 1, i) for t, i in stored if i >= at_home), within=binary)
+            for index in (index for index in stored if index[1] < at_home):
+                self.Ssd[index].fix(1)
+
+    def made(self, k: int) -> float:
+        """The bytes that a run adds to U. An update in place adds less than its results."""
+        return sum(self.size[i] for i in self.results[k]) + min(self.workspace[k], 0)
 
     def freed(self, t: int, i: int, before: float = math.inf) -> Term:
         """The sum of Free_E[t, i, k] over the operations k before `before`, or over the whole stage."""
@@ -79,6 +85,7 @@ class StagedModel(ScheduleModel):
         for i in tensors:
             self._require_frontier("Keep")
             k, last_read = self.maker[i], int(self.problem.arrays.last_read[i])
+            yield self.Min[k, i] <= 0
             for t in range(k + 1, last_read + 1):
                 yield self.S[t, i] >= 1
                 if t < last_read or self.problem.arrays.output[i]:
@@ -94,11 +101,11 @@ class StagedModel(ScheduleModel):
                 yield self.least_ram(t) <= room
                 continue
             for k in self.layout.runs[t] if t > phase.first else [t]:
-                yield self.U[t, k] + self.workspace[k] * self.R[t, k] <= room
+                yield self.U[t, k] + max(self.workspace[k], 0) * self.R[t, k] <= room
 
     def budget_limits(self) -> Iterator[Any]:
         yield from self.U.values()
-        for name in ("workspace_fits", "first_run_fits"):
+        for name in ("workspace_fits", "first_run_fits", "end_fits"):
             yield from (self.block.component(name) or {}).values()
 
     def _require_frontier(self, constraint: str) -> None:

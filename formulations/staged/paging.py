@@ -19,12 +19,13 @@ def track_storage(m: StagedModel) -> None:
     Mout[t, i] <= Sram[t, i] + R[t, maker(i)]
     """
     R, Sram, Ssd, Min, Mout, maker = m.R, m.Sram, m.Ssd, m.Min, m.Mout, m.maker
+    stored = m.problem.indexed.stored_count  # those are on storage from the start
 
-    @m.constraint(Ssd)
+    @m.constraint((t, i) for t, i in Ssd if i >= stored)
     def stays_stored(t: int, i: int) -> Relation:
         return Ssd[t, i] <= Ssd[t - 1, i] + Mout[t - 1, i]
 
-    @m.constraint(Min)
+    @m.constraint((t, i) for t, i in Min if i >= stored)
     def paged_in_from_storage(t: int, i: int) -> Relation:
         return Min[t, i] <= Ssd[t, i]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from remat_opt.formulations import costs
-from remat_opt.formulations.staged import channels, paging, rows
+from remat_opt.formulations.staged import channels, paging, rows, stored
 from remat_opt.formulations.staged.model import StagedModel
 
 
@@ -22,6 +22,7 @@ def write_model(
         costs.limit_storage(m)
     else:
         rows.carry_over(m)
+    stored.end_as_at_start(m)
     rows.restrict_frees(m)
     rows.account_for_ram(m)
     rows.fit_budget(m)

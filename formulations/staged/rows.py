@@ -54,7 +54,7 @@ def account_for_ram(m: StagedModel) -> None:
     U[t, k] = U[t, j] - sum of size[i] Free_E[t, i, j] + made[k] R[t, k].
     """
     R, S, U, Free_E, size, runs = m.R, m.S, m.U, m.Free_E, m.size, m.layout.runs
-    made = [sum(size[i] for i in results) for results in m.results]
+    made = list(map(m.made, range(m.problem.operation_count)))
 
     @m.constraint((t, runs[t][0]) for t in m.layout.accounted if runs[t])
     def ram_at_first(t: int, k: int) -> Relation:
@@ -72,7 +72,7 @@ def fit_budget(m: StagedModel) -> None:
     for ram in U.values():
         ram.setub(m.budget)
 
-    @m.constraint((t, k) for t, k in U if workspace[k])
+    @m.constraint((t, k) for t, k in U if workspace[k] > 0)
     def workspace_fits(t: int, k: int) -> Relation:
         return U[t, k] + workspace[k] * R[t, k] <= m.budget
 

@@ -52,7 +52,7 @@ def _ram_in_use(m: StagedModel) -> dict[tuple[int, int], float]:
         level[t] += m.size[i]
     for (t, k), runs in m.R.items():
         if runs.value:
-            level[t] += sum(m.size[i] for i in m.results[k])
+            level[t] += m.made(k)
         ram[t, k] = level[t]
         level[t] += change[t, k]
     return ram

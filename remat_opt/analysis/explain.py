@@ -19,7 +19,7 @@ class Resident(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """The reruns of one operation, or the page-ins of one tensor with its page-out."""
+    """The reruns of one operation, or the page-ins of one tensor with its page-out, if it has either."""
 
     node: NodeId
     times: int
@@ -58,15 +58,16 @@ def explain(graph: GraphSource, plan: Result) -> Explanation:
     judged = replay_plan(graph, plan)
     prices, steps = judged._problem.prices, Counter(judged.schedule)
     resident = [Resident(node, graph.node(node).cost_ram) for node in judged.resident_at(judged.peak_step)]
-    recomputed, paged = [], []
+    recomputed, paged, stored = [], [], set(graph.stored)
     for (action, node), times in steps.items():
         if action == "compute" and times > 1:
             recomputed.append(
                 Extra(node, times - 1, (times - 1) * float(prices.compute[graph.operation_index(node)]))
             )
-        elif action == "page_out":
+        elif action == "page_out" or (action == "page_in" and node in stored):
             tensor, returns = graph.tensor_index(node), steps[Step("page_in", node)]
-            cost = float(times * prices.page_out[tensor] + returns * prices.page_in[tensor])
+            writes = steps[Step("page_out", node)]
+            cost = float(writes * prices.page_out[tensor] + returns * prices.page_in[tensor])
             paged.append(Extra(node, returns, cost if cost == cost else 0.0))  # NaN where nothing prices it
     return Explanation(
         peak_ram=judged.peak_ram,

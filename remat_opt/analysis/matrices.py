@@ -19,6 +19,7 @@ class Matrices(NamedTuple):
     """Row t is the stage that ends with first run number t, and a last row is what follows the last one.
 
     Columns are numbered by `graph.operation_index` in R, and by `graph.tensor_index` in the others.
+    Stored tensors have their places in the order, and so the first rows, in which nothing happens.
     """
 
     R: NDArray[np.int32]  # how often the operation runs in the stage, its first run included
@@ -43,6 +44,7 @@ def matrices(graph: GraphSource, plan: Result) -> Matrices:
     first_runs = np.sort(computes[np.unique(tensors[computes], return_index=True)[1]])
     # A stage starts at the first computation after the first run that ended the one before.
     starts = np.append(0, np.append(computes, len(actions))[np.searchsorted(computes, first_runs) + 1])
+    starts = np.pad(starts, (indexed.stored_count, 0))
     stage = np.searchsorted(starts, np.arange(len(actions)), side="right") - 1
 
     def counted(action: int, columns: NDArray[np.int64], width: int) -> NDArray[np.int32]:
@@ -51,8 +53,9 @@ def matrices(graph: GraphSource, plan: Result) -> Matrices:
         return matrix
 
     kept = np.zeros((count + 1, len(graph)), np.int8)
-    for tensor, start, stop, _ in lifetimes_of(judged):
-        kept[slice(*np.searchsorted(starts, [start, stop], side="right")), tensor] = 1
+    for tensor, start, stop, cause in lifetimes_of(judged):
+        since = -1 if cause == "start" else start
+        kept[slice(*np.searchsorted(starts, [since, stop], side="right")), tensor] = 1
     return Matrices(
         R=counted(COMPUTE, indexed.arrays.producer[tensors], count),
         S=kept,

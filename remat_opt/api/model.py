@@ -18,7 +18,7 @@ from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import Result
 from remat_opt.core.storage import Storage
 from remat_opt.engine.progress import Progress, in_callback
-from remat_opt.engine.session import Session, require_use_for_storage
+from remat_opt.engine.session import Session, require_suitable
 from remat_opt.engine.settings import Settings
 from remat_opt.errors import OptionError
 from remat_opt.formulations import Formulation
@@ -35,7 +35,7 @@ class Model:
     """A formulation of one graph and budget. `build_model` makes it."""
 
     def __init__(self, problem: Problem, formulation: Formulation) -> None:
-        require_use_for_storage(problem, Milp(formulation))
+        require_suitable(problem, Milp(formulation))
         check_formulation(formulation, problem)
         self._model = PyomoModel(problem, formulation)
         self._in_use: set[PyomoModel] = set()
@@ -44,7 +44,7 @@ class Model:
 
     @property
     def graph(self) -> Graph:
-        return self._model.problem.graph
+        return self._model.problem.as_posed().graph
 
     @property
     def budget(self) -> int:

@@ -10,7 +10,9 @@ from remat_opt.encodings.bursts import burst_for
 
 
 def forward_operations(problem: Problem) -> list[int]:
-    return [index for index, node in enumerate(problem.graph.operations) if not node.backward]
+    return [
+        index for index, node in enumerate(problem.graph.operations) if not (node.backward or node.stored)
+    ]
 
 
 def forward_sizes(problem: Problem) -> dict[int, int]:

@@ -107,7 +107,7 @@ def _save(graph: "Graph", output: Path) -> None:
     print_fields(
         [
             ("graph", output),
-            ("operations", len(graph.operations)),
+            ("operations", len(graph.operations) - len(graph.stored)),
             ("base peak", format_bytes(graph.base_peak)),
         ]
     )

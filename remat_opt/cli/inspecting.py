@@ -71,15 +71,17 @@ def info(graph: options.GraphArgument, as_json: options.Json = False) -> None:
     loaded = as_graph(graph)
     counts = {
         "name": loaded.name,
-        "operations": len(loaded.operations),
+        "operations": len(loaded.operations) - len(loaded.stored),
         "tensors": len(loaded),
         "edges": len(loaded.edges),
         "outputs": sum(node.output for node in loaded.nodes),
-        "run_once": sum(not node.recomputable for node in loaded.operations),
+        "run_once": int((~numbered(loaded).arrays.recomputable).sum()) - len(loaded.stored),
+        **({"stored": len(loaded.stored)} if loaded.stored else {}),
     }
     floor, unit = loaded.fixed_ram + numbered(loaded).least_ram, loaded.seconds_per_cost
     if as_json:
         sizes = {"fixed_ram": loaded.fixed_ram, "base_peak": loaded.base_peak, "ram_floor": floor}
+        sizes |= {"stored_bytes": loaded.stored_bytes} if loaded.stored else {}
         print_json({**counts, "base_cost": loaded.base_cost, "seconds_per_cost": unit, **sizes})
         return
     print_fields((name.replace("_", " "), value) for name, value in counts.items())
@@ -91,6 +93,7 @@ def info(graph: options.GraphArgument, as_json: options.Json = False) -> None:
                 "not stated" if unit is None else f"{unit:g} s, so {unit * loaded.base_cost:.4g} s in all",
             ),
             ("fixed RAM", format_bytes(loaded.fixed_ram)),
+            *[("stored size", format_bytes(loaded.stored_bytes))] * bool(loaded.stored),
             ("base peak", f"{format_bytes(loaded.base_peak)} with nothing recomputed"),
             ("RAM floor", f"{format_bytes(floor)}; no schedule peaks lower"),
         ]

@@ -59,7 +59,7 @@ class NeverRecompute(BuiltIn):
 
 @dataclass(frozen=True)
 class NeverPage(BuiltIn):
-    """These tensors are never paged out."""
+    """These tensors are never paged out. A stored one stays resident, in all its versions."""
 
     tensors: Picks
 
@@ -68,12 +68,15 @@ class NeverPage(BuiltIn):
 
     def _limits(self, selector: Selector) -> Limits:
         ones = selector.each_tensor_once(as_picks("tensors", self.tensors))
-        return Limits(selector.indexed, caps=(Cap(_NONE, ones, 0),))
+        return Limits(selector.indexed, caps=(Cap(_NONE, ones, 0),), kept=selector.versions(ones))
 
 
 @dataclass(frozen=True)
 class Keep(BuiltIn):
-    """These tensors are resident from their first run to their last reader's, or to the end if outputs."""
+    """These tensors are resident from their first run to their last reader's, or to the end if outputs.
+
+    A stored one is resident throughout, in all its versions.
+    """
 
     tensors: Picks
 
@@ -81,7 +84,9 @@ class Keep(BuiltIn):
         self._settle(tensors=as_picks("tensors", self.tensors))
 
     def _limits(self, selector: Selector) -> Limits:
-        return Limits(selector.indexed, kept=selector.tensors(as_picks("tensors", self.tensors)))
+        tensors = selector.tensors(as_picks("tensors", self.tensors))
+        versions = selector.versions(tensors)
+        return Limits(selector.indexed, kept=tensors | versions if versions else tensors)
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,7 @@ class Limits:
         """By tensor, until when it is kept, or -1, given when each operation first runs and the end comes."""
         graph = self.graph.arrays
         until = np.where(graph.output, end, -1)
+        until[graph.last_version] = end
         np.maximum.at(until, graph.inputs, first_run_at[self.graph.readers])
         return np.where(self.is_kept, until, -1)
 

@@ -68,7 +68,7 @@ class Rules:
 def _times_transfers(graph: Graph, storage: Storage | None) -> bool:
     if storage is not None:
         return storage.seconds_per_cost is not None
-    return all(None not in (node.page_in_time, node.page_out_time) for node in graph.nodes)
+    return all(x.page_in_time is not None and (x.stored or x.page_out_time is not None) for x in graph.nodes)
 
 
 def _require_unit(storage: Storage | None) -> None:
@@ -129,6 +129,11 @@ class Problem:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", self.rules.settled(self.graph))
+        if (room := self.storage_capacity) is not None and room < 0:
+            raise OptionError(
+                f"The stored tensors take {self.graph.stored_bytes:,} B, which is {-room:,} B more than the "
+                "storage holds. Raise its capacity."
+            )
 
     @property
     def capacity(self) -> int:
@@ -195,6 +200,16 @@ class Problem:
         """The same, with first runs free to move."""
         return replace(self, rules=replace(self.rules, reorder=True))
 
+    def for_method(self, *, pages: bool) -> "Problem":
+        """Where nothing is paged, the stored tensors stay resident, and so count as `fixed_ram`."""
+        if pages or not self.graph.stored_bytes:
+            return self
+        return replace(self, graph=self.graph._with_stored_fixed)
+
+    def as_posed(self) -> "Problem":
+        """The inverse of `for_method`."""
+        return self if self.graph._whole is None else replace(self, graph=self.graph._whole)
+
     @cached_property
     def durations(self) -> Prices:
         """How long each step takes, in the unit of `cost_cpu`."""
@@ -257,7 +272,18 @@ class Problem:
 
     @property
     def storage_capacity(self) -> int | None:
-        return None if self.rules.storage is None else self.rules.storage.capacity
+        """What the homes of the stored tensors leave of it."""
+        storage = self.rules.storage
+        return (
+            None
+            if storage is None or storage.capacity is None
+            else storage.capacity - self.graph.stored_bytes
+        )
+
+    @cached_property
+    def storage_sizes(self) -> Ints:
+        """By tensor: what paging it out takes of that. A version of a stored tensor goes to its home."""
+        return np.where(self.indexed.home < 0, self.arrays.size, 0)
 
     @cached_property
     def whole_costs(self) -> bool:
@@ -290,14 +316,16 @@ class Problem:
                 )
 
     def _attribute(self, name: str) -> Floats:
-        return np.array([getattr(node, name) for node in self.graph.nodes], np.float64)  # None becomes NaN
+        values = np.array([getattr(node, name) for node in self.graph.nodes], np.float64)  # None becomes NaN
+        if not name.startswith("page_in"):  # a stored tensor is neither computed nor written
+            values[: self.indexed.stored_count] = 0
+        return values
 
     def _transfers(self, storage: Storage, per_second: float) -> tuple[Floats, Floats]:
         size = self.arrays.size
-        return (
-            (storage.write_latency + size / storage.write_bandwidth) * per_second,
-            (storage.read_latency + size / storage.read_bandwidth) * per_second,
-        )
+        writes = (storage.write_latency + size / storage.write_bandwidth) * per_second
+        writes[: self.indexed.stored_count] = 0
+        return writes, (storage.read_latency + size / storage.read_bandwidth) * per_second
 
 
 def overhead(cost: float, base_cost: float) -> float:

@@ -10,6 +10,7 @@ from remat_opt._support.files import PathLike, write_text
 from remat_opt._support.units import format_bytes, format_cost
 from remat_opt.core.bound import ScheduleClass, relative_gap
 from remat_opt.core.constraint import Constraint
+from remat_opt.core.graph import NodeId
 from remat_opt.core.problem import Rules, make_rules, overhead
 from remat_opt.core.schedule import Schedule
 from remat_opt.core.storage import Storage
@@ -17,10 +18,21 @@ from remat_opt.core.timing import Timing
 
 Status = Literal["optimal", "feasible", "infeasible", "no_solution"]
 # Those that a replay gives.
-PLAN_FIELDS = ("schedule", "cost", "compute_cost", "paging_cost", "peak_ram", "timing", "one_channel_time")
+PLAN_FIELDS = (
+    "schedule",
+    "cost",
+    "compute_cost",
+    "paging_cost",
+    "peak_ram",
+    "timing",
+    "one_channel_time",
+    "resident",
+    "bytes_read",
+    "bytes_written",
+)
 
 FORMAT = "remat-opt-plan"
-VERSION = 3  # 2 adds constraints, and 3 channels
+VERSION = 4  # 2 adds constraints, 3 channels, and 4 stored tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +43,8 @@ class Result:
     that does not state it. `found_by` names the part of the method that
     produced the schedule, and `stats` holds sizes, times and whatever else the method reports.
     `timing` splits the plan's time. Under `overlap` that is idealised, and `one_channel_time` is real.
+    `resident` holds the stored tensors that stay in RAM from one step to the next, and `bytes_read` and
+    `bytes_written` are what one step pages in and out.
     """
 
     status: Status
@@ -51,6 +65,9 @@ class Result:
     paging_cost: float | None = None
     timing: Timing | None = None
     one_channel_time: float | None = None
+    resident: tuple[NodeId, ...] = field(default=(), repr=False)
+    bytes_read: int | None = None
+    bytes_written: int | None = None
     message: str = ""
     method: str | None = None
     solver: str | None = None
@@ -101,6 +118,7 @@ class Result:
             "covers": None if self.covers is None else asdict(self.covers),
             "timing": None if self.timing is None else self.timing._asdict(),
             "storage": None if self.storage is None else asdict(self.storage),
+            "resident": list(self.resident),
             "unit_assumed": self._unit_assumed,
             "constraints": [constraint._to_record() for constraint in self.constraints],
             "stats": dict(self.stats),
@@ -126,6 +144,11 @@ class Result:
             lines.append((f"cost ({self.objective})", format_cost(self.cost) + paging * (not is_split_below)))
         if self.channels and self.timing is not None:
             lines.append(("time", self.timing._on(self.channels)))
+        if self.bytes_read or self.bytes_written:
+            read, written = format_bytes(self.bytes_read or 0), format_bytes(self.bytes_written or 0)
+            lines.append(("transfers", f"{read} read, {written} written"))
+        if self.resident:
+            lines.append(("resident", f"{len(self.resident):,} of the stored tensors, between steps"))
         if self.lower_bound is not None:
             gap = "" if self.gap is None else f", gap {self.gap:.3%}"
             lines.append(

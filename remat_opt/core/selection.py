@@ -8,6 +8,8 @@ from itertools import product
 from numbers import Integral
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from remat_opt._support.clock import check_overtime
 from remat_opt._support.patterns import PatternIndex
 from remat_opt.core.graph import Graph, Node, NodeId, numbered
@@ -91,11 +93,23 @@ class Selector:
         return self._tensors[picks]
 
     def operations(self, picks: tuple[Pick, ...]) -> tuple[int, ...]:
-        """In the given order."""
+        """In the given order. No operation makes a stored tensor."""
         if picks not in self._operations:
-            producer = self.indexed.producer
-            self._operations[picks] = tuple(sorted({producer[tensor] for tensor in self.tensors(picks)}))
+            producer, tensors = self.indexed.producer, self.tensors(picks)
+            operations = {producer[tensor] for tensor in tensors if tensor >= self.indexed.stored_count}
+            if tensors and not operations:
+                raise OptionError(
+                    f"{', '.join(map(repr, picks)):.100} picks only stored tensors, which no operation "
+                    "makes. Pick an operation."
+                )
+            self._operations[picks] = tuple(sorted(operations))
         return self._operations[picks]
+
+    def versions(self, tensors: Iterable[int]) -> frozenset[int]:
+        """Every version of the stored tensors that these are versions of."""
+        home = self.indexed.home
+        homes = home[list(tensors)] if self.indexed.stored_count else home[:0]
+        return frozenset(np.flatnonzero(np.isin(home, homes[homes >= 0])).tolist() if len(homes) else ())
 
     def each_operation_once(self, picks: tuple[Pick, ...] | None) -> Mapping[int, float]:
         """A weight of 1 for these operations, or for all. The same picks get the same object."""

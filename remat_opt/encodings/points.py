@@ -10,6 +10,8 @@ from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, Schedule
 from remat_opt.encodings.bursts import burst_for
 from remat_opt.encodings.runs import first_runs
+from remat_opt.encodings.stored import needed_at_end
+from remat_opt.simulator.kernel import resident_at_start
 
 
 class AtPoint(NamedTuple):
@@ -31,7 +33,7 @@ def runs_through_points(
     A dropped tensor comes back as late as it can: by a page-in if `paged_in` holds (the point before,
     the tensor), and otherwise by a rerun. One that can do neither stays.
     """
-    count = problem.operation_count
+    count, start = problem.operation_count, problem.indexed.stored_count - 1
     may_rerun = (problem.limits.may_rerun & recompute).tolist()
     runs: list[int] = []
     resident: set[int] = set()
@@ -61,11 +63,15 @@ def runs_through_points(
         needs: Collection[int] = problem.inputs[operation]
         if operation in resident_at:
             needs = {i for i in resident_at[operation] if has_run[problem.producer[i]]}.union(needs)
+        if operation == count:
+            needs = {*needs, *(problem.indexed.last_version[i] for i in resident_at.get(start, ()))}
         if any(map(is_missing, needs)):
             bring_back(needs)
         if operation in resident_at:
             resident, stage = set(needs), operation
         resident.update(problem.results[operation])
+        if operation == stage == start:  # of the stored tensors, even the last is there only if chosen
+            resident = set(resident_at[start])
         runs.append(operation)
         has_run[operation] = True
     return np.array(runs[:-1], np.int64)
@@ -76,7 +82,7 @@ def read_points(problem: Problem, runs: Ints, points: Collection[int]) -> dict[i
     count = problem.operation_count
     is_first = first_runs(problem, runs)
     seen, wanted = {}, set(points)
-    live, reruns, paged_in = set[int](), set[int](), set[int]()
+    live, reruns, paged_in = set(needed_at_end(problem, runs)), set[int](), set[int]()
     for run, first in zip([count, *runs[::-1].tolist()], [True, *is_first[::-1].tolist()], strict=True):
         if not first and (tensor := problem.indexed.paged_tensor(run)) is not None:
             live.discard(tensor)
@@ -86,7 +92,8 @@ def read_points(problem: Problem, runs: Ints, points: Collection[int]) -> dict[i
         if not first:
             reruns.add(run)
         elif run in wanted:
-            seen[run] = AtPoint(live.union(problem.results[run]), reruns, paged_in)
+            made = problem.results[run] if run >= problem.indexed.stored_count else ()
+            seen[run] = AtPoint(live.union(made), reruns, paged_in)
             reruns, paged_in = set(), set()
         live.difference_update(problem.results[run])
     return seen
@@ -97,7 +104,8 @@ def with_waiting_buffers(
 ) -> dict[int, AtPoint]:
     """With all that the schedule holds at each point, which on channels is more than its runs need."""
     actions, tensors = schedule._arrays(problem.indexed.ids)
-    resident, held = set[int](), dict[int, set[int]]()
+    resident = set(np.flatnonzero(resident_at_start(problem.arrays, actions, tensors)).tolist())
+    held = {problem.indexed.stored_count - 1: set(resident)}
     for action, tensor in zip(actions.tolist(), tensors.tolist(), strict=True):
         if action == FREE:
             resident.remove(tensor)
@@ -107,4 +115,5 @@ def with_waiting_buffers(
             resident.update(problem.results[operation := problem.producer[tensor]])
             if operation in seen and operation not in held:
                 held[operation] = set(resident)
+            resident.difference_update(problem.indexed.replaced.get(operation, ()))
     return {point: at._replace(resident=held.get(point, resident)) for point, at in seen.items()}

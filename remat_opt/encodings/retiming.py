@@ -74,7 +74,9 @@ def retimed(problem: Problem, steps: Steps, order: Ints) -> Steps:
             emitted = run.counters[_EMITTED]
             best, least = Steps(run.steps.actions[:emitted], run.steps.nodes[:emitted]), time
     # A tensor that lingered until it was needed again has been written for nothing.
-    is_useful = (best.actions != PAGE_OUT) | np.isin(best.nodes, best.nodes[best.actions == PAGE_IN])
+    read = best.nodes[best.actions == PAGE_IN]
+    wanted = np.append(read, graph.last_version[read[read < len(graph.last_version)]])
+    is_useful = (best.actions != PAGE_OUT) | np.isin(best.nodes, wanted)
     return Steps(best.actions[is_useful], best.nodes[is_useful])
 
 
@@ -95,6 +97,8 @@ def retime(graph: GraphArrays, link: Link, steps: Steps, first: int, slack: Slac
         run.counters[counter] = 0
     for tensor in range(len(graph.size)):
         run.state[tensor], run.arrives[tensor], run.written[tensor] = _ABSENT, 0.0, NONE
+    for tensor in range(len(graph.last_version)):
+        run.written[tensor] = 0.0
     _plan_reads(graph, link, steps, first, slack, run)
     due = 0  # the first read that is due later
     for step in range(first, end + 1):
@@ -109,7 +113,18 @@ def retime(graph: GraphArrays, link: Link, steps: Steps, first: int, slack: Slac
                 _compute(graph, link, slack, run, step, operation)
         elif steps.actions[step] == FREE:
             _let_go(graph, run, steps.nodes[step], slack.evicts[step])
+    if len(graph.last_version):
+        _write_back(graph, link, slack, run)
     return max(clocks[_NOW], clocks[_WRITING], clocks[_READING])
+
+
+@inner
+def _write_back(graph: GraphArrays, link: Link, slack: Slack, run: Run) -> None:
+    """At the end, write the last versions that the next step will read from storage."""
+    for tensor in range(len(graph.last_version)):
+        if slack.evicted[tensor] != NONE and run.written[graph.last_version[tensor]] == NONE:
+            _write(link, run, graph.last_version[tensor])
+    _make_room(graph, link, run, -1, True)
 
 
 @inner

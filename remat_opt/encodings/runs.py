@@ -14,6 +14,7 @@ from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT, Schedule
 from remat_opt.encodings.retiming import retimed
 from remat_opt.encodings.slack import Steps
+from remat_opt.encodings.stored import closed, without_stand_ins
 
 
 def given_runs(problem: Problem) -> Ints:
@@ -24,18 +25,20 @@ def given_runs(problem: Problem) -> Ints:
 def schedule_from_runs(problem: Problem, runs: Ints) -> Schedule:
     """Drop the reruns that serve nothing, and add the frees and page-outs."""
     graph = problem.arrays
+    live, paged = graph.output.copy(), np.zeros(len(graph.size), np.bool_)
+    runs = closed(problem, runs, live, paged)
     room = int(most_steps(graph)[runs].sum())
     actions, nodes = np.empty(room, np.int8), np.empty(room, np.int64)
-    live, paged = graph.output.copy(), np.zeros(len(graph.size), np.bool_)
     kept_until = np.full(len(graph.size), -1, np.int64)
     if problem.limits.kept:
         kept_until = problem.limits.kept_until(first_run_positions(problem, runs), len(runs))
+        live[graph.last_version] |= problem.limits.is_kept[graph.last_version]
     first = first_runs(problem, runs)
     start = _write_steps(graph, runs, first, kept_until, live, paged, Steps(actions, nodes))
     written = Steps(actions[start:].copy(), nodes[start:].copy())
     if problem.rules.channels is not None and paged.any():
         written = retimed(problem, written, runs[first])
-    return Schedule._from_arrays(*written, problem.indexed.ids)
+    return Schedule._from_arrays(*without_stand_ins(problem, written), problem.indexed.ids)
 
 
 def most_steps(graph: GraphArrays) -> Ints:
@@ -46,7 +49,8 @@ def most_steps(graph: GraphArrays) -> Ints:
 def runs_of(problem: Problem, schedule: Schedule) -> Ints:
     actions, nodes = schedule._arrays(problem.indexed.ids)
     runs = np.where(actions == COMPUTE, problem.arrays.producer[nodes], problem.operation_count + nodes)
-    return runs[(actions == COMPUTE) | (actions == PAGE_IN)]
+    stand_ins = np.arange(problem.indexed.stored_count, dtype=np.int64)
+    return np.append(stand_ins, runs[(actions == COMPUTE) | (actions == PAGE_IN)])
 
 
 def tidy(problem: Problem, schedule: Schedule) -> Schedule:

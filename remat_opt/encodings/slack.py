@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from remat_opt._support.jit import inner
 from remat_opt.core.graph import Bools, Floats, GraphArrays, Ints
 from remat_opt.core.problem import Problem
-from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN
+from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT
 
 UNLIMITED = 2**62
 NONE = -1
@@ -36,7 +36,7 @@ class Slack(NamedTuple):
     spare: Ints  # bytes; negative over the budget, and UNLIMITED where nothing is computed
     time: Floats  # when it starts, with no stalls
     incoming: Ints  # the bytes that are due
-    evicts: Bools  # it frees a tensor that comes back by a page-in
+    evicts: Bools  # it frees a tensor that comes back by a page-in, in this step or the next
     # by read, in the order in which they are due
     read: Ints
     due: Ints
@@ -45,7 +45,8 @@ class Slack(NamedTuple):
     writes: Ints
     # by tensor
     made: Ints  # the step that makes the copy to be written
-    evicted: Ints  # the step that frees that copy
+    evicted: Ints  # the step that frees that copy, or the end
+    freed: Ints
     next_use: Ints
     next_read: Ints
     is_resident: Bools
@@ -76,6 +77,7 @@ def new_slack(graph: GraphArrays, steps: int) -> Slack:
         writes=ints(tensors),
         made=ints(tensors),
         evicted=ints(tensors),
+        freed=ints(tensors),
         next_use=ints(tensors),
         next_read=ints(tensors),
         is_resident=np.zeros(tensors, np.bool_),
@@ -118,12 +120,16 @@ def measure(
         elif actions[step] == FREE:
             ram -= graph.size[nodes[step]]
             slack.is_resident[nodes[step]] = False
-            if slack.evicted[nodes[step]] == step:
+            if slack.evicted[nodes[step]] == step and nodes[step] >= len(graph.last_version):
                 slack.writes[writes] = nodes[step]
                 writes += 1
         overflow += max(-slack.spare[step], 0)
         if slack.spare[step] < slack.spare[fullest] or step == first:
             fullest = step
+    for tensor in graph.last_version:
+        if slack.evicted[tensor] == end:
+            slack.writes[writes] = tensor
+            writes += 1
     slack.found[WRITES], slack.found[FULLEST] = writes, fullest
     return overflow
 
@@ -133,7 +139,7 @@ def _find_transfers(graph: GraphArrays, steps: Steps, first: int, slack: Slack) 
     """Going backwards. A tensor is written from its last stay before its first page-in."""
     end, reads = len(steps.actions), 0
     for tensor in range(len(graph.size)):
-        slack.next_use[tensor], slack.is_resident[tensor] = end, False
+        slack.next_use[tensor], slack.freed[tensor], slack.is_resident[tensor] = end, end, False
         slack.next_read[tensor] = slack.evicted[tensor] = slack.made[tensor] = NONE
     slack.incoming[end] = 0
     for step in range(end - 1, first - 1, -1):
@@ -155,6 +161,10 @@ def _find_transfers(graph: GraphArrays, steps: Steps, first: int, slack: Slack) 
             slack.gone[slack.next_read[tensor]] = slack.evicted[tensor] = step
             slack.next_read[tensor] = slack.made[tensor] = NONE
             slack.evicts[step] = True
+        elif action == FREE:
+            slack.freed[tensor] = step
+        elif action == PAGE_OUT and slack.evicted[tensor] == NONE:  # a last version goes home
+            slack.evicted[tensor], slack.evicts[slack.freed[tensor]] = slack.freed[tensor], True
     slack.found[READS] = reads
 
 

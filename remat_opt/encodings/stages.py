@@ -10,6 +10,8 @@ from remat_opt.core.graph import Bools, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
 from remat_opt.encodings.runs import first_runs, runs_of
+from remat_opt.encodings.slack import Steps
+from remat_opt.encodings.stored import needed_at_end, without_stand_ins
 
 
 class Stage(NamedTuple):
@@ -27,9 +29,9 @@ def stages_of(problem: Problem, schedule: Schedule) -> list[Stage]:
     """Cut a schedule after each first run. A closing stage follows, and one that only keeps the outputs."""
     count = problem.operation_count
     stages = empty_stages(count + 2)
-    live, stage = set(problem.inputs[count]), count
-    stages[-1].kept.update(live)
     runs = runs_of(problem, schedule)
+    live, stage = set(needed_at_end(problem, runs)), count
+    stages[-1].kept.update(live)
     paged_in: set[int] = set()  # for this stage, and so at the end of the one before
     for run, is_first in zip(runs[::-1].tolist(), first_runs(problem, runs)[::-1].tolist(), strict=True):
         if is_first:
@@ -42,7 +44,8 @@ def stages_of(problem: Problem, schedule: Schedule) -> list[Stage]:
             live.difference_update(problem.results[run])
             live.update(problem.inputs[run])
             continue
-        stages[problem.producer[tensor]].paged_out.add(tensor)
+        if (written := problem.indexed.written_for(tensor)) is not None:
+            stages[problem.producer[written]].paged_out.add(written)
         if stage == count and not stages[stage].runs:  # an output that comes back last of all
             stages[stage].paged_in.add(tensor)
             live.discard(tensor)
@@ -80,7 +83,7 @@ def schedule_from_stages(problem: Problem, stages: list[Stage]) -> Schedule:
             free(tensor for tensor in touched if last_use[tensor] == operation and tensor not in staying)
         write("page_in", stage.paged_in)
         resident.update(stage.paged_in)
-    return Schedule(steps)
+    return Schedule._from_arrays(*without_stand_ins(problem, Steps(*Schedule(steps)._arrays(ids))), ids)
 
 
 def must_keep(problem: Problem, stage: int, tensor: int) -> bool:

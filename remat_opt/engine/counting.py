@@ -62,6 +62,7 @@ def _explain(problem: Problem, count: _Count, stuck: Ints, least: int) -> str:
     reason = _what_it_needs(problem, culprit)
     if stuck[culprit]:
         why = "must stay" if covers.constrained else "cannot be recomputed"
+        why += " or is stored" * bool(problem.graph.stored and not covers.constrained)
         reason += f", beside {format_exact_bytes(int(stuck[culprit]))} that {why}"
     if fixed_ram:
         reason += f", on top of {format_exact_bytes(fixed_ram)} of fixed_ram"
@@ -97,5 +98,5 @@ def _stuck_bytes(indexed: IndexedGraph, cannot_leave: Bools) -> Ints:
     np.subtract.at(change, graph.last_read + 1, size)
     stuck = np.cumsum(change[: count + 1])
     np.subtract.at(stuck, indexed.readers, size[graph.inputs])
-    stuck[count] = 0
+    stuck[count] = size[graph.last_version].sum()
     return stuck

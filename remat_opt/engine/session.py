@@ -36,7 +36,8 @@ class Session:
     """
 
     def __init__(self, problem: Problem, method: Method, settings: Settings, clock: Clock) -> None:
-        require_use_for_storage(problem, method)
+        require_suitable(problem, method)
+        problem = problem.for_method(pages=method.pages)
         self.problem = problem.reordered() if method.reorders else problem
         self.method, self.settings, self.clock = method, settings, clock
         self.target = ScheduleClass(
@@ -67,7 +68,7 @@ class Session:
         self.warm_start = self._read_warm_start()
         try:
             with self.clock.catching_interrupts(), suppress(OutOfTime), enforcing(self.clock):
-                if (proof := prove_by_counting(self.problem, self.target)) is not None:
+                if (proof := prove_by_counting(self.problem.as_posed(), self.target)) is not None:
                     self.prove(proof)
                 else:
                     self.method.run(self)
@@ -243,7 +244,12 @@ class Session:
         return replace(self.bound.covers, order=self.target.order) if self.is_settled else self.target
 
 
-def require_use_for_storage(problem: Problem, method: Method) -> None:
+def require_suitable(problem: Problem, method: Method) -> None:
+    if problem.graph.stored and (method.reorders or problem.rules.reorder):
+        raise OptionError(
+            "A graph with stored tensors is planned in its given order only. Leave out reorder, "
+            "order='list' and 'list-order', or give the graph the order that you want (with_order)."
+        )
     if problem.rules.offloads and not method.takes_storage:
         unused = "channels" if problem.rules.storage is None else "a storage"
         raise OptionError(

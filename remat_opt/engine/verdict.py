@@ -82,7 +82,9 @@ def _limits(problem: Problem) -> str:
     if problem.rules.max_slowdown is not None:
         limits += f" at a slowdown of at most {problem.rules.max_slowdown:g}"
     if problem.storage_capacity is not None:
-        limits += f" with {format_exact_bytes(problem.storage_capacity)} of storage"
+        limits += (
+            f" with {format_exact_bytes(problem.storage_capacity + problem.graph.stored_bytes)} of storage"
+        )
     return limits + " under the constraints" * bool(problem.rules.constraints)
 
 

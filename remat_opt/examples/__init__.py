@@ -1,6 +1,7 @@
 """Training graphs computed from layer shapes, to try remat_opt without a file."""
 
 from collections.abc import Callable
+from functools import partial
 
 from remat_opt.core.graph import Graph
 from remat_opt.errors import GraphError, unknown
@@ -38,12 +39,14 @@ _FIXED: dict[str, Callable[[], Graph]] = {
     "resnet50": resnet50,
     "unet": unet,
     "transformer-7b": transformer_7b,
+    "transformer-7b-adam": partial(transformer_7b, adam=True),
     "edge-vgg": edge_vgg,
     "edge-resnet": edge_resnet,
 }
 _SIZED: dict[str, Callable[[int], Graph]] = {
     "chain": chain,
     "transformer": transformer,
+    "transformer-adam": partial(transformer, adam=True),
     "lstm": lstm,
     "layered": layered,
 }
@@ -57,7 +60,16 @@ def load(name: str) -> Graph:
     if family not in _SIZED:
         raise GraphError(
             unknown(
-                "example", name, [*_FIXED, "chain:N", "transformer:LAYERS", "lstm:STEPS", "layered:NODES"]
+                "example",
+                name,
+                [
+                    *_FIXED,
+                    "chain:N",
+                    "transformer:LAYERS",
+                    "transformer-adam:LAYERS",
+                    "lstm:STEPS",
+                    "layered:NODES",
+                ],
             )
         )
     if not count.isdecimal() or len(count) > 5:

@@ -4,6 +4,7 @@ import math
 
 from remat_opt._support.units import require_number
 from remat_opt.core.graph import Graph, Node
+from remat_opt.examples.adam import with_adam
 from remat_opt.examples.blocks import add, conv, conv_norm, dense, mean, pool, relu, with_loss
 from remat_opt.examples.sizes import require_size
 from remat_opt.examples.tape import Activation, Tape
@@ -80,17 +81,20 @@ def unet(batch_size: int = 16) -> Graph:
     return with_loss(tape, conv(tape, x, 2, kernel=1), "unet")
 
 
-def transformer(layers: int = 12, batch_size: int = 8) -> Graph:
-    """Pre-norm blocks of width 768 with 12 heads, on 1,024 tokens, with unfused attention."""
-    require_size("layers", layers, 28, 8)
-    return _transformer(
-        f"transformer:{layers}", layers, batch_size, tokens=1024, width=768, heads=12, vocabulary=8192
-    )
+def transformer(layers: int = 12, batch_size: int = 8, *, adam: bool = False) -> Graph:
+    """Pre-norm blocks of width 768 with 12 heads, on 1,024 tokens, with unfused attention.
+
+    `adam` makes it a whole step, in which Adam updates weights and moments that are stored tensors.
+    """
+    require_size("layers", layers, *((68, 23) if adam else (28, 8)))
+    name = f"transformer{'-adam' * adam}:{layers}"
+    return _transformer(name, layers, batch_size, adam, tokens=1024, width=768, heads=12, vocabulary=8192)
 
 
-def transformer_7b(batch_size: int = 1) -> Graph:
+def transformer_7b(batch_size: int = 1, *, adam: bool = False) -> Graph:
     """32 such blocks of width 4,096, on 2,048 tokens: 6.7 billion parameters."""
-    return _transformer("transformer-7b", 32, batch_size, tokens=2048, width=4096, heads=32, vocabulary=32000)
+    name = f"transformer-7b{'-adam' * adam}"
+    return _transformer(name, 32, batch_size, adam, tokens=2048, width=4096, heads=32, vocabulary=32000)
 
 
 def lstm(steps: int = 32, batch_size: int = 64) -> Graph:
@@ -112,7 +116,15 @@ def lstm(steps: int = 32, batch_size: int = 64) -> Graph:
 
 
 def _transformer(
-    name: str, layers: int, batch_size: int, *, tokens: int, width: int, heads: int, vocabulary: int
+    name: str,
+    layers: int,
+    batch_size: int,
+    adam: bool,
+    *,
+    tokens: int,
+    width: int,
+    heads: int,
+    vocabulary: int,
 ) -> Graph:
     tape = _tape(batch_size, (tokens,))
 
@@ -134,7 +146,8 @@ def _transformer(
         x = add(tape, x, linear(y, width))
         y = linear(norm(x), 4 * width)
         x = add(tape, x, linear(tape.add("gelu", y.shape, y), width))
-    return with_loss(tape, linear(norm(x), vocabulary), name)
+    graph = with_loss(tape, linear(norm(x), vocabulary), name)
+    return with_adam(graph, tape.weight_bytes) if adam else graph
 
 
 def _tape(batch_size: int, sample_shape: tuple[int, ...]) -> Tape:

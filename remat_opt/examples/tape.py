@@ -35,6 +35,7 @@ class Tape:
         self._batch_size = batch_size
         self._layers: list[Layer] = []
         self._fixed_values = batch_size * self.input.values
+        self.weight_bytes: dict[str, int] = {}  # by layer, for those that have their own
 
     def add(
         self,
@@ -59,6 +60,8 @@ class Tape:
         )
         self._layers.append(layer)
         self._fixed_values += 0 if shared else 2 * weights  # and their gradients
+        if weights and not shared:
+            self.weight_bytes[layer.name] = weights * _BYTES_PER_VALUE
         return Activation(shape, layer)
 
     def training_graph(self, name: str) -> Graph:

@@ -18,6 +18,7 @@ from remat_opt.core.schedule import COMPUTE
 from remat_opt.encodings.retiming import MARGINS, Link, Run, new_run, retime
 from remat_opt.encodings.runs import first_runs, most_steps, write_steps
 from remat_opt.encodings.slack import FULLEST, NONE, READS, Rooms, Slack, Steps, measure, new_slack, rooms_of
+from remat_opt.encodings.stored import close_step
 from remat_opt.heuristics.chance import State, uniform
 
 _LATENESS = 20.0  # what a share of the time over the deadline costs, in that share of the cost
@@ -34,6 +35,7 @@ class _Rules(NamedTuple):
     is_kept: Bools
     caps: CapMatrix
     storage: float
+    storage_sizes: Ints
     prices: Prices
     times: Prices
     rooms: Rooms
@@ -75,6 +77,7 @@ class Exchanger:
             is_kept=limits.is_kept,
             caps=limits.matrix,
             storage=math.inf if problem.storage_capacity is None else float(problem.storage_capacity),
+            storage_sizes=problem.storage_sizes,
             prices=problem.prices,
             times=Prices(*map(np.nan_to_num, problem.times)),
             rooms=rooms_of(problem, runs[first_runs(problem, runs)]),
@@ -342,10 +345,12 @@ def _mark_first_runs(graph: GraphArrays, desk: _Desk, count: int) -> int:
 def _judge(graph: GraphArrays, rules: _Rules, desk: _Desk) -> int:
     """Drop the useless runs, and fill in the findings but for stalls. Returns the first step, or NONE."""
     found, slack, count = desk.findings, desk.slack, int(desk.findings[_COUNT])
-    if _mark_first_runs(graph, desk, count) > len(desk.steps.actions):
-        return NONE
     for tensor in range(len(graph.size)):
         desk.live[tensor], desk.paged[tensor] = graph.output[tensor], False
+    if len(graph.last_version):
+        count = close_step(graph, desk.runs, count, desk.live, desk.paged)
+    if _mark_first_runs(graph, desk, count) > len(desk.steps.actions):
+        return NONE
     first = write_steps(graph, desk.runs, count, desk.first, desk.never, desk.live, desk.paged, desk.steps)
     found[_OVERFLOW] = measure(graph, rules.times.compute, rules.rooms, desk.steps, first, slack)
     count, read, end = 0, 0, len(desk.steps.actions)
@@ -377,10 +382,13 @@ def _add_up(graph: GraphArrays, rules: _Rules, desk: _Desk, count: int) -> None:
         else:
             tensor = run - operations
             cost, time = cost + rules.prices.page_in[tensor], time + rules.times.page_in[tensor]
+            if tensor < len(graph.last_version):  # what is written for it
+                tensor = graph.last_version[tensor]
+                run = operations + tensor
             is_capped, desk.paged[tensor] = desk.paged[tensor], False
             if is_capped:
                 cost, time = cost + rules.prices.page_out[tensor], time + rules.times.page_out[tensor]
-                stored += graph.size[tensor]
+                stored += rules.storage_sizes[tensor]
         if is_capped:
             for entry in range(caps.start[run], caps.start[run + 1]):
                 desk.used[caps.cap[entry]] += caps.weight[entry]

@@ -41,7 +41,10 @@ def members(bits: int) -> Iterator[int]:
 
 
 class Moves:
-    """Tensors are freed only to make room, and a page-out is paid for with the first page-in."""
+    """Tensors are freed only to make room, and a page-out is paid for with the first page-in.
+
+    Beyond a bit for each tensor, a state's `stored` has one for each last version that must end resident.
+    """
 
     def __init__(self, problem: Problem, recompute: bool, paging: bool) -> None:
         self.problem, self.paging = problem, paging
@@ -53,6 +56,7 @@ class Moves:
         self.compute, self.page_out, self.page_in = (prices.tolist() for prices in problem.prices)
         self._rerun_time, self._write_time, self._read_time = (times.tolist() for times in problem.times)
         self._useful: dict[int, int] = {}
+        self._tensors, self._last_versions = len(problem.graph), _bits(iter(problem.indexed.last_version))
 
     @property
     def start(self) -> Label:
@@ -64,7 +68,11 @@ class Moves:
         )
 
     def is_final(self, state: State) -> bool:
-        return state[0].bit_count() == self.count and not self.reads[self.count] & ~state[1]
+        done, resident, stored, _ = state
+        return (
+            done.bit_count() == self.count
+            and not (self.reads[self.count] | stored >> self._tensors) & ~resident
+        )
 
     def leaving(self, label: Label) -> Iterator[Label]:
         for run, price, time, following in self._runs(label.state):
@@ -75,6 +83,9 @@ class Moves:
     def _runs(self, state: State) -> Iterator[tuple[int, float, float, State]]:
         """Each with what it adds to the base cost and to the base time, and the state that follows."""
         done, resident, stored, left = state
+        if done.bit_count() < self.problem.indexed.stored_count:
+            yield from self._starts(state)
+            return
         held = resident & self.held(done)
         for operation in self.first_runs(state):
             after, room = done | 1 << operation, self.capacity(done, operation)
@@ -92,12 +103,23 @@ class Moves:
                 self._read_time[tensor],
             )
             still_left: tuple[float, ...] | None = left
-            if not stored >> tensor & 1:
-                price, time = price + self.page_out[tensor], time + self._write_time[tensor]
-                still_left = self.storing(state, tensor)
+            written, now_stored = self.problem.indexed.written_for(tensor), stored
+            if written is not None and not stored >> written & 1:
+                price, time = price + self.page_out[written], time + self._write_time[written]
+                still_left, now_stored = self.storing(state, written), stored | 1 << written
             if still_left is not None:
                 for kept in self.fitting(resident | 1 << tensor, held | 1 << tensor, room):
-                    yield run, price, time, (done, kept, stored | 1 << tensor, still_left)
+                    yield run, price, time, (done, kept, now_stored, still_left)
+
+    def _starts(self, state: State) -> Iterator[tuple[int, float, float, State]]:
+        """The next stored tensor starts resident, or on storage alone."""
+        problem, (done, resident, stored, left) = self.problem, state
+        tensor = done.bit_count()
+        bit, ending = 1 << tensor, 1 << self._tensors + problem.indexed.last_version[tensor]
+        if self.bytes(resident | bit) <= problem.capacity:
+            yield tensor, 0.0, 0.0, (done | bit, resident | bit, stored | ending, left)
+        if self.paging and tensor not in problem.limits.kept:
+            yield tensor, 0.0, 0.0, (done | bit, resident, stored, left)
 
     def missing(self, state: State) -> list[int]:
         """The useful tensors that have been made, and are not resident."""
@@ -116,7 +138,8 @@ class Moves:
         """What is left of the caps after a page-out, or None if it breaks one or overfills the storage."""
         _, _, stored, left = state
         storage = self.problem.storage_capacity
-        if storage is not None and self.bytes(stored | 1 << tensor) > storage:
+        written = (t for t in members(stored | 1 << tensor) if t < self._tensors)
+        if storage is not None and sum(self.problem.storage_sizes[t] for t in written) > storage:
             return None
         return self._spending(left, self.problem.indexed.page_in(tensor))
 
@@ -125,7 +148,7 @@ class Moves:
         if not self.problem.limits.kept:
             return 0
         to_come = {i for v, reads in enumerate(self.problem.inputs) if not done >> v & 1 for i in reads}
-        return _bits(iter(self.problem.limits.kept & to_come))
+        return _bits(iter(self.problem.limits.kept & to_come.union(self.problem.indexed.last_version)))
 
     def capacity(self, done: int, first_run: int | None) -> int:
         room = self.problem.capacity
@@ -146,13 +169,14 @@ class Moves:
     def useful(self, done: int) -> int:
         """The tensors that something still to come can need."""
         if done not in self._useful:
-            useful = self.reads[self.count]
+            useful = self.reads[self.count] | self._last_versions
             for operation in reversed(range(self.count)):
                 if not done >> operation & 1 or (
                     self.may_rerun[operation] and self.makes[operation] & useful
                 ):
                     useful |= self.reads[operation]
-            self._useful[done] = useful
+            gone = (old for v, olds in self.problem.indexed.replaced.items() if done >> v & 1 for old in olds)
+            self._useful[done] = useful & ~_bits(gone)
         return self._useful[done]
 
     def waiting(self, done: int) -> list[int]:

@@ -14,7 +14,8 @@ from remat_opt._support.jit import inlined, inner, kernel
 from remat_opt.core.graph import Bools, Floats, GraphArrays, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
-from remat_opt.encodings.runs import first_run_positions, given_runs, schedule_from_runs
+from remat_opt.encodings.runs import first_run_positions, given_runs, is_page_in, schedule_from_runs
+from remat_opt.encodings.stored import needed_at_end, starting_away, staying
 from remat_opt.heuristics.heap import Heap, least_key, new_heap, pop, put
 
 _CAP_PRICES = (0.03, 0.3, 3.0)  # what a whole cap may be worth, in base costs
@@ -25,6 +26,7 @@ _RAM, _WRITTEN, _WALK, _STORED, _EFFORT, _NOW, _BEGUN, _CURSOR, _RUN, _IN_BURST,
     11
 )
 _PAUSED, _DONE, _THRASHING = range(3)
+_MOST_PASSES = 4  # to settle which stored tensors stay between steps
 _SPARE_RUNS = 100_000
 _SLICE = 50_000  # the effort between looks at the clock, in edges followed
 
@@ -34,6 +36,8 @@ class _Policy(NamedTuple):
     burst_capacity: Ints
     is_kept: Bools
     storage_capacity: int
+    storage_sizes: Ints
+    rerun_until: Ints  # by operation: the position of the first update of one of its inputs
     rerun_cost: Floats  # by operation; infinite where it may not be rerun
     page_out_cost: Floats  # by tensor; infinite where it may not be paged
     page_in_cost: Floats
@@ -66,6 +70,8 @@ def greedy_ways(problem: Problem, *, recompute: bool = True, paging: bool = Fals
         ways = [*({"transfer_price": price} for price in _TRANSFER_PRICES), *ways]
     if any(cap.at_most for cap in problem.limits.caps):
         ways += [{"cap_price": price} for price in _CAP_PRICES]
+    if paging and problem.graph.stored:
+        ways.append({"starts_empty": True})
     return [{"recompute": recompute, "paging": paging, **way} for way in ways]
 
 
@@ -79,17 +85,19 @@ def evict_greedily(
     forward_only: bool = False,
     cap_price: float = 0.0,
     transfer_price: float = 0.0,
+    starts_empty: bool = False,
 ) -> Schedule | None:
     """Make `program` (the given order by default) fit. Where no victim is left the schedule overflows.
 
     `forward_only` reruns no backward operation, which saves a tight budget from bursts that overflow.
     `cap_price` makes a step dearer by its share of the constraints' caps.
     `transfer_price` is the share of a transfer's time that it is expected to stall, on channels.
+    `starts_empty` keeps no stored tensor between steps, which leaves most room for the outputs.
     Returns None when the evictions thrash, or outlast the solve.
     """
     graph, prices, limits = problem.arrays, problem.prices, problem.limits
     program = given_runs(problem) if program is None else program
-    tensors, operations = len(graph.size), problem.operation_count
+    tensors, operations, stored = len(graph.size), problem.operation_count, problem.indexed.stored_count
     if transfer_price:
         price = transfer_price * (problem.base_cost or 1) / (problem.graph.base_cost or 1)
         _, writes, reads = problem.durations
@@ -103,25 +111,65 @@ def evict_greedily(
     if forward_only:
         may_rerun &= np.array([not node.backward for node in problem.graph.operations])
     surcharge = cap_price * (problem.base_cost or 1) * np.nan_to_num(limits.pressure, posinf=0)
-    first_run_at = first_run_positions(problem, program) if limits.phases else program
-    capacity, burst_capacity = limits.capacities(problem.capacity, first_run_at, len(program) + 1)
+    page_out_cost = np.where(
+        limits.may_page & ~limits.is_kept & paging, prices.page_out + surcharge[operations:], np.inf
+    )
+    page_out_cost[:stored] = page_out_cost[graph.last_version]  # once one is dropped, that must be written
     policy = _Policy(
-        capacity=capacity,
-        burst_capacity=burst_capacity,
+        **_by_position(problem, program),
         is_kept=limits.is_kept,
         storage_capacity=int(graph.size.sum()) if room is None else min(room, int(graph.size.sum())),
+        storage_sizes=problem.storage_sizes,
         rerun_cost=np.where(may_rerun, prices.compute + least + surcharge[:operations], np.inf),
-        page_out_cost=np.where(
-            limits.may_page & ~limits.is_kept & paging, prices.page_out + surcharge[operations:], np.inf
-        ),
+        page_out_cost=page_out_cost,
         page_in_cost=prices.page_in + least if paging else np.full(tensors, np.inf),
         look_back=look_back,
     )
+    if not (paging and stored):
+        runs = _made_to_fit(problem, policy, program)
+    else:
+        away = staying(problem, program) & ~limits.is_kept[:stored] & starts_empty
+        runs = _made_to_repeat(problem, policy, starting_away(problem, program, away))
+    return None if runs is None else schedule_from_runs(problem, runs)
+
+
+def _by_position(problem: Problem, program: Ints) -> dict[str, Any]:
+    """The parts of a policy that depend on where the first runs are."""
+    limits, indexed = problem.limits, problem.indexed
+    first_run_at = first_run_positions(problem, program) if limits.phases or indexed.replaced else program
+    capacity, burst_capacity = limits.capacities(problem.capacity, first_run_at, len(program) + 1)
+    rerun_until = np.append(first_run_at[: problem.operation_count], [len(program)] * 2)[indexed.rerun_before]
+    return {"capacity": capacity, "burst_capacity": burst_capacity, "rerun_until": rerun_until}
+
+
+def _made_to_repeat(problem: Problem, policy: _Policy, program: Ints) -> Ints | None:
+    """A stored tensor stays between steps if it survives until its first read, and again until the end.
+
+    Each pass gives up on those that did not, which leaves their room to the others.
+    """
+    graph, count = problem.arrays, problem.operation_count
+    for _ in range(_MOST_PASSES):
+        fitted = _made_to_fit(problem, policy._replace(**_by_position(problem, program)), program)
+        if fitted is None:
+            return None
+        runs, stays = fitted, staying(problem, fitted)
+        lost = staying(problem, program) & ~stays
+        closing = runs[np.flip(np.logical_and.accumulate(np.flip(is_page_in(problem, runs))))] - count
+        late = stays & np.isin(graph.last_version, closing)
+        if not (lost.any() or late.any()):
+            break
+        program = starting_away(problem, program, lost if lost.any() else late)
+    return starting_away(problem, runs, late)
+
+
+def _made_to_fit(problem: Problem, policy: _Policy, program: Ints) -> Ints | None:
+    graph, tensors, operations = problem.arrays, len(problem.graph), problem.operation_count
+    outputs = np.array(needed_at_end(problem, program), np.int64)
     state = _State(
         resident=np.zeros(tensors, np.bool_),
         stored=np.zeros(tensors, np.bool_),
         paged=np.zeros(tensors, np.bool_),
-        next_read=np.where(graph.output, len(program), _NEVER),
+        next_read=np.full(tensors, _NEVER, np.int64),
         held_for=np.full(tensors, _NEVER, np.int64),
         held_until=np.full(tensors, _NEVER, np.int64),
         pins=np.zeros(tensors, np.int64),
@@ -134,14 +182,17 @@ def evict_greedily(
         written=np.empty(8 * len(program) + _SPARE_RUNS, np.int64),
     )
     state.stored[program[program >= operations] - operations] = True
-    state.counters[_STORED] = graph.size[state.stored].sum()
+    at_home = np.flatnonzero(state.stored[: len(graph.last_version)])
+    state.paged[at_home] = state.stored[graph.last_version[at_home]] = True
+    state.next_read[outputs] = len(program)
+    state.counters[_STORED] = policy.storage_sizes[state.stored].sum()
     touched = graph.result_stop - graph.result_start + np.diff(graph.input_start)
     later_reads = np.empty(touched[program].sum(), np.int64)
-    outputs, queue = np.flatnonzero(graph.output), new_heap(operations)
+    queue = new_heap(operations)
     while (ending := _follow(graph, policy, state, program, outputs, later_reads, queue)) == _PAUSED:
         if is_overdue():
             break
-    return schedule_from_runs(problem, state.written[: state.counters[_WRITTEN]]) if ending == _DONE else None
+    return state.written[: state.counters[_WRITTEN]] if ending == _DONE else None
 
 
 @kernel
@@ -327,7 +378,7 @@ def _try_victim(graph: GraphArrays, policy: _Policy, state: _State, tensor: int,
     if cost > rival * 1.001:
         put(state.victims, tensor, cost / relief)
     elif paging <= rerunning:
-        _page_out(graph, state, tensor)
+        _page_out(graph, policy, state, tensor)
     else:
         state.paged[tensor] = False
         _hold_ancestors(graph, state, tensor, now, returns)
@@ -338,15 +389,17 @@ def _try_victim(graph: GraphArrays, policy: _Policy, state: _State, tensor: int,
 def _paging_cost(graph: GraphArrays, policy: _Policy, state: _State, tensor: int) -> float:
     if state.stored[tensor]:
         return policy.page_in_cost[tensor]
-    if state.counters[_STORED] + graph.size[tensor] > policy.storage_capacity:
+    if state.counters[_STORED] + policy.storage_sizes[tensor] > policy.storage_capacity:
         return np.inf
     return policy.page_out_cost[tensor] + policy.page_in_cost[tensor]
 
 
 @inner
-def _page_out(graph: GraphArrays, state: _State, tensor: int) -> None:
+def _page_out(graph: GraphArrays, policy: _Policy, state: _State, tensor: int) -> None:
     if not state.stored[tensor]:
-        state.counters[_STORED] += graph.size[tensor]
+        state.counters[_STORED] += policy.storage_sizes[tensor]
+    if tensor < len(graph.last_version):
+        state.stored[graph.last_version[tensor]] = True
     state.stored[tensor] = state.paged[tensor] = True
     _drop(graph, state, tensor)
 
@@ -365,7 +418,7 @@ def _page_pinned(
             for need in needs:
                 in_use |= need == tensor
             if not in_use and _paging_cost(graph, policy, state, tensor) < np.inf:
-                _page_out(graph, state, tensor)
+                _page_out(graph, policy, state, tensor)
                 return True
     return False
 
@@ -391,10 +444,11 @@ def _walk_to(graph: GraphArrays, state: _State, tensor: int, pending: int) -> in
 def _burst_cost(graph: GraphArrays, policy: _Policy, state: _State, tensor: int, limit: float) -> float:
     """The cost of making a tensor again; the walk stops once that passes `limit`."""
     cost, pending = 0.0, _start_walk(graph, state, tensor)
+    needed_until = max(state.next_read[tensor], state.held_until[tensor])
     while pending and cost <= limit and cost < np.inf:
         pending -= 1
         operation = state.walk[pending]
-        cost += policy.rerun_cost[operation]
+        cost += policy.rerun_cost[operation] if needed_until <= policy.rerun_until[operation] else np.inf
         state.counters[_EFFORT] += 1 + graph.input_start[operation + 1] - graph.input_start[operation]
         for source in _inputs(graph, operation):
             if state.resident[source] or (state.next_read[source] != _NEVER and not policy.look_back):

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from remat_opt.core.graph import NodeId
-from remat_opt.core.graph.node import read_bytes, read_cost, read_id, read_unit
+from remat_opt.core.graph.node import LINKS, read_bytes, read_cost, read_id, read_unit
 from remat_opt.core.graph.spelling import EXTRA_REMEDY, EXTRAS, fold
 from remat_opt.errors import GraphError
 from remat_opt.io.inputs import as_id, parse_inputs
@@ -45,18 +45,20 @@ def gathered(records: list[Record], edges: Edges, shared: Record) -> Parsed:
     except GraphError as error:
         raise GraphError(f"In a node's 'inputs' or 'order': {error} {EXTRA_REMEDY}") from None
     for record in records:
-        if isinstance(record.get("produced_by"), str):
-            record["produced_by"] = as_id(record["produced_by"], ids)
+        for name in (name for name in LINKS if isinstance(record.get(name), str)):
+            record[name] = as_id(record[name], ids)
     return records, edges, shared
 
 
 def refuse_summary_rows(rows: list[Record], edges: Edges) -> None:
     """A row with no edges is known by its name or, in any language, by holding the sums of the others."""
-    connected = {node for edge in edges for node in edge} | {str(row.get("produced_by", "")) for row in rows}
+    connected = {node for edge in edges for node in edge} | {
+        str(row.get(x, "")) for row in rows for x in LINKS
+    }
     totals = {name: sum(_number(row.get(name)) for row in rows) for name in ("cost_cpu", "cost_ram")}
     for row in rows:
         name = _id_of(row)
-        if not isinstance(name, str) or name in connected or row.get("produced_by") is not None:
+        if not isinstance(name, str) or name in connected or any(row.get(x) is not None for x in LINKS):
             continue
         if fold(name).startswith("fixedram"):
             raise GraphError(f"It gives {name!r} as a node. Make it a column, which holds the total.")

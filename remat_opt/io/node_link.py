@@ -14,7 +14,8 @@ from remat_opt.errors import GraphError
 from remat_opt.io.names import Parsed, Record
 
 FORMAT = "remat-opt-graph"
-VERSION = 2
+VERSION = 3
+_SINCE_VERSION_3 = {"stored", "updates"}
 _KEYS = {fold(key): key for key in ("format", "version", "directed", "graph", "nodes", "edges", "links")}
 _ENDS = (("source", "target"), ("0", "1"))  # the second is Moccasin's spelling
 
@@ -45,7 +46,7 @@ def parse(text: str, extras: Set[str] = frozenset()) -> tuple[Parsed, bool]:
             'Not a graph: it needs a list of "nodes", each an object. Save it as node-link JSON.'
         )
     require_node_count(len(nodes))
-    if document.get("format") == FORMAT and document.get("version") not in (1, 2, "1", "2"):
+    if document.get("format") == FORMAT and document.get("version") not in (1, 2, 3, "1", "2", "3"):
         raise GraphError(
             f"The graph has version {document.get('version')!r}, and this release reads up to {VERSION}. "
             "Upgrade remat-opt."
@@ -54,7 +55,12 @@ def parse(text: str, extras: Set[str] = frozenset()) -> tuple[Parsed, bool]:
         raise GraphError("The graph is undirected. Save a DiGraph, with edges from input to reader.")
     if not isinstance(shared, dict):
         raise GraphError('"graph" is not an object. Write it as {"name": ..., "fixed_ram": ...}.')
-    if document.get("format") == FORMAT and EXTRAS not in document and text == f"{json.dumps(content)}\n":
+    is_as_saved = (
+        document.get("format") == FORMAT and EXTRAS not in document and text == f"{json.dumps(content)}\n"
+    )
+    if document.get("format") == FORMAT and document["version"] not in (3, "3"):
+        _keep_old_extras(nodes, document, is_as_saved)
+    if is_as_saved:
         document[EXTRAS] = _extras_as_saved(nodes, shared, extras)
     listed = named_extras(document.pop(EXTRAS, None)) | named_extras(shared.get(EXTRAS))
     lists = [document.pop(key) for key in ("edges", "links") if document.get(key) is not None]
@@ -71,6 +77,16 @@ def _with_our_keys(content: Record) -> Record:
     if len(document) < len(content):
         raise GraphError(f"Two of its keys differ only in spelling: {list(content)}. Keep one.")
     return document
+
+
+def _keep_old_extras(nodes: list[Record], document: Record, is_as_saved: bool) -> None:
+    """An extra that was saved before its name had a meaning stays one, as `extra_NAME`."""
+    listed = named_extras(document.get(EXTRAS))
+    for name in _SINCE_VERSION_3 if is_as_saved else _SINCE_VERSION_3 & listed:
+        for record in (record for record in nodes if name in record):
+            record[f"extra_{name}"] = record.pop(name)
+        if name in listed:
+            document[EXTRAS] = listed = listed | {f"extra_{name}"}
 
 
 def _extras_as_saved(nodes: list[Record], shared: Record, known: Set[str]) -> list[str]:

@@ -50,6 +50,9 @@ class _Plan(_Strict):
     paging_cost: _Amount | None = None
     timing: _Timing | None = None
     one_channel_time: _Amount | None = None
+    resident: list[int | str] | None = None
+    bytes_read: _Bytes | None = None
+    bytes_written: _Bytes | None = None
     seconds: _Amount | None = None
     bound_class: str | None = None
     covers: _Covers | None = None
@@ -96,6 +99,7 @@ def result_from_dict(record: Any) -> Result:
         values["_order_alone"] = order
     if "timing" in values:
         values["timing"] = Timing(**dict(values["timing"]))
+    values["resident"] = tuple(values.get("resident", ()))
     values["constraints"] = from_records(values.get("constraints", []))
     values["_unit_assumed"] = values.pop("unit_assumed", False)
     if "storage" in values:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from remat_opt._support import reading
-from remat_opt.core.graph.node import FLAGS, PAGING_COSTS
+from remat_opt.core.graph.node import FLAGS, LINKS, PAGING_COSTS
 from remat_opt.core.graph.spelling import EXTRA_REMEDY, fold
 from remat_opt.core.graph.unit_words import UNKNOWN_SCALE, unused_unit, words_in
 from remat_opt.errors import GraphError
@@ -46,7 +46,7 @@ def parse(text: str, names: Names, decimal: str | None, given: Mapping[str, Any]
     mark = decimal or decimal_mark(
         (row[c] for row in rows.values() for c in numbers if c in row), header.separator
     )
-    for name in ours.keys() & {"id", "produced_by", *FLAGS}:
+    for name in ours.keys() & {"id", *LINKS, *FLAGS}:
         _undo_floats(rows, ours[name], mark)
     ids = typed_ids(row[ours["id"]] for row in rows.values())
     inputs = {row.get(ours["inputs"], "") for row in rows.values()}

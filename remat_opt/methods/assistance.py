@@ -65,7 +65,8 @@ def settle_exhaustively(session: Session) -> None:
     session.prove(Bound(bound, searched, "Exhaustive search"))
     # Stalls can make that plan late, and then the one that is on time may be all that there is.
     may_be_late = target.paging and problem.rules.channels and problem.rules.max_slowdown is not None
-    if may_be_late and len(problem.graph) <= _TIMED_TENSORS and not session.is_settled:
+    can_be_timed = len(problem.graph) <= _TIMED_TENSORS and not problem.graph.stored
+    if may_be_late and can_be_timed and not session.is_settled:
         bound, schedule = search_on_channels(
             problem, recompute=target.reruns, cutoff=session.incumbent.cost, max_states=_TIMED_STATES
         )

@@ -29,6 +29,7 @@ class PyomoModel:
     """A user changes a model through the block that `lend` gives, or in a subclass of a built-in one."""
 
     def __init__(self, problem: Problem, formulation: Formulation) -> None:
+        problem = problem.for_method(pages=formulation.pages)
         self.problem, self.formulation = problem, formulation
         kinds = type(formulation).__mro__
         self.is_from_scratch = BUILT_IN.isdisjoint(kinds)

@@ -13,7 +13,7 @@ from remat_opt.placement.layout import Layout, Operand
 _BODY = Template("""\
 #include <stdint.h>
 
-/* The arena holds activations only, and must start at a multiple of the alignment. */
+/* The arena holds ${contents}, and must start at a multiple of the alignment. */
 #define ${P}_ARENA_SIZE ${size}u
 #define ${P}_ALIGNMENT ${alignment}u
 #define ${P}_STORAGE_SIZE ${storage_size}u
@@ -69,6 +69,23 @@ ${sizes}
 ${long_names}${P}_TABLE char *const ${p}_names[${P}_TENSOR_COUNT] = {
 ${names}
 };
+${stored}""")
+
+_STORED = Template("""
+/* Stored tensors. Before the first step each must be at its storage_offset, and a resident one at its offset
+   in the arena too. A step leaves a resident one there, and may leave its copy on storage out of date. */
+#define ${P}_STORED_COUNT ${count}u
+
+typedef struct {
+    ${p}_bytes storage_offset;
+    ${p}_bytes offset;
+    ${p}_index tensor;
+    uint8_t is_resident;
+} ${p}_home;
+
+${P}_TABLE ${p}_home ${p}_stored[${P}_STORED_COUNT] = {
+${homes}
+};
 """)
 
 
@@ -100,7 +117,14 @@ def header_text(layout: Layout, prefix: str) -> str:
             names.append(f"{lower}_name_{number}")
             long_names += f"static const char {names[-1]}[] = {c_text.characters(name)};\n"
 
+    resident = layout.resident
+    homes = [
+        f"{{{layout.storage_offsets[x]}u, {resident.get(x, 0)}u, {ids[x]}, {int(x in resident)}}}"
+        for x in range(len(layout.graph.stored))
+    ]
     body = _BODY.substitute(
+        contents="activations and stored tensors" if homes else "activations only",
+        stored=_STORED.substitute(p=lower, P=upper, count=len(homes), homes=_rows(homes)) if homes else "",
         p=lower,
         P=upper,
         size=layout.size,

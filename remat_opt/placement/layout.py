@@ -9,8 +9,8 @@ from remat_opt._support.clock import Clock
 from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT
-from remat_opt.placement.packing import pack
 from remat_opt.placement.spans import Span, arena_size, spans_of
+from remat_opt.placement.ties import pack_tied
 from remat_opt.simulator import Replay
 
 
@@ -48,20 +48,35 @@ class Layout:
 
     @cached_property
     def storage_offsets(self) -> dict[int, int]:
-        """By tensor. They lie end to end, so a plan that keeps the storage's capacity still does."""
+        """By tensor. They lie end to end, so a plan that keeps the storage's capacity still does.
+
+        The homes of the stored tensors come first, and each serves all the versions of its tensor.
+        """
+        indexed = self.replay._problem.indexed
+        written = (tensor for action, tensor in self._schedule() if action == PAGE_OUT)
         offsets, end = dict[int, int](), 0
-        for action, tensor in self._schedule():
-            if action == PAGE_OUT and tensor not in offsets:
+        for tensor in (*range(indexed.stored_count), *written):
+            if tensor not in offsets and indexed.home[tensor] in (-1, tensor):
                 offsets[tensor] = end
-                end += self.replay._problem.size[tensor]
+                end += indexed.size[tensor]
         return offsets
+
+    @cached_property
+    def resident(self) -> dict[int, int]:
+        """The offset of each stored tensor that is in the arena between steps."""
+        at_start = self.replay._at_start
+        return {
+            span.tensor: offset
+            for span, offset in zip(self.spans, self.offsets, strict=True)
+            if span.start == 0 and span.tensor < len(at_start) and at_start[span.tensor]
+        }
 
     @property
     def storage_size(self) -> int:
         return sum(self.replay._problem.size[tensor] for tensor in self.storage_offsets)
 
     def steps(self) -> Iterator[PlacedStep]:
-        problem, resident = self.replay._problem, dict[int, int]()
+        problem, resident = self.replay._problem, dict(self.resident)
         taken = {
             (span.start, None if span.kind == "workspace" else span.tensor): offset
             for span, offset in zip(self.spans, self.offsets, strict=True)
@@ -73,14 +88,15 @@ class Layout:
                 results = tuple(Operand(made, taken[step, made]) for made in problem.results[operation])
                 for result in results:
                     resident.setdefault(*result)
-                workspace = taken.get((step, None), 0), problem.workspace[operation]
+                workspace = taken.get((step, None), 0), self.graph.operations[operation].workspace
                 yield PlacedStep(action, tensor, *workspace, inputs=inputs, results=results)
             elif action == FREE:
                 yield PlacedStep(action, tensor, resident.pop(tensor), problem.size[tensor])
             else:
                 if action == PAGE_IN:
                     resident[tensor] = taken[step, tensor]
-                stored_at = self.storage_offsets[tensor]
+                home = int(problem.indexed.home[tensor])
+                stored_at = self.storage_offsets[tensor if home < 0 else home]
                 yield PlacedStep(action, tensor, resident[tensor], problem.size[tensor], stored_at)
 
     def _schedule(self) -> Iterator[tuple[int, int]]:
@@ -91,7 +107,7 @@ class Layout:
 def lay_out(judged: Replay, alignment: int, room: int, clock: Clock) -> Layout:
     """The smallest arena found for a schedule that runs to its end. It may exceed `room`."""
     spans = spans_of(judged)
-    return Layout(judged, alignment, spans, pack(spans, alignment, room, clock))
+    return Layout(judged, alignment, spans, pack_tied(judged, spans, alignment, room, clock))
 
 
 def over_budget(graph: Graph, size: int, alignment: int, budget: int) -> str:

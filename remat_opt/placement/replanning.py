@@ -95,7 +95,7 @@ class Replanner:
             return plan.method if plan.method in METHODS else "search"  # no formulation can honour it
         # `covers` alone will not do: a plan at the base cost covers paging, whatever its method.
         can_page = plan.method in METHODS and method_for(plan.method).pages
-        pages = bool(used.page_outs) or (can_page and (plan.covers is None or plan.covers.paging))
+        pages = used._pages or (can_page and (plan.covers is None or plan.covers.paging))
         reruns = bool(used.reruns) or plan.covers is None or plan.covers.reruns
         if reruns and not pages and not self.rules.offloads:
             return "adaptive"

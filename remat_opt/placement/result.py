@@ -15,7 +15,7 @@ from remat_opt.errors import OptionError
 from remat_opt.placement.header import header_text, require_prefix
 from remat_opt.placement.layout import Layout, PlacedStep
 
-FORMAT, VERSION = "remat-opt-placement", 1
+FORMAT = "remat-opt-placement"
 
 
 class Block(NamedTuple):
@@ -26,11 +26,19 @@ class Block(NamedTuple):
     offset: int
 
 
+class Home(NamedTuple):
+    """A stored tensor's place on storage and, if it is resident between steps, its `offset` in the arena."""
+
+    tensor: NodeId
+    storage_offset: int
+    offset: int | None
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Placement:
     """Addresses for `plan`, which is the plan given unless `replanned`.
 
-    The arena holds activations only: `size + fixed_ram <= budget`.
+    The arena holds all but `fixed_ram`: `size + fixed_ram <= budget`.
     """
 
     plan: Result
@@ -49,7 +57,7 @@ class Placement:
 
     @property
     def storage_size(self) -> int:
-        """The bytes that the plan writes to storage."""
+        """The bytes that the plan needs on storage, the homes of stored tensors included."""
         return self._layout.storage_size
 
     @cached_property
@@ -61,12 +69,21 @@ class Placement:
             for span, offset in zip(self._layout.spans, self._layout.offsets, strict=True)
         )
 
+    @cached_property
+    def stored(self) -> tuple[Home, ...]:
+        """Where each stored tensor must be before the first step."""
+        layout = self._layout
+        return tuple(
+            Home(node, layout.storage_offsets[tensor], layout.resident.get(tensor))
+            for tensor, node in enumerate(layout.graph.stored)
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """The content of the JSON file, as plain data."""
         layout, ids = self._layout, numbered(self._layout.graph).ids
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": 2 if layout.graph.stored else 1,  # a reader of version 1 would not load them
             **{name: getattr(self, name) for name in ("size", "alignment", "storage_size", "budget")},
             "fixed_ram": layout.graph.fixed_ram,
             "peak_ram": layout.replay.peak_ram,
@@ -74,6 +91,7 @@ class Placement:
             "replanned": self.replanned,
             "graph_name": layout.graph.name,
             "fingerprint": layout.graph.fingerprint,
+            "stored": [home._asdict() for home in self.stored],
             "blocks": [
                 {**block._asdict(), "size": span.size, "stop": span.stop, "kind": span.kind}
                 for block, span in zip(self.blocks, layout.spans, strict=True)

@@ -38,8 +38,8 @@ def spans_of(judged: Replay) -> list[Span]:
             for result in problem.results[operation]
             if (step, result) not in begun
         ]
-        if problem.workspace[operation]:
-            spans.append(Span(step, tensor, "workspace", step + 1, problem.workspace[operation]))
+        if workspace := problem.graph.operations[operation].workspace:
+            spans.append(Span(step, tensor, "workspace", step + 1, workspace))
     return sorted(spans, key=lambda span: (span.start, span.kind == "workspace", span.tensor))
 
 

@@ -1,6 +1,6 @@
 """Plots of one plan."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from remat_opt.core.graph import Floats, Graph, Ints
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT
 from remat_opt.encodings.runs import first_runs, is_page_in, runs_of
+from remat_opt.encodings.stored import needed_at_end
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.plot.canvas import (
     BLUE,
@@ -26,6 +27,7 @@ from remat_opt.plot.canvas import (
 )
 from remat_opt.simulator import Replay, lifetimes_of
 from remat_opt.simulator.channels import lanes_of
+from remat_opt.simulator.lifetimes import Cause
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,7 +53,8 @@ def ram(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figu
         edges = 100 * np.append(0, np.cumsum(spans)) / base.sum()
         axis.plot(edges, np.append(used, used[-1]) / unit, drawstyle="steps-post", lw=1.2, **style)
 
-    draw(base, graph.fixed_ram + problem.indexed.unplanned_ram, color=GREY, label="unplanned")
+    unplanned = graph.fixed_ram + problem.indexed.unplanned_ram
+    draw(base[len(graph.stored) :], unplanned[len(graph.stored) :], color=GREY, label="unplanned")
     if plan.channels and graph.base_cost:  # a step's RAM lasts until the clock moves on from it
         holds_clock = (actions == COMPUTE) | (actions == FREE)
         clock = np.maximum.accumulate(lanes_of(problem, judged.schedule, plan.channels).ends * holds_clock)
@@ -59,7 +62,8 @@ def ram(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Figu
         draw(np.diff(clock, prepend=0), held, color=BLUE, label="planned")
     else:
         during_runs = judged.timeline[(actions == COMPUTE) | (actions == PAGE_IN)]
-        draw(durations[runs_of(problem, judged.schedule)], during_runs, color=BLUE, label="planned")
+        runs = runs_of(problem, judged.schedule)[len(graph.stored) :]
+        draw(durations[runs], during_runs, color=BLUE, label="planned")
     if plan.budget is not None:
         axis.axhline(plan.budget / unit, color=RED, ls="--", lw=1.2, label="budget")
     if graph.fixed_ram:
@@ -76,10 +80,16 @@ def lifetimes(graph: GraphSource, plan: Result, path: PathLike | None = None) ->
     spans, marks = _spans(judged)
     figure, (axis,) = new_figure(_title(graph, judged), height=6)
     width = float(np.clip(260 / len(graph), 0.25, 9))
-    for kind, colour in (("first run", BLUE), ("rerun", RED), ("page-in", GREEN)):
+    for kind, colour in (("start", GREY), ("first run", BLUE), ("rerun", RED), ("page-in", GREEN)):
         if spans[kind]:
             axis.hlines(*np.array(spans[kind]).T, color=colour, lw=width)
-            axis.plot([], [], color=colour, lw=4, label=f"resident after a {kind}")
+            axis.plot(
+                [],
+                [],
+                color=colour,
+                lw=4,
+                label="resident from the start" if kind == "start" else f"resident after a {kind}",
+            )
     for kind, colour, marker in (("rerun", RED, "o"), ("page-out", PURPLE, "v"), ("page-in", GREEN, "^")):
         if marks[kind]:
             axis.plot(
@@ -111,11 +121,15 @@ def matrices(graph: GraphSource, plan: Result, path: PathLike | None = None) -> 
     computed, kept = (
         np.zeros((count // merged + 1, (width - 1) // merged + 1)) for width in (count, len(graph))
     )
-    computes = ~is_page_in(problem, runs)
+    computes = ~is_page_in(problem, runs) & (runs >= len(graph.stored))
     computed[stage[:-1][computes] // merged, runs[computes] // merged] = 1
-    for tensor, start, stop in (span for spans in _spans(judged)[0].values() for span in spans):
-        last = stage[stop if stop == len(runs) and graph.nodes[tensor].output else stop - 1]
-        np.add.at(kept[:, tensor // merged], np.arange(stage[start] + 1, last + 1) // merged, 1 / merged**2)
+    lasting, skipped = set(needed_at_end(problem, runs)), len(graph.stored)  # those runs are no steps
+    for cause, spans in _spans(judged)[0].items():
+        for tensor, start, stop in spans:
+            first = 0 if cause == "start" else stage[skipped + start] + 1
+            stays = skipped + stop == len(runs) and tensor in lasting
+            last = stage[skipped + stop - (not stays and problem.arrays.next_version[tensor] < 0)]
+            np.add.at(kept[:, tensor // merged], np.arange(first, last + 1) // merged, 1 / merged**2)
     figure, axes = new_figure(_title(graph, judged), columns=2, height=4.8)
     shade = "" if merged == 1 else f" (share of {merged} x {merged})"
     panels = (
@@ -138,8 +152,8 @@ def _spans(
     """By kind: (tensor, start, stop) of each stay in RAM, and (run, tensor) of each event."""
     actions, tensors = judged.schedule._arrays(judged._problem.indexed.ids)
     runs_before = np.append(0, np.cumsum((actions == COMPUTE) | (actions == PAGE_IN))).tolist()
-    spans: dict[str, list[tuple[int, int, int]]] = {"first run": [], "rerun": [], "page-in": []}
-    marks: dict[str, list[tuple[float, int]]] = {"first run": [], "rerun": [], "page-in": []}
+    spans: dict[str, list[tuple[int, int, int]]] = {cause: [] for cause in get_args(Cause)}
+    marks: dict[str, list[tuple[float, int]]] = {cause: [] for cause in get_args(Cause)}
     for tensor, start, stop, cause in lifetimes_of(judged):
         spans[cause].append((tensor, runs_before[start], runs_before[stop]))
         marks[cause].append((runs_before[start] + 0.5, tensor))

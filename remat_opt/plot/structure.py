@@ -11,12 +11,23 @@ from remat_opt.analysis.explain import explain
 from remat_opt.core.graph import Graph, Ints, numbered
 from remat_opt.core.result import Result
 from remat_opt.io.sources import GraphSource, as_graph
-from remat_opt.plot.canvas import BLUE, GREEN, GREY, MOST_LABELS, ORANGE, RED, finish, new_figure, plain
+from remat_opt.plot.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    MOST_LABELS,
+    ORANGE,
+    PURPLE,
+    RED,
+    finish,
+    new_figure,
+    plain,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COLOURS = {"forward": BLUE, "backward": ORANGE, "recomputed": RED, "paged": GREEN}
+_COLOURS = {"forward": BLUE, "backward": ORANGE, "recomputed": RED, "paged": GREEN, "stored": PURPLE}
 _COLUMNS = 2048  # twice the pixels across the figure
 _MOST_ARCS = 10_000
 
@@ -26,7 +37,8 @@ def graph(graph: GraphSource, plan: Result | None = None, path: PathLike | None 
     graph = as_graph(graph)
     indexed = numbered(graph)
     sources, readers = indexed.arrays.inputs, indexed.arrays.result_start[indexed.readers]
-    title = f"{graph.name or 'graph'}: {len(graph.operations):,} operations, {len(sources):,} reads"
+    operations = len(graph.operations) - len(graph.stored)
+    title = f"{graph.name or 'graph'}: {operations:,} operations, {len(sources):,} reads"
     figure, (arcs, bars) = new_figure(title, rows=2, height=6)
     shown = _distinct_arcs(sources, readers, len(graph))
     middle, radius = (readers + sources)[shown, None] / 2, (readers - sources)[shown, None] / 2
@@ -53,7 +65,7 @@ def graph(graph: GraphSource, plan: Result | None = None, path: PathLike | None 
     if len(graph) <= MOST_LABELS:
         labels = [plain(node.label[:20]) for node in graph.nodes]
         bars.set_xticks(range(len(graph)), labels, fontsize=8, rotation=90 * (max(map(len, labels)) > 3))
-    figure.legend(frameon=False, loc="outside lower center", ncols=4)
+    figure.legend(frameon=False, loc="outside lower center", ncols=5)
     return finish(figure, path)
 
 
@@ -92,10 +104,10 @@ def _largest_in_each(groups: Ints, values: Ints) -> Ints:
 
 
 def _roles(graph: Graph, plan: Result | None) -> list[str]:
-    special = {}
+    special = dict.fromkeys(graph.stored, "stored")
     if plan is not None:
         extras = explain(graph, plan)
-        special = {extra.node: "recomputed" for extra in extras.recomputed}
+        special |= {extra.node: "recomputed" for extra in extras.recomputed}
         special |= {extra.node: "paged" for extra in extras.paged}
     return [special.get(node.id, "backward" if node.backward else "forward") for node in graph.nodes]
 

@@ -25,7 +25,7 @@ def lanes(graph: GraphSource, plan: Result, path: PathLike | None = None) -> "Fi
     judged = replay_plan(graph, plan)
     problem, channels = judged._problem, plan.channels or (1 if plan.overlap else None)
     actions, nodes = judged.schedule._arrays(problem.indexed.ids)
-    if judged._page_outs.any():
+    if judged._pages:
         problem.require_durations()
     starts, ends, stalls = lanes_of(problem, judged.schedule, channels)
     computes = np.flatnonzero(actions == COMPUTE)

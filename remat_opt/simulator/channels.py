@@ -47,7 +47,13 @@ def _follow(
         if action == COMPUTE:
             operation, start = graph.producer[tensor], now
             for edge in range(graph.input_start[operation], graph.input_start[operation + 1]):
-                start = max(start, arrived[graph.inputs[edge]])
+                source = graph.inputs[edge]
+                start = max(start, arrived[source])
+                if (
+                    graph.next_version[source] >= 0
+                    and graph.producer[graph.next_version[source]] == operation
+                ):
+                    start = max(start, written[source])  # an update must not change what is being written
             stalls += start - now
             now = end = start + durations.compute[operation]
         elif action == FREE:

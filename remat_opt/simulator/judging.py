@@ -8,7 +8,7 @@ import numpy as np
 from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.graph import Bools, Ints
 from remat_opt.core.limits import Cap, Limits, Phase
-from remat_opt.core.schedule import COMPUTE, FREE, PAGE_OUT
+from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT
 
 if TYPE_CHECKING:
     from remat_opt.simulator.replay import Replay
@@ -32,7 +32,8 @@ def first_breach(limits: Limits, replay: "Replay") -> Breach | None:
         return None
     actions, tensors = replay.schedule._arrays(limits.graph.ids)
     computes = np.flatnonzero(actions == COMPUTE)
-    steps = _Steps(actions, tensors, computes[np.unique(tensors[computes], return_index=True)[1]])
+    first_runs = computes[np.unique(tensors[computes], return_index=True)[1]]
+    steps = _Steps(actions, tensors, np.pad(first_runs, (limits.graph.stored_count, 0)))
     breaches = [
         _over_cap(limits, replay, steps),
         _freed_early(limits, steps),
@@ -68,11 +69,13 @@ def _freed_early(limits: Limits, steps: _Steps) -> Breach | None:
         return None
     actions, tensors, first_run_at = steps
     until = limits.kept_until(first_run_at, len(actions))
-    early = (actions == FREE) & (np.arange(len(actions)) < until[tensors])
+    early = ((actions == FREE) | (actions == PAGE_IN)) & (np.arange(len(actions)) < until[tensors])
     step = int(early.argmax())
-    return (
-        Breach(step, "the tensor is freed before its last read", int(tensors[step])) if early[step] else None
+    is_stored = limits.graph.home[tensors[step]] >= 0
+    reason = (
+        "the tensor is not resident throughout" if is_stored else "the tensor is freed before its last read"
     )
+    return Breach(step, reason, int(tensors[step])) if early[step] else None
 
 
 def _over_phase_budget(limits: Limits, replay: "Replay", steps: _Steps) -> Breach | None:

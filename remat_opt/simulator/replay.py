@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from remat_opt._support.units import format_cost, format_exact_bytes
-from remat_opt.core.graph import Ints, NodeId
+from remat_opt.core.graph import Bools, Ints, NodeId
 from remat_opt.core.problem import Prices, Problem, overhead
 from remat_opt.core.schedule import PAGE_OUT, Schedule
 from remat_opt.core.timing import Timing
@@ -25,6 +25,9 @@ _REASONS = {
     kernel.OUT_OF_ORDER: "the given order runs {culprit!r} first",
     kernel.NOT_RESIDENT: "it is not resident",
     kernel.NOT_STORED: "it is not on storage",
+    kernel.NOT_MADE: "it is stored, so no operation makes it",
+    kernel.AT_HOME: "it is stored, so it is on storage already",
+    kernel.OVERWRITTEN: "{culprit!r} has been updated in place, so that version is gone",
 }
 
 
@@ -52,6 +55,25 @@ class Replay:
     _complete: bool = field(repr=False)
     _runs: Ints = field(repr=False)  # by operation
     _page_outs: Ints = field(repr=False)  # by tensor
+    _page_ins: Ints = field(repr=False)
+    _at_start: Bools = field(repr=False)  # by stored tensor: it is resident
+
+    @property
+    def _pages(self) -> bool:
+        return bool(self._page_outs.any() or self._page_ins.any())
+
+    @property
+    def resident(self) -> tuple[NodeId, ...]:
+        """The stored tensors that are in RAM at the start, and in their last version at the end."""
+        return tuple(self._problem.indexed.ids[tensor] for tensor in np.flatnonzero(self._at_start))
+
+    @property
+    def bytes_read(self) -> int:
+        return _bytes_moved(self._problem, self._page_ins)
+
+    @property
+    def bytes_written(self) -> int:
+        return _bytes_moved(self._problem, self._page_outs)
 
     @property
     def overhead(self) -> float:
@@ -61,7 +83,7 @@ class Replay:
     def one_channel_time(self) -> float | None:
         """Under `overlap`, what these steps take on one real channel, if they page and it is known."""
         problem = self._problem
-        if not (problem.rules.overlap and self._complete and self._page_outs.any()):
+        if not (problem.rules.overlap and self._complete and self._pages):
             return None
         if np.isnan(np.concatenate(problem.durations)).any():
             return None
@@ -70,7 +92,7 @@ class Replay:
     @property
     def _caveat(self) -> str:
         """What must be said wherever a plan that pages under `overlap` is shown."""
-        if not (self._problem.rules.overlap and self._page_outs.any()):
+        if not (self._problem.rules.overlap and self._pages):
             return ""
         real, time = "", self.one_channel_time
         if time is not None:
@@ -104,25 +126,27 @@ class Replay:
         """The tensors in RAM once `step` is done, which for a `compute` are those it ran beside."""
         if not -len(self.timeline) <= step < len(self.timeline):
             raise PlanError(f"There is no step {step}. Give one below {len(self.timeline)}.")
-        machine, _ = _execute(self._problem, self.schedule[: step % len(self.timeline) + 1])
+        machine, _ = _execute(self._problem, self.schedule[: step % len(self.timeline) + 1], self._at_start)
         return tuple(self._problem.indexed.ids[tensor] for tensor in np.flatnonzero(machine.resident))
 
 
 def replay(problem: Problem, schedule: Schedule) -> Replay:
-    machine, (done, fault, culprit) = _execute(problem, schedule)
+    at_start = kernel.resident_at_start(problem.arrays, *schedule._arrays(problem.indexed.ids))
+    machine, (done, fault, culprit) = _execute(problem, schedule, at_start)
+    pages = machine.page_outs.any() or machine.page_ins.any()
     timeline = machine.timeline[:done]
     compute_cost, paging_cost, unpriced = _totals(machine, problem.prices)
     computing, stalls, _ = _totals(machine, problem.times)
-    if problem.rules.needs_transfer_times and machine.page_outs.any():
+    if problem.rules.needs_transfer_times and pages:
         problem.require_durations()
-    if problem.rules.channels is not None and machine.page_outs.any():
+    if problem.rules.channels is not None and pages:
         stalls = lanes_of(problem, schedule[:done], problem.rules.channels).stalls
         paging_cost = stalls if problem.pays_for_stalls else paging_cost
     time, first_runs = computing + stalls, math.fsum(problem.times.compute[machine.runs > 0].tolist())
     peak = int(timeline.max(initial=problem.graph.fixed_ram))
 
     if fault == kernel.OK:
-        broken = _bad_ending(problem, machine)
+        broken = _bad_ending(problem, machine) or _unrepeatable(problem, machine, at_start)
     else:
         broken = _REASONS[fault].format(culprit=problem.indexed.ids[culprit])
     faults = [(done, broken)] if broken else []
@@ -150,6 +174,8 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
         _complete=not broken,
         _runs=machine.runs,
         _page_outs=machine.page_outs,
+        _page_ins=machine.page_ins,
+        _at_start=at_start,
     )
     faults += [] if broken else _broken_constraints(judged)
     if faults:
@@ -164,6 +190,10 @@ def replay(problem: Problem, schedule: Schedule) -> Replay:
 def _by_id(ids: tuple[NodeId, ...], counts: Ints) -> Counter[NodeId]:
     some = np.flatnonzero(counts > 0)
     return Counter(dict(zip(map(ids.__getitem__, some.tolist()), counts[some].tolist(), strict=True)))
+
+
+def _bytes_moved(problem: Problem, counts: Ints) -> int:
+    return sum(problem.size[tensor] * int(counts[tensor]) for tensor in np.flatnonzero(counts).tolist())
 
 
 def _broken_constraints(judged: Replay) -> list[tuple[int, str]]:
@@ -184,12 +214,15 @@ def _broken_constraints(judged: Replay) -> list[tuple[int, str]]:
     return faults
 
 
-def _execute(problem: Problem, schedule: Schedule) -> tuple[kernel.Machine, tuple[int, int, int]]:
+def _execute(
+    problem: Problem, schedule: Schedule, at_start: Bools
+) -> tuple[kernel.Machine, tuple[int, int, int]]:
     arrays = problem.arrays
-    machine = kernel.new_machine(arrays, len(schedule))
+    machine = kernel.new_machine(arrays, len(schedule), at_start)
     before = kernel.predecessors(arrays, problem.rules.reorder)
     actions, nodes = schedule._arrays(problem.indexed.ids)
-    return machine, kernel.execute(arrays, before, problem.graph.fixed_ram, actions, nodes, machine)
+    ram = problem.graph.fixed_ram + int(arrays.size[: len(at_start)][at_start].sum())
+    return machine, kernel.execute(arrays, before, ram, actions, nodes, machine)
 
 
 def _totals(machine: kernel.Machine, prices: Prices) -> tuple[float, float, int]:
@@ -213,17 +246,36 @@ def _bad_ending(problem: Problem, machine: kernel.Machine) -> str | None:
     return None
 
 
+def _unrepeatable(problem: Problem, machine: kernel.Machine, at_start: Bools) -> str | None:
+    """The next step must find each stored tensor wherever this one found it."""
+    ids, last = problem.indexed.ids, problem.arrays.last_version
+    for tensor in np.flatnonzero(at_start & ~machine.resident[last]):
+        version = "it" if last[tensor] == tensor else f"its last version, {ids[last[tensor]]!r},"
+        return (
+            f"the stored tensor {ids[tensor]!r} starts resident, as no page_in comes before its first use, "
+            f"so {version} must end resident for the next step"
+        )
+    is_stale = (last >= len(last)) & (machine.page_outs[last] == 0)
+    for tensor in np.flatnonzero(is_stale & (machine.page_ins[: len(last)] > 0)):
+        return (
+            f"the stored tensor {ids[tensor]!r} is paged in, so its last version, {ids[last[tensor]]!r}, "
+            "must be paged out for the next step"
+        )
+    return None
+
+
 def _storage_faults(
     problem: Problem, schedule: Schedule, machine: kernel.Machine, done: int
 ) -> list[tuple[int, str]]:
-    room, size = problem.storage_capacity, problem.arrays.size
+    room, size = problem.storage_capacity, problem.storage_sizes
     if room is None or size[machine.page_outs > 0].sum() <= room:
         return []
     actions, nodes = schedule._arrays(problem.indexed.ids)
     writes = np.flatnonzero(actions[:done] == PAGE_OUT)
     first_writes = np.sort(writes[np.unique(nodes[writes], return_index=True)[1]])
     step = first_writes[(np.cumsum(size[nodes[first_writes]]) > room).argmax()]
-    return [(int(step), f"the storage is over its capacity of {format_exact_bytes(room)}")]
+    capacity = format_exact_bytes(room + problem.graph.stored_bytes)
+    return [(int(step), f"the storage is over its capacity of {capacity}")]
 
 
 def _locate(schedule: Schedule, step: int) -> str:

@@ -120,7 +120,7 @@ def _formulations(given: Sequence[str | Formulation] | None) -> list[Formulation
 
 
 def _default_rules(graph: Graph, common: Rules) -> Rules:
-    if any(node.cost_energy is None for node in graph.operations):
+    if any(node.cost_energy is None and not node.stored for node in graph.operations):
         return common
     return make_rules(objective="energy", storage=common.storage, constraints=common.constraints)
 

@@ -71,6 +71,11 @@ def max_batch(
     """
     graph = as_graph(graph)
     require_number("batch_size", batch_size, least=1, whole=True)
+    if graph.stored:
+        raise GraphError(
+            "The graph has stored tensors, and does not say which other sizes and costs stay the same as the "
+            "batch grows, as those of the weights' gradients do. Build it at each batch size, and solve each."
+        )
     limit = graph.budget_bytes(budget)
     overhead = _forward_share(graph) if max_overhead is None else max_overhead
     prober = Prober(

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from remat_opt._support.units import Budget, parse_budget
-from remat_opt.core.graph import structure
+from remat_opt.core.graph import structure, versions
 from remat_opt.core.graph.indexed import IndexedGraph
 from remat_opt.core.graph.node import (
     MAX_BYTES,
@@ -32,6 +32,7 @@ class Graph:
     """A DAG of operations and the tensors they produce. An edge `(u, v)` means that `v` reads `u`.
 
     `nodes` holds every tensor in the given order, each operation followed by its further results.
+    Stored tensors come first, there and in `operations` and `order`, although they never run.
     `fixed_ram` is always resident. `seconds_per_cost` is the length of one unit of `cost_cpu`, if that is
     known: 1e-9 for nanoseconds. `extra` keeps attributes that remat_opt does not use.
     """
@@ -43,6 +44,7 @@ class Graph:
     operations: tuple[Node, ...]
     extra: Mapping[str, Any]
     _indexed: IndexedGraph
+    _whole: "Graph | None" = None  # the graph whose stored tensors this one counts as `fixed_ram`
 
     def __init__(
         self,
@@ -57,7 +59,10 @@ class Graph:
     ) -> None:
         by_id = structure.index_nodes(nodes)
         reads = structure.collect_inputs(by_id, edges)
-        results = {operation: [by_id[operation]] for operation in structure.given_order(by_id, reads, order)}
+        versions.add_updated_inputs(by_id, reads)
+        operations = structure.given_order(by_id, reads, order)
+        versions.check_reads(by_id, reads, operations)
+        results = {operation: [by_id[operation]] for operation in operations}
         for node in by_id.values():
             if node.produced_by is not None:
                 results[node.produced_by].append(node)
@@ -157,6 +162,15 @@ class Graph:
         )
         return graph
 
+    @cached_property
+    def _with_stored_fixed(self) -> "Graph":
+        """For schedules that do not page: the stored tensors take no bytes, and `fixed_ram` has theirs."""
+        graph = self._with_amounts(lambda x: {"cost_ram": 0} if x.stored or x.updates is not None else {})
+        vars(graph).update(
+            fixed_ram=self.fixed_ram + self.stored_bytes, fingerprint=self.fingerprint, _whole=self
+        )
+        return graph
+
     @property
     def _reads(self) -> tuple[tuple[int, ...], ...]:
         return self._indexed.inputs[:-1]
@@ -174,6 +188,16 @@ class Graph:
         return tuple(operation.id for operation in self.operations)
 
     @cached_property
+    def stored(self) -> tuple[NodeId, ...]:
+        """The ids of the tensors whose home is the storage."""
+        return self._indexed.ids[: self._indexed.stored_count]
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        """What those take together. A later version takes the place of the one before."""
+        return sum(node.cost_ram for node in self.nodes[: len(self.stored)])
+
+    @cached_property
     def base_cost(self) -> float:
         """The `cost_cpu` of running every operation once."""
         costs = [operation.cost_cpu for operation in self.operations]
@@ -181,7 +205,7 @@ class Graph:
 
     @cached_property
     def base_peak(self) -> int:
-        """The peak RAM of the given order with nothing recomputed, `fixed_ram` included."""
+        """The peak RAM of the given order with nothing recomputed or paged, `fixed_ram` included."""
         return self.fixed_ram + int(self._indexed.unplanned_ram.max())
 
     @cached_property
@@ -191,10 +215,15 @@ class Graph:
             (node.id, node.cost_ram, node.workspace, node.output, node.recomputable, node.produced_by)
             for node in self.nodes
         ]
-        return hashlib.sha256(json.dumps([self.fixed_ram, nodes, self._reads]).encode()).hexdigest()[:32]
+        facts: list[Any] = [self.fixed_ram, nodes, self._reads]
+        if self.stored:  # the others keep the fingerprints that saved plans hold
+            facts += [len(self.stored), [node.updates for node in self.nodes]]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def budget_bytes(self, budget: Budget) -> int:
-        """A budget in bytes, `fixed_ram` included. A share is of the activation part of `base_peak`."""
+        """A budget in bytes, `fixed_ram` included. A share is of the rest of `base_peak`."""
+        if self._whole is not None:
+            return self._whole.budget_bytes(budget)
         amount = parse_budget(budget)
         if isinstance(amount, int):
             return amount
@@ -228,7 +257,8 @@ class Graph:
         raise AttributeError("A Graph is immutable. Edit to_networkx() and build a new one from it.")
 
     def __repr__(self) -> str:
-        return f"<Graph {self.name!r}: {len(self.operations):,} operations, {len(self.nodes):,} tensors>"
+        operations = len(self.operations) - len(self.stored)
+        return f"<Graph {self.name!r}: {operations:,} operations, {len(self.nodes):,} tensors>"
 
 
 def numbered(graph: Graph) -> IndexedGraph:

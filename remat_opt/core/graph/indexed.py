@@ -20,6 +20,7 @@ class IndexedGraph:
         self.position = {node: tensor for tensor, node in enumerate(self.ids)}
         self.operation_count = len(reads)
         self.arrays = flatten(nodes, reads)
+        self.stored_count = len(self.arrays.last_version)
         self.inputs = (*reads, tuple(np.flatnonzero(self.arrays.output).tolist()))
 
     @cached_property
@@ -54,6 +55,43 @@ class IndexedGraph:
             for tensor in tensors:
                 readers[tensor].append(operation)
         return readers
+
+    @cached_property
+    def last_version(self) -> list[int]:
+        return self.arrays.last_version.tolist()
+
+    @cached_property
+    def home(self) -> Ints:
+        """By tensor: the stored tensor of which it is a version, or -1."""
+        home, next_version = np.full(len(self.ids), -1, np.int64), self.arrays.next_version
+        home[: self.stored_count] = np.arange(self.stored_count)
+        for tensor in np.flatnonzero(next_version >= 0).tolist():
+            home[next_version[tensor]] = home[tensor]
+        return home
+
+    @cached_property
+    def replaced(self) -> dict[int, list[int]]:
+        """For each operation that updates tensors in place: their old versions."""
+        replaced: dict[int, list[int]] = {}
+        for tensor in np.flatnonzero(self.arrays.next_version >= 0).tolist():
+            replaced.setdefault(self.producer[self.arrays.next_version[tensor]], []).append(tensor)
+        return replaced
+
+    @cached_property
+    def rerun_before(self) -> Ints:
+        """By operation: the first to update one of its inputs, which ends its reruns; or one past the end."""
+        graph, never = self.arrays, self.operation_count + 1
+        before = np.full(self.operation_count, never, np.int64)
+        if self.replaced:
+            updater = np.where(graph.next_version < 0, never, graph.producer[graph.next_version])
+            np.minimum.at(before, self.readers, updater[graph.inputs])
+        return before
+
+    def written_for(self, tensor: int) -> int | None:
+        """What must be paged out if a tensor is paged in: itself or, for a stored one, its last version."""
+        if tensor >= self.stored_count:
+            return tensor
+        return None if self.last_version[tensor] == tensor else self.last_version[tensor]
 
     @cached_property
     def footprints(self) -> Ints:

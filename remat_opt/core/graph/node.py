@@ -16,7 +16,8 @@ NodeId = int | str
 MAX_BYTES = 2**58  # leaves room to add and offset sizes in 64 bits
 MAX_COST = 1e100
 PAGING_COSTS = ("cost_energy", "page_in_energy", "page_out_energy", "page_in_time", "page_out_time")
-FLAGS = ("backward", "output", "recomputable")
+FLAGS = ("backward", "output", "recomputable", "stored")
+LINKS = ("produced_by", "updates")  # the attributes that hold the id of another node
 _OTHER_SPELLINGS = {"cost_cpu": "duration", "cost_ram": "out_cost"}  # Moccasin's
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -24,7 +25,11 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 @dataclass(frozen=True)
 class Node:
-    """An operation with its first result or, with `produced_by`, a further result of one."""
+    """An operation with its first result or, with `produced_by`, a further result of one.
+
+    A `stored` node is a tensor alone, such as a weight: no operation makes it, and its home is the storage.
+    A result that `updates` such a tensor, or a later version of one, is written over it in place.
+    """
 
     id: NodeId
     cost_cpu: float
@@ -34,6 +39,8 @@ class Node:
     output: bool = field(default=False, kw_only=True)
     recomputable: bool = field(default=True, kw_only=True)
     produced_by: NodeId | None = field(default=None, kw_only=True)
+    stored: bool = field(default=False, kw_only=True)
+    updates: NodeId | None = field(default=None, kw_only=True)
     cost_energy: float | None = field(default=None, kw_only=True)
     page_in_energy: float | None = field(default=None, kw_only=True)
     page_out_energy: float | None = field(default=None, kw_only=True)
@@ -57,8 +64,25 @@ class Node:
                 values["produced_by"] = read_id(self.produced_by)
                 if self.cost_cpu or self.workspace or self.cost_energy:
                     raise GraphError(f"a further result has no cost. Move it to {self.produced_by!r}.")
+            if self.updates is not None:
+                values["updates"] = read_id(self.updates)
+            if self.stored or self.updates is not None:
+                self._check_stored()
         except GraphError as error:
             raise GraphError(f"Node {self.id!r}: {error}") from None
+
+    def _check_stored(self) -> None:
+        if self.output:
+            raise GraphError(
+                "a stored tensor ends where it began, so it is no output. To hold it in RAM, use Keep."
+            )
+        if self.stored and (self.cost_cpu or self.workspace or self.cost_energy):
+            raise GraphError("no operation makes a stored tensor, so it has no cost or workspace. Give it 0.")
+        if self.stored and (self.produced_by is not None or self.updates is not None):
+            raise GraphError(
+                "no operation makes a stored tensor. Mark only the first version as stored, and give each "
+                "later one the attribute updates."
+            )
 
     @property
     def label(self) -> str:
@@ -78,7 +102,7 @@ def node_from_record(record: Mapping[str, Any]) -> Node:
         if extra.get("name") is None:
             raise GraphError(f"A node has neither 'id' nor 'name', only {list(record)}. Give it an id.")
         known["id"] = extra["name"]
-    if "produced_by" in known:
+    if "produced_by" in known or ("stored" in known and _is_true(known["stored"])):
         known.setdefault("cost_cpu", 0)
     for name, spelling in _OTHER_SPELLINGS.items():
         if name not in known:
@@ -146,6 +170,10 @@ def _read_number(name: str, value: Any, most: float) -> float | Decimal:
     if not 0 <= number <= most:  # also catches NaN
         raise GraphError(f"{name} is {value!r}. Give a number from 0 to {most:.3g}.")
     return number
+
+
+def _is_true(value: object) -> bool:
+    return _TRUTH.get(value.strip().lower(), False) if isinstance(value, str) else value == 1
 
 
 def _read_flag(name: str, value: object) -> bool:

@@ -21,7 +21,7 @@ def index_nodes(nodes: Iterable[Node]) -> dict[NodeId, Node]:
         raise GraphError("The graph has no nodes. Add at least one operation.")
     for node in by_id.values():
         if node.produced_by is not None:
-            _require_known(node.produced_by, by_id, f"produced_by of {node.id!r}")
+            require_known(node.produced_by, by_id, f"produced_by of {node.id!r}")
             if by_id[node.produced_by].produced_by is not None:
                 raise GraphError(
                     f"Node {node.id!r} is produced by {node.produced_by!r}, which is itself a further "
@@ -37,7 +37,7 @@ def collect_inputs(by_id: Mapping[NodeId, Node], edges: Iterable[tuple[NodeId, N
         source, target = read_id(source), read_id(target)
         if source not in by_id or target not in by_id:
             for end in (source, target):
-                _require_known(end, by_id, f"The edge {source!r} -> {target!r}")
+                require_known(end, by_id, f"The edge {source!r} -> {target!r}")
         producer = by_id[target].produced_by
         if producer is None:
             inputs[target][source] = None
@@ -52,6 +52,7 @@ def collect_inputs(by_id: Mapping[NodeId, Node], edges: Iterable[tuple[NodeId, N
 def given_order(by_id: Mapping[NodeId, Node], inputs: Inputs, order: Sequence[NodeId] | None) -> list[NodeId]:
     """The stable topological sort of the operations as `order`, or else the nodes, list them."""
     listed = list(inputs) if order is None else _listed_operations(by_id, inputs, order)
+    listed.sort(key=lambda operation: not by_id[operation].stored)  # they are there from the start
     rank = {operation: position for position, operation in enumerate(listed)}
     for node in by_id.values():
         if node.produced_by is not None:
@@ -83,12 +84,14 @@ def _listed_operations(by_id: Mapping[NodeId, Node], inputs: Inputs, order: Sequ
         raise GraphError(f"The graph's order is {order!r}. Give a list of node ids.")
     listed: dict[NodeId, None] = {}
     for node in map(read_id, order):
-        _require_known(node, by_id, "The graph's order")
+        require_known(node, by_id, "The graph's order")
         if node in listed:
             raise GraphError(f"The graph's order lists {node!r} twice. List each operation once.")
         listed[node] = None
     for operation in inputs:
-        if operation not in listed:
+        if by_id[operation].stored:
+            listed[operation] = None
+        elif operation not in listed:
             raise GraphError(f"The graph's order leaves out {operation!r}. List every operation.")
     return [node for node in listed if node in inputs]
 
@@ -103,7 +106,7 @@ def _find_cycle(parents: list[list[int]], waiting: list[int]) -> list[int]:
     return [position, *reversed(list(walked)[walked[position] :])]
 
 
-def _require_known(node: NodeId, by_id: Mapping[NodeId, Node], where: str) -> None:
+def require_known(node: NodeId, by_id: Mapping[NodeId, Node], where: str) -> None:
     if node not in by_id:
         twin = next((known for known in by_id if str(known) == str(node)), None)
         remedy = "Add the node or correct the id." if twin is None else f"Write it as {twin!r}."
