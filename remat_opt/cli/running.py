@@ -98,6 +98,9 @@ def run(
         int | None, Option(metavar="1|2", min=1, max=2, help="Also page, beside compute.")
     ] = None,
     page_directory: Annotated[Path | None, Option(metavar="FOLDER", help="Where pages go.")] = None,
+    page_state: Annotated[
+        bool | None, Option(help="Page weights, gradients and optimizer state. [default: where needed]")
+    ] = None,
     time_limit: Annotated[float | None, Option(metavar="S", help="For each plan.")] = None,
     report: Annotated[bool, Option("--report", help="At the end, say where memory and time went.")] = False,
 ) -> None:
@@ -116,6 +119,7 @@ def run(
         "compile": compiles,
         "channels": channels,
         "page_directory": page_directory,
+        "page_state": page_state,
         "time_limit": time_limit,
     }
     given = {name: value for name, value in options.items() if value is not None}

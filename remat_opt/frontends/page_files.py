@@ -24,7 +24,7 @@ class PageFile:
             with tempfile.NamedTemporaryFile(prefix="remat-opt-", dir=self.folder) as named:
                 handles += (open(named.name, mode, buffering=0, opener=_opened) for mode in ("r+b", "rb"))  # noqa: SIM115
         except OSError as cause:
-            raise FileError(_cannot_page(self.folder, cause)) from None
+            raise FileError(cannot_page(self.folder, cause)) from None
         self.writer, self.reader = handles
         self.writing, self.reading = threading.Lock(), threading.Lock()  # each has one position
         self.size = 0
@@ -47,7 +47,7 @@ class Extent:
                     while data:
                         data = data[file.writer.write(data) :]
             except OSError as cause:
-                file.failure = _cannot_page(file.folder, cause)
+                file.failure = cannot_page(file.folder, cause)
                 file.remove()
         return file.failure
 
@@ -66,7 +66,7 @@ def _opened(path: str, flags: int) -> int:
     return os.open(path, flags | _GOES_WHEN_CLOSED)
 
 
-def _cannot_page(directory: PathLike, cause: OSError) -> str:
+def cannot_page(directory: PathLike, cause: OSError) -> str:
     is_absent = isinstance(cause, FileNotFoundError | NotADirectoryError)
     remedy = "Create that folder" if is_absent else "Make room there"
     return (

@@ -21,10 +21,18 @@ class _Activity(threading.local):
 activity = _Activity()
 
 
+def set_aside() -> list[Lingering]:
+    """Take the lingering modes off, but for those that stay on."""
+    found = take_out(Lingering)
+    if staying := [x for x in found if x.stays_on]:
+        linger(staying)
+    return [x for x in found if not x.stays_on]
+
+
 def pause() -> None:
     """Take the lingering modes off until `resume`. After an error, the next call of a model does that."""
     if activity.scope is None or not activity.scope.is_open:
-        activity.paused = [*activity.paused, *take_out(Lingering)]
+        activity.paused = [*activity.paused, *set_aside()]
 
 
 def resume() -> None:
@@ -35,7 +43,7 @@ def resume() -> None:
 
 def _after_fork() -> None:
     """A data loader's worker must not act on its parent's steps."""
-    take_out(Lingering)
+    set_aside()
     activity.scope = None
 
 
@@ -46,7 +54,7 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def entering() -> Iterator[None]:
     resume()
-    lingering, before, activity.is_inside = take_out(Lingering), activity.is_inside, True
+    lingering, before, activity.is_inside = set_aside(), activity.is_inside, True
     try:
         with not_intercepted():
             yield

@@ -18,7 +18,7 @@ from remat_opt.torch.function import PlannedFunction
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.module import plain_method, runner_of, unwrapped, wrapper_of
 from remat_opt.torch.reporting import Report
-from remat_opt.torch.runner import Runner
+from remat_opt.torch.runner import Runner, has_no_values
 from remat_opt.torch.runtime.paging import measured_storage
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.traced.backend import Backend
@@ -79,6 +79,7 @@ def wrap(
     accumulate_gradients: bool = False,
     reserve: int | str = 0,
     page_directory: PathLike | None = None,
+    page_state: bool | None = None,
     split: bool | None = None,
     optimizer_in_backward: bool = False,
     compile: bool = False,
@@ -90,6 +91,9 @@ def wrap(
     budget: a size, a share of each step's activation peak, "auto" for what the device has free, or "min".
     plan: a saved plan to follow in place of solving. One made for another graph is refused.
     page_directory: where paged tensors go; by default the temporary folder, or host memory from a GPU.
+    page_state: page weights, gradients and optimizer state. None does so only where a budget in bytes cannot
+        be met otherwise, and True wherever that is quicker than recomputing.
+    device: move the model there, paging what does not fit. For one on the meta device, see `trace`.
     split: run wide row-wise computations, such as a head with its loss, in chunks, which changes rounding.
         None does so only where the budget cannot be met otherwise.
     optimizer_in_backward: count on each gradient being freed by its parameter's post-accumulate hook.
@@ -105,6 +109,7 @@ def wrap(
         accumulate_gradients=accumulate_gradients,
         reserve=reserve,
         page_directory=page_directory,
+        page_state=page_state,
         split=split,
         optimizer_in_backward=optimizer_in_backward,
         compile=compile,
@@ -113,6 +118,10 @@ def wrap(
     runner, args = Runner(_planner(budget, plan, options, settings), settings), _positional(args)
     if isinstance(model, torch.nn.Module):
         wrapped = wrapper_of(unwrapped(model), runner)
+        if device is not None and not has_no_values(wrapped):
+            wrapped.to(device)
+        for weight in wrapped.parameters():
+            runner.placed(weight, weight)
         if args or kwargs:
             runner.prepare(wrapped, plain_method(wrapped, "forward"), args, kwargs or {})
         return wrapped
@@ -152,10 +161,11 @@ def max_batch(
 
     n may be a batch size or a length. `make_batch` returns a tensor, a tuple of arguments, or a mapping of
     keyword arguments. The optimizer's state counts if the optimizer exists already. The options are those of
-    `wrap`. Each try runs one forward pass, and leaves the model as it was.
+    `wrap`, but no state is paged unless you ask. Each try runs one forward pass, and leaves the model as
+    it was.
     """
     require_number("most", most, least=1, whole=True)
-    planner, settings = _configured(budget, options)
+    planner, settings = _configured(budget, {"page_state": False, **options})
     if not (planner.is_in_bytes or planner.budget == AUTO):
         raise BudgetError(
             f"A budget of {budget!r} grows with the batch. Give a size, such as '24GiB', or 'auto'."
@@ -227,7 +237,10 @@ def _planner(
 ) -> Planner:
     own = ["plan", *(spec.name for spec in fields(Settings))]
     measure = partial(measured_storage, settings.page_directory)
-    return Planner.of(budget, plan, options, words=(AUTO, LEAST), other_options=own, measure=measure)
+    planner = Planner.of(budget, plan, options, words=(AUTO, LEAST), other_options=own, measure=measure)
+    if settings.page_state and (plan is not None or not (planner.is_in_bytes or planner.budget == AUTO)):
+        raise OptionError("page_state=True needs a budget such as '8GiB' or 'auto', and no saved plan.")
+    return planner
 
 
 def _positional(args: Sequence[Any] | torch.Tensor) -> tuple[Any, ...]:

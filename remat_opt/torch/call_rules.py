@@ -1,4 +1,4 @@
-"""What the recorder does with each of PyTorch's functions, where that can be told without running it."""
+"""What a mode does with each of PyTorch's functions, where that can be told without running it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -87,6 +87,18 @@ def _attention(*switches: bool) -> Any:
 def is_lookup(func: Any) -> bool:
     """Whether it only describes a tensor, or gives a view of it."""
     return RULES.get(func) == PASS and func not in _MAKERS
+
+
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The argument that a call writes, as far as its name says, or None."""
+    name = name_of(func)
+    is_in_place = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
+    return args[0] if args and (is_in_place or kwargs.get("inplace")) else kwargs.get("out")
 
 
 def is_basic(index: Any) -> bool:

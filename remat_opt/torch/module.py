@@ -166,6 +166,11 @@ class PlannedModule(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _enter(self, "forward", args, kwargs)
 
+    def _apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Behind `to`, `cuda` and the casts."""
+        own = _own(self)
+        return super()._apply(fn if own is None else lambda x: own.runner.placed(x, fn(x)), *args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         return _reached(self, super().__getattr__(name))
 

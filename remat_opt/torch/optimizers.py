@@ -5,7 +5,7 @@ import inspect
 import math
 import weakref
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -19,7 +19,7 @@ from remat_opt.torch.messages import warn
 from remat_opt.torch.private.autograd import running_pass
 from remat_opt.torch.private.modes import without_function_modes
 from remat_opt.torch.private.optimizers import every_optimizer
-from remat_opt.torch.tensors import resident_bytes, tensors_in
+from remat_opt.torch.tensors import page_of, resident_bytes, tensors_in
 
 _TRIAL_ELEMENTS = 2**14  # enough that an optimizer's scalars do not matter
 
@@ -27,6 +27,9 @@ _TRIAL_ELEMENTS = 2**14  # enough that an optimizer's scalars do not matter
 class Budget(Protocol):
     def room_for_update(self, parameter: torch.Tensor) -> float | None:
         """What it leaves beside weights, gradients and state. None if it does not cover the parameter."""
+
+    def before_update(self, optimizer: Any) -> None:
+        """Nothing has been changed yet, so it may raise."""
 
     def note_update(self, is_known: bool | None) -> None:
         """An optimizer's step begins, whose needs may be known ahead. With None, it ends."""
@@ -60,7 +63,9 @@ def signature() -> list[Any]:
     return [(id(x.state), len(x.state), len(x.param_groups), _steps.get(x)) for x in _optimizers()]
 
 
-def state_of(parameters: Mapping[int, torch.Tensor], device: torch.device) -> tuple[list[torch.Tensor], int]:
+def state_of(
+    parameters: Mapping[int, torch.Tensor], size_of: Callable[[torch.Tensor], int]
+) -> tuple[list[torch.Tensor], int]:
     """What optimizers hold for these parameters, which go by id, and the bytes that a first step adds."""
     held, coming, served = [], dict[int, int](), set()
     for optimizer in _optimizers():
@@ -71,7 +76,7 @@ def state_of(parameters: Mapping[int, torch.Tensor], device: torch.device) -> tu
         for group in () if optimizer.state or optimizer in _steps else optimizer.param_groups:
             own = [x for x in group["params"] if id(x) in parameters and x.requires_grad]
             habits = _habits_of(optimizer, group) if own else None
-            coming |= {id(x): habits.state * resident_bytes(x, device) for x in own if habits is not None}
+            coming |= {id(x): habits.state * size_of(x) for x in own if habits is not None}
     return held, sum(size for key, size in coming.items() if key not in served)
 
 
@@ -118,6 +123,8 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | 
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return None
     with without_function_modes():
+        for budget in list(_budgets):
+            budget.before_update(optimizer)
         pieces, is_foreseen, may_grow = _all_pieces(optimizer)
     _steps[optimizer] = _steps.get(optimizer, 0) + may_grow
     if pieces and is_foreseen and not any(map(callable, (*args[1:], *kwargs.values()))):
@@ -148,9 +155,13 @@ def _after_update(*_: Any) -> None:
 
 
 def _pieces(group: Any, habits: _Habits, room: float) -> Iterator[Any]:
+    """A paged parameter is a piece by itself, so that it comes in once for all the optimizer's calls."""
     piece, total = list[torch.Tensor](), 0.0
+    if paged := [ChainMap({"params": [x]}, group) for x in group["params"] if page_of(x) is not None]:
+        yield from paged
+        group = ChainMap({"params": [x for x in group["params"] if page_of(x) is None]}, group)
     if habits.temporaries * sum(x.numel() * x.itemsize for x in group["params"]) < room:
-        yield group
+        yield from [group] * bool(group["params"])
         return
     for parameter in group["params"]:
         need = habits.temporaries * resident_bytes(parameter, parameter.device) * parameter.requires_grad

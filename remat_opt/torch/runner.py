@@ -55,10 +55,6 @@ class Runner:
 
     def __init__(self, planner: Planner, settings: Settings, *, is_for_all: bool = False) -> None:
         self._planner, self._settings, self._is_for_all = planner, settings, is_for_all
-        self.tape, self._traced = TapeExecutor(planner, settings), TracedExecutor(planner, settings)
-        self._inference = Inference(self.tape)
-        self.latest: TapeExecutor | TracedExecutor = self.tape
-        self.tape.outside.watch = weakref.WeakMethod(self.watch)
         self._backends: set[str | None] = set()  # that have been warned of
         self.goes_on: dict[int, bool] = {}  # by the id of a module: whether its step goes on after its call
         self.last_called: int | None = None  # the id of the module whose step ended with its call just now
@@ -68,6 +64,10 @@ class Runner:
         is_constrained = bool(planner.options.get("constraints")) or any(x != GRADIENTS_STAY for x in saved)
         has_traced_plan = given is not None and not is_tape_plan(given)
         self.needs_trace = planner.reorders or is_constrained or has_traced_plan
+        self.tape = TapeExecutor(planner, settings, runs_all=not self.needs_trace)
+        self._traced, self._inference = TracedExecutor(planner, settings), Inference(self.tape)
+        self.latest: TapeExecutor | TracedExecutor = self.tape
+        self.tape.outside.watch = weakref.WeakMethod(self.watch)
         keep_fast_paths()
         every_optimizer()
 
@@ -97,6 +97,12 @@ class Runner:
         if self.plan is None:
             remedy = "Unfreeze it, or call it under no_grad."
             raise TraceError(f"Nothing that the model returns needs a gradient. {remedy}")
+
+    def placed(self, weight: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+        """A parameter is about to become `moved`. A model that is too large is paged as it arrives."""
+        if isinstance(weight, torch.nn.Parameter):
+            self.tape.outside.place(moved, is_trained=weight.requires_grad)
+        return moved
 
     def fits(self, model: Model, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Like `prepare`, with no time spent on saying why not."""
@@ -165,12 +171,18 @@ class Runner:
                 if must_trace:
                     raise
             self.latest = self.tape
-        try:
-            return self.tape.run(*self.for_tape(request), is_rehearsal=is_rehearsal)
-        except TapeFailure as error:
-            failure = error.with_traceback(None)
-        if not self._trace_stands_in(request, failure, is_rehearsal):
-            raise self.tape.error_for(failure)
+        tape, is_first = self.tape, request.model is not None and self.tape.plan is None
+        for is_last_resort in (not is_first, True):
+            try:
+                return tape.run(
+                    *self.for_tape(request), is_rehearsal=is_rehearsal, is_last_resort=is_last_resort
+                )
+            except TapeFailure as error:
+                failure = error.with_traceback(None)
+            if not is_last_resort and self._trace_stands_in(request, failure, is_rehearsal):
+                break
+            if is_last_resort or not tape.could_page(failure):
+                raise tape.error_for(failure)
         if not is_rehearsal and self.plan and (excess := failure.forward_peak - (self.plan.budget or 0)) > 0:
             remedy = "which only a trace can meet. Give wrap an example, to trace before it."
             warn(f"The first forward pass went {format_bytes(excess)} over the budget, {remedy}")
@@ -216,9 +228,9 @@ class Runner:
         planner, settings = self._planner, self._settings
         limit = planner.options.get("time_limit") or math.inf
         left = limit - len(failure.kernels) * _SECONDS_TO_TRACE_A_CALL
-        is_first = request.model is not None and failure.is_undone and self.tape.plan is None
-        # A trace holds the logits whole and all the gradients, so it cannot beat a tape that does not.
-        if not is_first or failure.was_split or settings.optimizer_in_backward:
+        # A trace holds the logits whole and all the state, so it cannot beat a tape that does not.
+        is_lighter = failure.was_split or settings.optimizer_in_backward or self.tape.paging.pool is not None
+        if is_lighter or not failure.is_undone:
             return False
         if left < math.inf:
             planner = replace(planner, options={**planner.options, "time_limit": left})

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from remat_opt.torch.activity import activity, entering, resume
+from remat_opt.torch.activity import activity, entering, resume, set_aside
 from remat_opt.torch.call_rules import BACKWARD_PASSES, is_lookup
 from remat_opt.torch.private import autograd, modes
 from remat_opt.torch.private.checkpoints import is_checkpointing
@@ -57,7 +57,7 @@ class Scope(Lingering):
         if activity.scope is not None:
             activity.scope.end() if activity.scope._ends_with_step else activity.scope._abandon()
         outer, activity.scope, outside = activity.scope, self, self._tape.outside
-        others = take_out(Lingering) if outer is not None else []
+        others = set_aside() if outer is not None else []
         self._exit.callback(linger, others)
         self._exit.callback(setattr, activity, "scope", outer)
         for context in (*contexts, autograd.intercepting(self._apply), in_place_of_checkpoints(None)):
@@ -194,7 +194,8 @@ class Scope(Lingering):
             with modes.without_function_modes():
                 tensors = [x for x in flat(args) if isinstance(x, torch.Tensor) and x.requires_grad]
                 reads_a_weight = any(whole_of(x).is_leaf and not x.is_meta for x in tensors)
-            if reads_a_weight or self.opens_at_once:
+            is_initialising = getattr(func, "__module__", None) == torch.nn.init.__name__
+            if (reads_a_weight and not is_initialising) or self.opens_at_once:
                 self._open(func, tensors)
         if self._step is None:
             self.is_repeatable = False

@@ -8,13 +8,13 @@ pointer, perhaps only to read, and the checksum decides. Some CPU kernels fail o
 import ctypes
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from remat_opt.torch.private.tensors import is_marked, mark
-from remat_opt.torch.tensors import Layout, bytes_of
+from remat_opt.torch.tensors import Layout, bytes_of, note_use, pools
 
 LARGEST_COPY = 2**20  # of a tensor from before the step that is copied just in case
 _LARGEST_CRC = 2**15  # summing is quicker beyond it
@@ -24,6 +24,8 @@ _VOLATILE = "remat_opt_is_volatile"
 
 def checksum(tensor: torch.Tensor) -> Any:
     """Of its storage from its first byte to its last. On an accelerator it stays there."""
+    if pools:
+        note_use([tensor])
     storage, start = tensor.untyped_storage(), 0
     stop = storage.nbytes()
     if tensor.nbytes != stop:
@@ -51,11 +53,13 @@ class _Mark:
     """One marking of a storage. It goes with the last of its seals, since it would hinder a resize."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage: torch.UntypedStorage | None = storage  # None once a later one has replaced it
+        self.storage: Callable[[], Any] = weakref.ref(
+            storage
+        )  # it gives None once a later one has replaced it
 
     def __del__(self) -> None:
-        if self.storage is not None:
-            self.storage.data_ptr()
+        if (storage := self.storage()) is not None:
+            storage.data_ptr()
 
 
 _marks: weakref.WeakValueDictionary[int, _Mark] = weakref.WeakValueDictionary()
@@ -64,10 +68,10 @@ _marks: weakref.WeakValueDictionary[int, _Mark] = weakref.WeakValueDictionary()
 def _mark_of(tensor: torch.Tensor) -> _Mark | None:
     storage = tensor.untyped_storage()
     earlier = _marks.get(id(storage))
-    if earlier is not None and is_marked(tensor):
+    if earlier is not None and earlier.storage() is storage and is_marked(tensor):
         return earlier
     if earlier is not None:
-        earlier.storage = None
+        earlier.storage = type(None)
     new = _marks[id(storage)] = _Mark(storage)
     return new if mark(tensor) else None
 
@@ -88,7 +92,7 @@ class Seal:
 
     def is_broken(self, tensor: torch.Tensor, moment: Any = None) -> bool:
         """Within one `moment`, in which none of the user's code runs, it is summed only once."""
-        stands = self._mark is not None and self._mark.storage is not None and is_marked(tensor)
+        stands = self._mark is not None and self._mark.storage() is not None and is_marked(tensor)
         if stands or (moment is not None and moment is self._checked):
             return False
         sealed = bytes_of(tensor.untyped_storage()) if self._is_whole else tensor

@@ -19,8 +19,11 @@ class Settings:
     optimizer_states: int = 0
     accumulate_gradients: bool = False
     reserve: int | str = 0
-    device: torch.device | str | None = None  # what a model on the meta device stands for
+    device: torch.device | str | None = (
+        None  # where the model goes, or what one on the meta device stands for
+    )
     page_directory: PathLike | None = None
+    page_state: bool | None = None
     split: bool | None = None
     optimizer_in_backward: bool = False
     compile: bool = False
@@ -30,8 +33,9 @@ class Settings:
             object.__setattr__(self, "page_directory", os.path.abspath(self.page_directory))
         if self.costs not in (None, *_COSTS):
             raise OptionError(unknown("costs", self.costs, _COSTS))
-        if self.split is not None and not isinstance(self.split, bool):
-            raise OptionError(f"split is {self.split!r}. Give True, False, or None for where it is needed.")
+        for name in ("split", "page_state"):
+            if (value := getattr(self, name)) is not None and not isinstance(value, bool):
+                raise OptionError(f"{name} is {value!r}. Give True, False, or None for where it is needed.")
         if not isinstance(self.compile, bool):
             raise OptionError(f"compile is {self.compile!r}. Give True or False.")
         require_number("optimizer_states", self.optimizer_states, least=0, whole=True)
@@ -43,7 +47,7 @@ class Settings:
             raise OptionError(f"device is {self.device!r}. Name one, such as 'cuda' or 'cpu'.") from None
 
     def require_traceable(self) -> None:
-        for name in ("split", "optimizer_in_backward"):
+        for name in ("split", "page_state", "optimizer_in_backward"):
             if getattr(self, name):
                 raise OptionError(
                     f"{name}=True needs the tape, and this call needs the traced executor: for the meta "

@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from remat_opt.torch.devices import block_bytes
+from remat_opt.torch.private.modes import without_function_modes
 from remat_opt.torch.private.tensors import is_plain, local_part, stored_entries
 
 _new_tuple = tuple.__new__
 _NOT_DATA = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, type, ModuleType)
 _OBJECT_DEPTH, _MOST_MEMBERS = 2, 1000
+
+PAGE = "remat_opt_page"  # the attribute of a storage that holds paged state
+pools: set[Any] = set()  # those that have any. Usually there are none, which spares looking for it
 
 
 class Layout(NamedTuple):
@@ -122,3 +126,21 @@ def resident_bytes(tensor: torch.Tensor, device: torch.device) -> int:
     if tensor.layout == torch.strided or tensor.is_mkldnn:
         return int(tensor.numel() * tensor.element_size())
     return stored_entries(tensor) * int(tensor.element_size() + 8 * tensor.dim())
+
+
+def page_of(tensor: torch.Tensor) -> Any:
+    """None unless it is paged state, which its pool counts."""
+    has_storage = pools and not torch.nn.parameter.is_lazy(tensor) and is_plain(tensor)
+    return vars(tensor.untyped_storage()).get(PAGE) if has_storage else None
+
+
+def pages_in(values: Sequence[Any]) -> list[Any]:
+    with without_function_modes():
+        found = (page_of(x) for x in flat(values) if isinstance(x, torch.Tensor))
+        return [*dict.fromkeys(filter(None, found))]
+
+
+def note_use(values: Sequence[Any]) -> None:
+    """Bring in the paged state among them, for a use that no mode sees."""
+    for page in pages_in(values):
+        page.pool.use([page])

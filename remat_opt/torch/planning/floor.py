@@ -57,10 +57,7 @@ def remedies_for(
     """For a taped step. `kept` are the bytes of gradients from earlier steps."""
     found, floor = [], fullest_moment(graph)[0]
     for option, lighter, spare in _options(graph, settings, splitter):
-        if fullest_moment(lighter)[0] < _WORTH_NAMING * floor:
-            least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
-            least += int(spare * (least - graph.fixed_ram))
-            found.append(f"{option} would need about {format_bytes(_padded(least))}.")
+        found += lighter_remedy(option, lighter, graph, spare)
     if kept:
         found.append("Call zero_grad before the forward pass, unless you accumulate gradients.")
     if settings.optimizer_in_backward and not any(map(post_accumulate_hooks, parameters)):
@@ -78,6 +75,15 @@ def remedies_for(
     if obstacle and (not size or size >= _WORTH_SPLITTING * (floor - graph.fixed_ram)):
         found.append(obstacle)
     return found
+
+
+def lighter_remedy(option: str, lighter: Graph, graph: Graph, spare: float = 0) -> list[str]:
+    """What an option would need, if that is much less: the `lighter` graph's least, and a `spare` share."""
+    if fullest_moment(lighter)[0] >= _WORTH_NAMING * fullest_moment(graph)[0]:
+        return []
+    least = min_memory(lighter, time_limit=_SECONDS, gap=_GAP).peak_ram
+    least += int(spare * (least - lighter.fixed_ram))
+    return [f"{option} would need about {format_bytes(_padded(least))}."]
 
 
 def _padded(size: int) -> int:

@@ -142,6 +142,11 @@ class Program:
     def peak(self) -> int:
         return (self.plan.peak_ram or 0) - self.lowered.recording.resident
 
+    @property
+    def spare(self) -> int:
+        """What it leaves to paged state, beyond the window."""
+        return self.capacity - self.peak + self.lowered.recording.staying
+
     @cached_property
     def eager_peak(self) -> int:
         """With nothing dropped, and so with what a branch saves until the model detaches it."""

@@ -1,6 +1,6 @@
 """What a recorded step leaves behind. Slots are numbers here, and no record holds a tensor."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from remat_opt.torch.runtime.slots import Name
@@ -91,6 +91,10 @@ class Backward:
     arriving: list[int] = field(default_factory=list)
     stored: set[int] = field(default_factory=set)  # they outlive the backward pass
     unreached: set[int] = field(default_factory=set)  # slots saved by nodes that no root reaches
+    pageable: set[int] = field(default_factory=set)  # the stored ones that could leave with their weights
+
+    def paged(self) -> "Backward":
+        return replace(self, stored=self.stored - self.pageable)
 
 
 @dataclass
@@ -106,6 +110,7 @@ class Recording:
     pinned: set[int] = field(default_factory=set)  # slots that must stay, though their call could be rerun
     reread: set[int] = field(default_factory=set)  # slots that a backward pass inside it unpacked
     resident: int = 0  # the bytes that were there before it
+    staying: int = 0  # the part of those that the plan leaves to paged state, beyond its window
     copies: int = 0  # the bytes of given values that it had to copy, and of these records where they count
     choices: Choices = field(default_factory=lambda: Choices({}, {}))  # of what it split
     is_regular: bool = True  # a later step can follow it line by line

@@ -130,6 +130,7 @@ class Lingering(TorchFunctionMode):
     """A mode that stays on after the call that began it, until it `is_over`."""
 
     is_over = False
+    stays_on = False  # inside a step too
     height = 0  # a higher one sees a call first
 
 

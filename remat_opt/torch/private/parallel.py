@@ -30,6 +30,11 @@ def bucket_bytes(roots: Iterable[torch.nn.Module], trained: int, gradients: int)
     return 0
 
 
+def is_data_parallel(roots: Iterable[torch.nn.Module], parameters: Iterable[torch.Tensor]) -> bool:
+    modules = (DistributedDataParallel._get_active_ddp_module(), *(y for x in roots for y in x.modules()))
+    return any(isinstance(x, DistributedDataParallel) for x in modules) or any(map(is_sharded, parameters))
+
+
 def unreduced_sizes(roots: Iterable[torch.nn.Module]) -> list[int]:
     """FSDP keeps whole gradients from a step that does not reduce them until the next that does."""
     return [

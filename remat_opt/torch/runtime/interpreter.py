@@ -30,7 +30,7 @@ from remat_opt.torch.runtime.slots import (
 )
 from remat_opt.torch.runtime.table import Table
 from remat_opt.torch.seals import are_equal, checksum
-from remat_opt.torch.tensors import Layout, flat
+from remat_opt.torch.tensors import Layout, flat, note_use, pools
 
 _Tensor, _detach = torch.Tensor, torch.Tensor.detach
 
@@ -200,6 +200,8 @@ class Interpreter:
     def run(self, call: Call) -> None:
         """Put its results in those of its slots that are waited for. Its inputs are held."""
         table = self._table
+        if pools:
+            note_use([x.held for x in call.inputs])
         try:
             outputs = self._outputs(call)
         except torch.OutOfMemoryError:

@@ -10,6 +10,7 @@ import torch
 
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.private.tensors import is_plain
+from remat_opt.torch.tensors import PAGE
 
 
 class _Entry(weakref.ref):
@@ -36,7 +37,7 @@ class Ledger:
 
     def add(self, storages: Iterable[torch.UntypedStorage]) -> int:
         """Returns the bytes that were new."""
-        new = {id(x): x for x in storages if id(x) not in self._entries}.values()
+        new = {id(x): x for x in storages if id(x) not in self._entries and PAGE not in vars(x)}.values()
         return sum(self._enter(x, block_bytes(x.nbytes(), x.device), x.device) for x in new)
 
     def count_from_now(self) -> None:
@@ -67,6 +68,11 @@ class Ledger:
         for key in list(self._hidden):
             if (entry := self._entries.get(key)) is not None:
                 self._freed(entry)
+
+    def remove(self, storage: torch.UntypedStorage) -> None:
+        """It has become paged state, which its pool counts."""
+        if (entry := self._entries.get(id(storage))) is not None:
+            self._freed(entry)
 
     def clear(self) -> None:
         for table in (self.live, self._entries, self._hidden):

@@ -33,7 +33,7 @@ class _Moving(Protocol):
     def wait(self) -> None: ...
 
 
-class _StreamCopy:
+class StreamCopy:
     """A copy between a CUDA storage and pinned memory. Waiting holds up the stream, and not the host."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Page:
                 self._queues = (None, None)
             self._writing = Transfer(self._queues[0], partial(file.write, _memory(_on_host(storage))))
         elif queues and self._device.type == "cuda" and (pinned := _pinned(self._size)) is not None:
-            self._copy, self._writing = pinned, _StreamCopy(queues[0], storage, pinned, writes=True)
+            self._copy, self._writing = pinned, StreamCopy(queues[0], storage, pinned, writes=True)
         else:
             self._copy, self._queues = bytes_of(_on_host(storage)), (None, None)
         if not queues:
@@ -130,9 +130,9 @@ class Page:
             return Arrival(storage, reading, host)
         if reads is None:
             return Arrival(storage, None, self._copy.untyped_storage())
-        assert isinstance(self._writing, _StreamCopy)
+        assert isinstance(self._writing, StreamCopy)
         _stream(self._device, reads).wait_event(self._writing.event)
-        return Arrival(storage, _StreamCopy(reads, storage, self._copy, writes=False))
+        return Arrival(storage, StreamCopy(reads, storage, self._copy, writes=False))
 
 
 def _memory(storage: torch.UntypedStorage) -> memoryview:

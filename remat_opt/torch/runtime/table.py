@@ -30,6 +30,7 @@ class Table:
         self.ceiling: float = math.inf  # on the capacity, once the device has run out
         self.on_shortage: Callable[[float], None] = lambda ceiling: None
         self.on_change: Callable[[], None] = lambda: None  # the caller has written to a result of the step
+        self.on_claim: Callable[[float], None] | None = None  # told the bytes that it is about to hold
         self.may_page = False  # as a last resort
         self.excess: float = 0  # the most by which room could not be made
         self.paged = 0  # bytes written for want of anything else to give up
@@ -157,6 +158,12 @@ class Table:
         limit = self.room() - need
         if self.used() > limit and not self.reduce_to(limit, may_page=self.may_page):
             self.excess = max(self.excess, self.used() + need + self.gradients - self.capacity)
+        self.claim(need)
+
+    def claim(self, need: float) -> None:
+        """Paged state has the room that the step leaves, and now gives way."""
+        if self.on_claim is not None:
+            self.on_claim(min(self.used() + self.gradients + self.slack + need, self.capacity, self.ceiling))
 
     def run_short(self, need: float) -> bool:
         """The device has refused `need` bytes. Give up all that can return; False if that was nothing."""

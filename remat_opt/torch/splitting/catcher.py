@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from remat_opt.torch.call_rules import name_of
 from remat_opt.torch.private.autograd import is_below_autograd, top_hooks, with_values
 from remat_opt.torch.private.modes import (
     is_compiling,
@@ -20,7 +21,7 @@ from remat_opt.torch.private.modes import (
 from remat_opt.torch.splitting.deferred import DESCRIPTIONS, Deferred, noted
 from remat_opt.torch.splitting.embedding import embed, is_usual
 from remat_opt.torch.splitting.guarding import guard, read_before
-from remat_opt.torch.splitting.operators import autocast_of, name_of
+from remat_opt.torch.splitting.operators import autocast_of
 from remat_opt.torch.splitting.policy import Policy
 from remat_opt.torch.splitting.quantised import as_linear
 from remat_opt.torch.splitting.regions import may_put_off, read

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from remat_opt.errors import TraceError
+from remat_opt.torch.call_rules import name_of
 from remat_opt.torch.private.autograd import RESET_HOOKS, STAND_INS, apply_plainly
 from remat_opt.torch.private.modes import (
     unseen_by_dynamo,
@@ -18,7 +19,6 @@ from remat_opt.torch.splitting.chunks import whole_gradients
 from remat_opt.torch.splitting.guarding import guard
 from remat_opt.torch.splitting.noting import note
 from remat_opt.torch.splitting.operation import MixesRows
-from remat_opt.torch.splitting.operators import name_of
 from remat_opt.torch.splitting.policy import Policy
 from remat_opt.torch.splitting.regions import become, may_put_off, read
 from remat_opt.torch.splitting.rewriting import rewritten

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from remat_opt.torch.call_rules import name_of, written_by
 from remat_opt.torch.private.modes import (
     Lingering,
     is_compiling,
@@ -16,7 +17,6 @@ from remat_opt.torch.private.modes import (
     unseen_by_dynamo,
 )
 from remat_opt.torch.private.tensors import is_alias_of
-from remat_opt.torch.splitting.operators import name_of
 from remat_opt.torch.splitting.regions import read
 from remat_opt.torch.splitting.values import Value, waiting
 from remat_opt.torch.tensors import plain_tensors
@@ -54,12 +54,10 @@ def _watch_optimizers() -> None:
 
 
 def read_before(func: Any, args: Any, kwargs: Any, values: Sequence[Value]) -> None:
-    """Compute those whose operand the call writes, as far as its name says."""
-    name = name_of(func)
-    is_in_place = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
-    written = args[0] if args and (is_in_place or kwargs.get("inplace")) else kwargs.get("out")
+    """Compute those whose operand the call writes."""
+    written = written_by(func, args, kwargs)
     for value in values if written is not None else ():
         with unrecorded():
             is_due = any(is_alias_of(x.tensor, y) for x in value.call.givens for y in plain_tensors(written))
         if is_due and value.is_waiting and not value.is_stale():
-            read(value, name)
+            read(value, name_of(func))

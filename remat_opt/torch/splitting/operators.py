@@ -95,8 +95,3 @@ def _trace(func: Any, key: Any, structure: Any, device: torch.device, _autocast:
 def autocast_of(device: torch.device) -> torch.dtype | None:
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", str(func))
-    return getattr(func.__self__, "__name__", name) if name == "__get__" else name

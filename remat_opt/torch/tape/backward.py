@@ -12,6 +12,7 @@ from remat_opt.torch.private.autograd import expected_gradients, post_accumulate
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.runtime.slots import Name
 from remat_opt.torch.signatures import dense_strides, is_laid_out_like
+from remat_opt.torch.state import is_pageable
 from remat_opt.torch.tape.autograd_graph import AutogradGraph, Node
 from remat_opt.torch.tape.gradients import NodeCall, NodeCost, has_no_effects, options_of
 from remat_opt.torch.tape.saved import Saved
@@ -33,6 +34,7 @@ class Storing(NamedTuple):
     is_sharded: bool  # none does, since FSDP's buffers are counted apart
     adds_to_existing: bool  # those that have one
     hooks_free: bool  # those whose hook takes the optimizer's step
+    may_page: bool = False  # perhaps those that can be paged
 
 
 class Predictor:
@@ -48,7 +50,7 @@ class Predictor:
         """With `call_of`, which tells the forward call of a node, each call's nodes become one point."""
         self._call_of, self._latest_call = call_of, -1
         self._graph, self._price, self._layer_of, self._device = graph, price, layer_of, device
-        self._is_sharded, self._adds, self._hooks_free = storing
+        self._is_sharded, self._adds, self._hooks_free, self._may_page = storing
         self._ranks = {number: rank for rank, number in enumerate(sorted(graph.nodes))}
         self._backward = Backward()
         self._waiting: dict[Node, dict[int, _Gradient]] = {}
@@ -165,6 +167,8 @@ class Predictor:
             storage = self._allocate_for(gradient.layout)
         if not (self._hooks_free and post_accumulate_hooks(leaf)):
             self._backward.stored.add(storage)
+            if is_parameter and self._may_page and is_pageable(leaf, self._device):
+                self._backward.pageable.add(storage)
 
     def _allocate_for(self, layout: Layout) -> int:
         size = torch.Size(layout.shape).numel() * layout.dtype.itemsize

@@ -17,6 +17,7 @@ from remat_opt.torch.costs import cost_table
 from remat_opt.torch.generators import Seeds
 from remat_opt.torch.messages import logger, warn
 from remat_opt.torch.planning.floor import explain_floor, remedies_for
+from remat_opt.torch.planning.limits import Limits
 from remat_opt.torch.planning.memo import Look
 from remat_opt.torch.planning.program import Program
 from remat_opt.torch.planning.records import Beside
@@ -24,6 +25,7 @@ from remat_opt.torch.runtime.paging import Pager
 from remat_opt.torch.runtime.table import AMPLE, Table
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
+from remat_opt.torch.state import StatePaging
 from remat_opt.torch.tape.blocks import with_compiled_blocks
 from remat_opt.torch.tape.catalog import Catalog
 from remat_opt.torch.tape.checkpointing import Checkpoints, in_place_of_checkpoints
@@ -60,13 +62,16 @@ class TapeFailure(Exception):
 
 
 class TapeExecutor:
-    def __init__(self, planner: Planner, settings: Settings) -> None:
+    def __init__(self, planner: Planner, settings: Settings, *, runs_all: bool) -> None:
+        """Unless it `runs_all` steps, a trace does, and that cannot page the weights."""
         self._settings, self._channels, self._measure_storage = settings, planner.channels, planner.measured
         self.splitter = Splitter(settings, wants_least=planner.budget == LEAST)
-        self._planner = StepPlanner(planner, settings, self.splitter)
-        self.limits, self._memo = self._planner.limits, self._planner.memo
-        notices = planner.saved is None
-        self.outside = Outside(settings, counts=notices and self.limits.is_absolute, notices=notices)
+        self.limits, notices = Limits(planner, self.splitter), planner.saved is None
+        counts = notices and self.limits.is_absolute
+        self.outside = Outside(settings, counts=counts, notices=notices, is_taped=runs_all)
+        self.outside.budget_on, self.paging = self.limits.absolute, self.outside.paging
+        self._planner = StepPlanner(planner, settings, self.splitter, self.limits, self.paging)
+        self._memo = self._planner.memo
         self._catalog = cache(Catalog)  # one for each table of costs and device
         self.latest: Program | None = None
         self._credit: float = _STEPS_PER_DEPARTURE
@@ -86,11 +91,26 @@ class TapeExecutor:
     def parts(self) -> dict[str, int]:
         return {} if self.latest is None else self.latest.parts
 
-    def run(self, model: Model, forward: Any, args: Any, kwargs: Any, *, is_rehearsal: bool = False) -> Any:
-        """A rehearsal restores buffers, arguments, attributes and generators."""
-        self._abandoned, returned = 0, AGAIN
-        while returned is AGAIN:
-            returned = self._run(model, forward, args, kwargs, is_rehearsal)
+    def run(
+        self,
+        model: Model,
+        forward: Any,
+        args: Any,
+        kwargs: Any,
+        *,
+        is_rehearsal: bool = False,
+        is_last_resort: bool = True,
+    ) -> Any:
+        """A rehearsal restores buffers, arguments, attributes and generators.
+
+        Unless this `is_last_resort`, a step that can be taken back fails rather than begin to page its state.
+        """
+        self._abandoned, returned, self._planner.state.waits = 0, AGAIN, not is_last_resort
+        try:
+            while returned is AGAIN:
+                returned = self._run(model, forward, args, kwargs, is_rehearsal)
+        finally:
+            self._planner.state.waits = False
         budget = self.plan.budget if self.plan and self.limits.is_absolute and not is_rehearsal else None
         if budget and self._abandoned > budget:
             warn(
@@ -98,6 +118,10 @@ class TapeExecutor:
                 "before it was split finely enough. Give wrap an example, to plan before it."
             )
         return returned
+
+    def could_page(self, failure: TapeFailure) -> bool:
+        """Whether the step can run again, and paging its state might give it the plan that it lacked."""
+        return failure.is_undone and self._planner.state.could_fit(failure.start.budget)
 
     def error_for(self, failure: TapeFailure) -> RematError:
         """With the floor explained, which takes seconds and so waits until nothing else can be tried."""
@@ -107,6 +131,7 @@ class TapeExecutor:
         start = failure.start
         kept, parts = start.footprint.gradients, start.footprint.parts()
         remedies = remedies_for(sought[0], kept, start.parameters, self._settings, self.splitter)
+        remedies += self._planner.state.remedies(start, sought[0])
         return NoPlanError(explain_floor(*sought, parts, remedies, self.splitter.is_wide))
 
     def _run(self, model: Model, forward: Any, args: Any, kwargs: Any, is_rehearsal: bool) -> Any:
@@ -126,15 +151,22 @@ class TapeExecutor:
     def as_compiled(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         return partial(with_compiled_blocks, forward) if self.splitter.settings.compile else forward
 
-    def start(self, model: Model, forward: Any, leaves: Sequence[Any]) -> tuple[Start, list[Follower]]:
+    def start(
+        self, model: Model, forward: Any, leaves: Sequence[Any], *, is_trained: bool = True
+    ) -> tuple[Start, list[Follower]]:
         """With the live steps that share its budget."""
-        outside = self.outside
+        outside, pool = self.outside, self.paging.before_start()
         outside.take_over_results()
         start = outside.starts.of(model, forward, leaves)
         footprint, peers = start.footprint, outside.followers() if self.limits.is_absolute else []
         held = footprint.resident + footprint.gradients + footprint.beside()
-        held += sum(x.table.live for x in peers)
+        held += sum(x.table.live for x in peers) + (0 if pool is None else pool.used - self.paging.window)
         start.budget, start.beside = self.limits.absolute(start.device, held), outside.expected(start)
+        is_settled = start.budget is None or self.paging.pool is not None
+        if not is_settled and footprint.page_if_over(
+            start.budget or 0, is_trained=is_trained and model is not None
+        ):
+            return self.start(model, forward, leaves, is_trained=is_trained)
         return start, peers
 
     def catalog(self, device: torch.device) -> Catalog:
@@ -170,10 +202,15 @@ class TapeExecutor:
             step = self._new_step(start, peers, program, start.look, follows=True)
             step.follower.peak = program.eager_peak if is_watched else program.peak
             spare = int(self._capacity(start, program, peers) - step.follower.peak)
+            if self.paging.pool is not None:
+                crowding = start.beside.excess_over(program.lowered.beside)
+                self.paging.begin_step(spare - crowding + program.lowered.recording.staying, is_trained=True)
+                spare = crowding
             step.follower.allowed = Beside(*(x + spare for x in program.lowered.beside))
             step.begin(catcher, is_watched=is_watched)
             return step
         self._measure_storage(start.device)  # there is room for that only before the step
+        self.paging.begin_step(room, is_trained=True)
         look, guide = self._memo.nearest(start.look) or (None, None)
         step = self._new_step(start, peers, guide, look, follows=False)
         for peer in peers:
@@ -314,6 +351,8 @@ class TapeExecutor:
         table.on_shortage = partial(self._plan_with_less, start.footprint.total)
         table.beside = partial(_beside, weakref.ref(start.footprint))
         table.slack = self.outside.unseen(start)
+        if self.paging.is_allowed and start.budget is not None:
+            table.on_claim = partial(_give_way, self.paging, weakref.ref(start.footprint), start.budget)
         table.on_change = self._record_every_step
         step = Step(start, table, self.catalog(start.device), guide, follows=follows)
         for peer in peers:
@@ -340,6 +379,11 @@ class TapeExecutor:
         logger.info("The device ran out of memory inside a step, so later ones are planned with less")
         self.limits.ceiling = min(self.limits.ceiling, resident + capacity)
         self._memo.clear()
+
+
+def _give_way(paging: StatePaging, reference: Callable[[], Any], budget: int, claimed: float) -> None:
+    if paging.pool is not None and (footprint := reference()) is not None:
+        paging.give_way(budget - footprint.total - claimed)
 
 
 def _beside(reference: Callable[[], Any]) -> int:

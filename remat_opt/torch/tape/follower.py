@@ -86,6 +86,7 @@ class Follower:
             follower.catch_up()
         with unrecorded():
             table.make_room(need) if is_sure else table.reduce_to(table.room() - need, may_page=may_page)
+        table.claim(need)
 
     def report_beside(self) -> None:
         """As the backward pass begins. With none, what came after the call was no part of a step."""

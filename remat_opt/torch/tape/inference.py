@@ -26,12 +26,15 @@ class Inference:
         tape, outside = self._tape, self._tape.outside
         if not outside.counts and (tape.latest is None or tape.limits.always_fits):
             return quick(*args, **kwargs)
-        start = tape.start(model, forward, leaves_of((args, kwargs)))[0]
+        start = tape.start(model, forward, leaves_of((args, kwargs)), is_trained=False)[0]
         footprint, look = start.footprint, start.look
         budget = start.budget or footprint.total + (tape.latest.capacity if tape.latest else 0)
         room = budget - footprint.total - footprint.beside()
         elements, peak = self._peaks.get(look.pattern, (1, math.inf))
-        if not outside.has_a_step() and AMPLE * peak * max(1, look.elements / elements) ** 2 < room:
+        expected = peak * max(1, look.elements / elements) ** 2
+        if not outside.has_a_step():
+            tape.paging.begin_step(room - (expected if expected < room else 0), is_trained=False)
+        if not outside.has_a_step() and AMPLE * expected < room:
             returned = quick(*args, **kwargs)
             made = [
                 x for x in plain_tensors(tensors_in(returned)) if outside.counts and not footprint.counts(x)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remat_opt.torch.private.modules import MODULE_CALLS, tables_of
+from remat_opt.torch.private.parallel import is_data_parallel
 
 _TORCH = os.path.dirname(torch.__file__)
 # DDP's and FSDP's own work between the model's operations is not the model's, and is never recorded.
@@ -46,6 +47,10 @@ class Members:
     @property
     def roots(self) -> list[torch.nn.Module]:
         return [root for each in self._roots if (root := each()) is not None]
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.is_distributed and is_data_parallel(self.roots, self.parameters.values())
 
     def add(self, root: torch.nn.Module, path: str | None = None) -> None:
         if path is None:

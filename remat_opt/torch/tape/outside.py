@@ -17,6 +17,7 @@ from remat_opt.torch.private.autograd import next_sequence_number
 from remat_opt.torch.private.tensors import strongly
 from remat_opt.torch.runtime.ledger import Ledger
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.state import StatePaging
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Predictor, Storing
 from remat_opt.torch.tape.catalog import Catalog
@@ -30,6 +31,7 @@ from remat_opt.torch.tensors import plain_tensors, tensors_in
 
 # Of the room, for a training loop's small tensors that nothing shows, such as its next batch.
 _UNSEEN = 1 / 256
+_FOR_SMALL_UPDATES = 1 / 64  # of the room in an optimizer's step: for the parameters that are not paged
 _MOST_PATTERNS = 4000
 _CAUTION = 3  # a node that has not been measured gets room for so many of its largest tensor
 _GRID_BITS = 4  # an expectation is rounded up to so many, or each small change would need a new plan
@@ -38,9 +40,13 @@ _GRID_BITS = 4  # an expectation is rounded up to so many, or each small change 
 class Outside:
     """Unless it `counts`, as for a share of a step's own peak, nothing is entered in the ledger."""
 
-    def __init__(self, settings: Settings, *, counts: bool, notices: bool) -> None:
+    def __init__(self, settings: Settings, *, counts: bool, notices: bool, is_taped: bool) -> None:
         self.ledger, self.counts = Ledger(), counts
-        self.starts = Starts(settings, self.ledger if notices else None)
+        self.paging = StatePaging(settings, applies=counts and is_taped)
+        self.paging.on_paged = self.ledger.remove
+        self.starts = Starts(settings, self.ledger if notices else None, self.paging)
+        self.budget_on: Callable[[torch.device, int], int | None] = lambda device, resident: None
+        self._is_for_the_host = str(settings.device) == "cpu"
         self.saved_bytes = 0  # by the code since the latest step's forward pass
         self.has_hooks = False  # on what that code saved, so that its nodes cannot be run aside
         self.peak = 0  # of the ledger, with what calls need, since someone set it to zero
@@ -80,6 +86,8 @@ class Outside:
         return bool(self._update_is_known) and self.inference is None and not self.has_a_step()
 
     def note_update(self, is_known: bool | None) -> None:
+        if is_known is None:
+            self.paging.after_update()
         was_known, self._update_is_known = self._update_is_known, is_known
         if False in (was_known, is_known) and (watch := self.watch()) is not None:
             watch()
@@ -164,6 +172,14 @@ class Outside:
             what = f"A call of {self.inference.name} with no gradients" if self.inference else "The program"
             remedy = "None of that can be recomputed. Raise the budget, or hold less at once."
             self._warn_of(live + need - self._room, what, remedy)
+        if self.paging.pool is not None and not self.has_a_step():
+            self.paging.give_way(self._room - live - need)
+
+    def place(self, weight: torch.Tensor, *, is_trained: bool) -> None:
+        """It has been made on a device or moved there. Beside an accelerator, the host is only a stop."""
+        is_there = not (weight.is_cpu and torch.cuda.is_available()) or self._is_for_the_host
+        if is_there and (self._catalog is None or self._catalog.device != weight.device):
+            self.paging.place(weight, is_trained, partial(self.budget_on, weight.device))
 
     def _warn_of(self, excess: float, what: str, remedy: str) -> None:
         if self.counts and excess > 2 * self._warned_of:
@@ -221,8 +237,14 @@ class Outside:
         if self._catalog is not None:
             self._catalog.settle()
 
+    def before_update(self, optimizer: Any) -> None:
+        if self.paging.pool is not None:
+            rooms = (self.room_for_update(x["params"][-1]) for x in optimizer.param_groups if x["params"])
+            if (room := min((x for x in rooms if x is not None), default=math.inf)) < math.inf:
+                self.paging.before_update(optimizer, room * (1 - _FOR_SMALL_UPDATES))
+
     def room_for_update(self, parameter: torch.Tensor) -> float | None:
-        if not self.counts:
+        if not self.counts or (self.paging.pool is not None and self.paging.pool.is_superseded):
             return None
         self._room, now = -math.inf, self._footprint()
         if now is None or not now.covers(parameter):

@@ -28,7 +28,7 @@ from remat_opt.torch.seals import mark_again, unmarked
 from remat_opt.torch.tape.calls import Caller
 from remat_opt.torch.tape.scribe import Scribe
 from remat_opt.torch.tape.tape import Tape
-from remat_opt.torch.tensors import flat, plain_tensors
+from remat_opt.torch.tensors import flat, note_use, plain_tensors, pools
 
 _USUAL_TYPES = ((torch.Tensor,), (torch.nn.Parameter,))
 _NO_KEYWORDS: Mapping[str, Any] = {}
@@ -116,6 +116,8 @@ class Recorder(TorchFunctionMode):
         with modes.without_function_modes():
             is_usual = all(is_plain(x) for x in flat(args) if isinstance(x, torch.Tensor))
         if is_usual and not is_inner:
+            if pools:
+                note_use(args)
             with Modes.of_the_caller().in_force(), autograd.not_intercepted():
                 if not is_recorded:
                     return func(*args, **kwargs)

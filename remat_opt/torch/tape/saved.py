@@ -8,7 +8,7 @@ import torch
 from remat_opt.torch.private.modes import unseen_by_dynamo
 from remat_opt.torch.private.tensors import version_of, whole_of
 from remat_opt.torch.runtime.slots import Slot
-from remat_opt.torch.tensors import Layout
+from remat_opt.torch.tensors import Layout, note_use, pools
 
 
 class Saved:
@@ -35,7 +35,12 @@ class Saved:
                 f"operation: [{counter.dtype} {list((self.layout or counter).shape)}] is at version "
                 f"{version_of(counter)}; expected version {self.version} instead."
             )
-        return self.follower.unpack(self) if self.tensor is None or self.follower.is_waiting else self.tensor
+        tensor = (
+            self.follower.unpack(self) if self.tensor is None or self.follower.is_waiting else self.tensor
+        )
+        if pools and self.slot is None:
+            note_use([tensor])
+        return tensor
 
 
 def bytes_kept(tensor: torch.Tensor) -> int:

@@ -185,6 +185,8 @@ class Scribe:
         if len(self._members.roots) != self._roots:
             self._roots = len(self._members.roots)
             tape.footprint.count_members()
+            if self.is_limit_firm:
+                tape.footprint.page_if_over(self.limit, is_trained=False)
         if (hooks := top_hooks()) is not None and hooks[1] is not Saved.unpack:
             self.recording.has_other_hooks = True
 
@@ -204,6 +206,7 @@ class Scribe:
         """Dropping is cheap to undo, so it goes by the generous figure. Paging waits for a real need."""
         table = self._table
         limit = table.room() - self.margin - need
+        table.claim(need + self.margin)
         if self._is_short and not self._may_look and trial is None:
             return
         self._is_short = table.used() > limit and not table.reduce_to(limit, may_page=False)

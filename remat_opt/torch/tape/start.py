@@ -17,9 +17,10 @@ from remat_opt.torch.private.checkpoints import has_own_hooks
 from remat_opt.torch.private.tensors import is_plain
 from remat_opt.torch.runtime.ledger import Ledger
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.state import StatePaging
 from remat_opt.torch.tape.footprint import Footprint
 from remat_opt.torch.tape.members import Members
-from remat_opt.torch.tensors import tensors_on
+from remat_opt.torch.tensors import page_of, pools, tensors_on
 
 _MOST_FOOTPRINTS = 8
 
@@ -43,8 +44,8 @@ class Start:
 class Starts:
     """Walking a model's modules takes a tenth of a small step, so it is done again only when they change."""
 
-    def __init__(self, settings: Settings, ledger: Ledger | None) -> None:
-        self._settings, self._ledger = settings, ledger
+    def __init__(self, settings: Settings, ledger: Ledger | None, paging: StatePaging) -> None:
+        self._settings, self._ledger, self._paging = settings, ledger, paging
         self._called: list[weakref.ref[torch.nn.Module]] = []  # by a function, in earlier steps
         self._members: Members | None = None
         self._parameters: list[torch.Tensor] = []
@@ -66,6 +67,8 @@ class Starts:
         device = device_of([*self._devices, *arguments])
         if not members.parameters and device.type == "cpu":
             device = _device_in_use()
+        if pools or self._settings.page_state:
+            self._paging.meet(members.parameters, device, is_parallel=members.is_parallel)
         footprint = self._footprint(members, device).with_arguments(
             [*arguments, *(tensors_on(leaves) if self._ledger else ())]
         )
@@ -73,6 +76,7 @@ class Starts:
         is_module, is_training = isinstance(owner, torch.nn.Module), getattr(owner, "training", None)
         state = (
             is_module and (id(owner), is_training, footprint.trained),
+            self._paging.pool is not None and tuple([x.requires_grad for x in self._parameters]),
             is_transformed(),
             has_own_hooks(),
         )
@@ -93,11 +97,12 @@ class Starts:
         return self._footprint(self._current(self._members.model(), []), device).with_arguments(())
 
     def _footprint(self, members: Members, device: torch.device) -> Footprint:
-        key = device, *[x.is_leaf and x.grad is None for x in self._parameters]
+        paged = tuple([page_of(x) is None for x in self._parameters if pools])
+        key = device, paged, self._paging.window, *[x.is_leaf and x.grad is None for x in self._parameters]
         if key not in self._footprints:
             if len(self._footprints) >= _MOST_FOOTPRINTS:
                 self._footprints.clear()
-            self._footprints[key] = Footprint(members, device, self._settings, self._ledger)
+            self._footprints[key] = Footprint(members, device, self._settings, self._ledger, self._paging)
         return self._footprints[key]
 
     def _current(self, model: torch.nn.Module | None, candidates: list[Any]) -> Members:

@@ -4,11 +4,13 @@ import math
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from remat_opt._support.heap import return_freed_memory, trim
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
+from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError
 from remat_opt.frontends.planner import LEAST, Planner
 from remat_opt.torch.devices import counts_real_ram
@@ -22,10 +24,12 @@ from remat_opt.torch.planning.program import Program
 from remat_opt.torch.planning.records import JOINED, Backward, Beside, Recording
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter
+from remat_opt.torch.state import PAGED_STATE, StatePaging
 from remat_opt.torch.tape.autograd_graph import AutogradGraph
 from remat_opt.torch.tape.backward import Storing
 from remat_opt.torch.tape.pricing import observer_for
 from remat_opt.torch.tape.start import Start
+from remat_opt.torch.tape.state_planner import StatePlanner
 from remat_opt.torch.tape.step import MANY_NODES, Step
 
 _RECORD_BYTES = 3000  # of autograd's own and ours, for each of its nodes
@@ -34,20 +38,24 @@ _FEW_GRADIENTS = 0.05  # of the room; a plan may then count them twice
 
 
 class StepPlanner:
-    def __init__(self, planner: Planner, settings: Settings, splitter: Splitter) -> None:
+    def __init__(
+        self, planner: Planner, settings: Settings, splitter: Splitter, limits: Limits, paging: StatePaging
+    ) -> None:
         if planner.channels and planner.pages:
             planner = replace(planner, options={**planner.options, "constraints": (GRADIENTS_STAY,)})
         self._planner, self._settings = planner, settings
-        self.limits, self.plans, self.memo = Limits(planner, splitter), PlanLibrary(planner), Memo()
+        self.limits, self.plans, self.memo = limits, PlanLibrary(planner), Memo()
         self._splitter, saved = splitter, planner.saved
         self._kinds = {"pages": planner.pages, "pages_gradients": planner.pages and not planner.channels}
         self._may_join = saved is None or any(JOINED in str(node) for _, node in saved.schedule or ())
-        self._is_outdated = False  # the latest plan is, since later steps will be split more
+        self._paging, self.state = paging, StatePlanner(paging, settings, self._kinds)
+        self._is_outdated = False  # the latest plan is, since later steps will be split more, or paged
         self.sought: tuple[Graph, int | str] | None = None  # the graph that had no plan, and its budget
 
     def plan(self, step: Step, returned: Any, *, is_rehearsal: bool, may_retry: bool) -> Program | None:
         """For a step that was recorded whole. None if it `may_retry`, and is to run again, split more."""
         start, self.sought, self._is_outdated = step.start, None, False
+        self.state.if_paged, was_paging = None, self._paging.pool is not None
         graph, recording = step.autograd_graph(returned, loss_only=self._settings.loss_only), step.finish()
         is_long = len(graph.nodes) > MANY_NODES  # then its key would be as large as its records
         key = object() if is_long else (step.key(recording, graph), start.budget, start.beside)
@@ -60,6 +68,8 @@ class StepPlanner:
                 graph.forget()
             if (program := self._plan_beside(step, recording, backward, may_retry)) is None:
                 return None
+            program, self.sought = self.state.cheapest(start, program, partial(self._within, step)), None
+            self._is_outdated |= self._paging.pool is not None and not was_paging
         if start.budget is None and step.scribe.peak > program.capacity:
             budget = self.limits.relative(program.lowered, step.scribe.peak)
             if isinstance(budget, int) and budget != program.plan.budget:
@@ -68,7 +78,10 @@ class StepPlanner:
         if not self._is_outdated:
             self.memo.add(start.look, key, program)
         step.follower.peak = program.peak
-        if counts_real_ram(start.device, planned := program.plan.budget):
+        if self._paging.pool is not None:
+            peers = sum(x.peak for x in step.follower.peers)
+            self._paging.allow(program.spare - peers)
+        elif counts_real_ram(start.device, planned := program.plan.budget):
             return_freed_memory(None if _FRAGMENTATION * program.eager_peak <= program.capacity else planned)
         _hand_over(step, graph, program.directions, program.capacity, rebuilds=not is_rehearsal)
         return program
@@ -87,7 +100,7 @@ class StepPlanner:
             )
         except NoPlanError:
             return None
-        new = replace(program, lowered=lowered, plan=plan, parts=footprint.parts())
+        new = replace(_program(start, lowered, plan), adds_gradients=program.adds_gradients)
         self.memo.supersede(start.look, program, new)
         return new
 
@@ -110,11 +123,13 @@ class StepPlanner:
         capacity = -math.inf if start.budget is None else start.budget - start.footprint.total
         # A relative budget grows by the gradients that are kept, so they do not change its plan.
         adds = start.budget is not None and self._planner.saved is None
-        storing = Storing(start.footprint.is_sharded, adds, self._settings.optimizer_in_backward)
+        storing = Storing(
+            start.footprint.is_sharded, adds, self._settings.optimizer_in_backward, self._paging.is_allowed
+        )
         backward = step.predict(graph, capacity, storing, may_join=self._may_join)
         step.catalog.is_exact = False
         step.catalog.settle()
-        return backward
+        return backward if self._paging.pool is None else backward.paged()
 
     def _plan_beside(
         self, step: Step, recording: Recording, backward: Backward, may_retry: bool
@@ -140,6 +155,11 @@ class StepPlanner:
             )
             if splits_later and may_retry:
                 return None
+            if not splits_later:
+                sought, plan = self.sought, partial(self._within, step)
+                if (paged := self.state.last_resort(start, lowered, plan, may_wait=may_retry)) is not None:
+                    return paged
+                self.sought = sought
             if is_fatal and not splits_later:
                 raise
             program = self._within(step, lowered, LEAST, step.guide)
@@ -174,13 +194,13 @@ class StepPlanner:
         plan = self.plans.choose(
             lowered.graph, budget, start.device, None if guide is None else guide.plan, persists
         )
-        return Program(
-            lowered,
-            plan,
-            lowered.recording.resident - start.initial_bytes,
-            start.footprint.parts(),
-            start.look.has_gradients,
-        )
+        return _program(start, lowered, plan)
+
+
+def _program(start: Start, lowered: Lowered, plan: Result) -> Program:
+    parts, recording = start.footprint.parts(), lowered.recording
+    parts[PAGED_STATE] += recording.staying
+    return Program(lowered, plan, recording.resident - start.initial_bytes, parts, start.look.has_gradients)
 
 
 def _has_been_seen(backward: Backward, step: Step) -> bool:

@@ -7,14 +7,24 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
-from remat_opt.torch.call_rules import ATTEND, BACKWARD_PASSES, RULES, Arguments, attention_now, is_lookup
+from remat_opt.torch.call_rules import (
+    ATTEND,
+    BACKWARD_PASSES,
+    RULES,
+    Arguments,
+    attention_now,
+    is_lookup,
+    name_of,
+)
 from remat_opt.torch.private import modes
 from remat_opt.torch.private.autograd import running_pass, top_hooks
 from remat_opt.torch.private.modes import Lingering, unseen_by_dynamo
 from remat_opt.torch.tape.outside import Outside
 from remat_opt.torch.tensors import plain_tensors, tensors_in
 
+_MOVES = ("to", "cuda")
 _SMALL = 256  # bytes; a call on less, such as a loss's scaling, is not worth a trial
 
 
@@ -56,6 +66,9 @@ class Watcher(Lingering):
         result = func(*args, **kwargs)
         with modes.without_function_modes():
             made = [x for x in plain_tensors(result) if id(x.untyped_storage()) not in old]
+            if given and isinstance(given[0], Parameter) and outside.ledger.is_for_a_block:
+                is_move = name_of(func) in _MOVES and made  # or else it may be an initialisation
+                outside.place(made[0] if is_move else given[0], is_trained=given[0].requires_grad)
             if made and (size := outside.ledger.add(x.untyped_storage() for x in made)):
                 if (node := made[0].grad_fn) is not None:
                     inner = max(0, need - size) * hides

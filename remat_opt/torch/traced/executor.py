@@ -160,7 +160,7 @@ class TracedExecutor:
         """Of the optimizers' state, beyond what the options reserve. A saved plan has only that."""
         if self._planner.saved is not None or call.device.type == "meta":
             return 0
-        held, coming = state_of({id(x): x for x in call.trained}, call.device)
+        held, coming = state_of({id(x): x for x in call.trained}, lambda x: resident_bytes(x, call.device))
         reserved = self._settings.optimizer_states * sum(x.nbytes for x in call.trained)
         return max(0, sum(resident_bytes(x, call.device) for x in held) + coming - reserved)
 
