@@ -288,9 +288,11 @@ def test_more_room_moves_fewer_bytes_and_ample_room_none(caplog):
     for weights in (100, 56, 36, 16):
         assert "paged" not in caplog.text or moved[-1]
         wrapped = like_plain(lambda model: train(model, steps=4), budget=weights * WEIGHT)
-        moved.append(pool_of(wrapped).bytes_read if pool_of(wrapped) else 0)
+        traffic = rt.report(wrapped).paged_state
+        moved.append(traffic.read + traffic.written if traffic else 0)
     assert 0 == moved[0] < moved[1] < moved[2] < moved[3]
     assert "are paged to files" in caplog.text
+    assert "4.00 MiB of weights, gradients and optimizer state are paged" in str(rt.report(wrapped))
 
 
 @pytest.mark.parametrize("budget", ["50%", "min"])

@@ -209,7 +209,7 @@ def report(planned: Any) -> Report:
         raise OptionError(f"A {type(planned).__name__} has no plan. Pass what wrap or budget returned.")
     if runner.graph is None or runner.plan is None:
         raise PlanError("No step has been planned yet. Run one, or give wrap an example.")
-    return Report.of(runner.graph, runner.plan, runner.latest.parts)
+    return Report.of(runner.graph, runner.plan, runner.latest.parts, runner.tape.paging.traffic)
 
 
 def _parts_of(model: Any) -> tuple[torch.nn.Module | None, Callable[..., Any]]:

@@ -11,11 +11,16 @@ from remat_opt.analysis.explain import explain
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.torch.planning.usage import layer_of, table, uses_at_peak
+from remat_opt.torch.state import Traffic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _LAYERS_SHOWN = 10
+_PAGED = (
+    "{} of weights, gradients and optimizer state are paged, and also use the room that the step leaves.\n"
+    "From one step of the optimizer to the next, {} were read and {} written."
+)
 
 
 class Layer(NamedTuple):
@@ -33,6 +38,8 @@ class Report:
     memory: by kind, at the step's peak. It adds up to `peak`.
     time: by kind. Python's own time is left out.
     layers: by a layer's name, those that hold most first.
+    paged_state: its `size`, and the bytes `read` and `written` between the optimizer's last two steps, as
+        counted. None unless state is paged.
     """
 
     name: str
@@ -42,9 +49,12 @@ class Report:
     memory: Mapping[str, int]
     time: Mapping[str, float]
     layers: Mapping[str, Layer]
+    paged_state: Traffic | None = None
 
     @classmethod
-    def of(cls, graph: Graph, plan: Result, parts: Mapping[str, int]) -> "Report":
+    def of(
+        cls, graph: Graph, plan: Result, parts: Mapping[str, int], paged_state: Traffic | None
+    ) -> "Report":
         memory, time = Counter[str](), defaultdict[str, float](float)
         layers = defaultdict[str, list[float]](lambda: [0, 0.0, 0.0])
         for kind, layer, size in uses_at_peak(graph, plan, parts):
@@ -68,6 +78,7 @@ class Report:
             memory=dict(memory.most_common()),
             time=dict(time),
             layers={name or "(top module)": Layer(int(size), *seconds) for name, (size, *seconds) in ranked},
+            paged_state=paged_state,
         )
 
     def _shown_layers(self) -> dict[str, Layer]:
@@ -90,12 +101,14 @@ class Report:
             (name, format_bytes(size), *map(_milliseconds, rest))
             for name, (size, *rest) in self._shown_layers().items()
         ]
+        paged = [*map(format_bytes, self.paged_state or ())]
         return "\n\n".join(
             [
                 "A step of {} peaks at {} in a budget of {}. Unplanned, it would take {}.".format(
                     self.name, *sizes
                 ),
                 f"Memory at the peak\n{table(memory)}",
+                *([_PAGED.format(*paged)] if paged else []),
                 f"Time, as predicted from its kernels\n{table(time)}",
                 f"By layer\n{table([('', 'at the peak', 'running', 'recomputing'), *layers])}",
             ]

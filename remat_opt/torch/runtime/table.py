@@ -31,6 +31,7 @@ class Table:
         self.on_shortage: Callable[[float], None] = lambda ceiling: None
         self.on_change: Callable[[], None] = lambda: None  # the caller has written to a result of the step
         self.on_claim: Callable[[float], None] | None = None  # told the bytes that it is about to hold
+        self.reclaimable = 0  # beyond the capacity, from paged state, once nothing else can be given up
         self.may_page = False  # as a last resort
         self.excess: float = 0  # the most by which room could not be made
         self.paged = 0  # bytes written for want of anything else to give up
@@ -157,13 +158,16 @@ class Table:
     def make_room(self, need: float) -> None:
         limit = self.room() - need
         if self.used() > limit and not self.reduce_to(limit, may_page=self.may_page):
-            self.excess = max(self.excess, self.used() + need + self.gradients - self.capacity)
+            self.excess = max(
+                self.excess, self.used() + need + self.gradients - self.capacity - self.reclaimable
+            )
         self.claim(need)
 
     def claim(self, need: float) -> None:
         """Paged state has the room that the step leaves, and now gives way."""
         if self.on_claim is not None:
-            self.on_claim(min(self.used() + self.gradients + self.slack + need, self.capacity, self.ceiling))
+            held = self.used() + self.gradients + self.slack
+            self.on_claim(min(held + need, self.capacity + self.reclaimable, self.ceiling))
 
     def run_short(self, need: float) -> bool:
         """The device has refused `need` bytes. Give up all that can return; False if that was nothing."""

@@ -9,6 +9,6 @@ needs last. A budget's `paging` says whether any of this happens, and how much r
 """
 
 from remat_opt.torch.state.pages import is_pageable
-from remat_opt.torch.state.paging import PAGED_STATE, StatePaging, window_for
+from remat_opt.torch.state.paging import PAGED_STATE, StatePaging, Traffic, window_for
 
-__all__ = ["PAGED_STATE", "StatePaging", "is_pageable", "window_for"]
+__all__ = ["PAGED_STATE", "StatePaging", "Traffic", "is_pageable", "window_for"]

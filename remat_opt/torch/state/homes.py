@@ -163,8 +163,9 @@ def is_from_a_file(address: int) -> bool:
 
 
 def let_system_reclaim(address: int, size: int) -> None:
-    """Take memory that others own out of the resident set, with no change to what they would read."""
-    _libc().madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, _PAGEOUT)
+    """Take part of a mapped checkpoint out of the resident set, with no change to what its owner reads."""
+    if is_from_a_file(address):
+        _libc().madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, _PAGEOUT)
 
 
 def mapped_bytes() -> int:

@@ -104,8 +104,11 @@ class Page:
 class MappedPage(Page):
     """On the CPU it is computed on where it lies. Once it has a file, its address never changes."""
 
+    _is_fetched = False
+
     def fetch(self) -> None:
-        if self.home is not None:
+        if self.home is not None and not self._is_fetched:
+            self._is_fetched = True
             self.home.read_ahead()
 
     def arrive(self, *, is_written: bool) -> None:
@@ -120,12 +123,13 @@ class MappedPage(Page):
             address = storage.data_ptr()
             self.home = self.homes.in_file(self.bytes, address)
             if not self._could_resize:  # the mapping of a checkpoint outlives this part of it
-                let_system_reclaim(address, self.bytes * is_from_a_file(address))
+                let_system_reclaim(address, self.bytes)
             exchange_memory(storage, self._at_home())
         was_changed, self.is_changed = self.is_changed, False
         return was_changed
 
     def leave(self) -> None:
+        self._is_fetched = False
         if self.home is not None:
             self.home.leave_memory()
 

@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,14 @@ def window_for(parameters: Iterable[torch.Tensor]) -> int:
     return max(sizes) + min(max(sizes), _NEIGHBOURS * median_low(sizes)) if sizes else 0
 
 
+class Traffic(NamedTuple):
+    """In bytes: all the paged state, and what moved from one step of the optimizer to its next."""
+
+    size: int
+    read: int
+    written: int
+
+
 class StatePaging:
     """A step counts only the `window`. The pool also gets whatever room the step leaves."""
 
@@ -46,6 +54,8 @@ class StatePaging:
             raise OptionError("page_state=True needs Linux. Leave it out.")
         self.pool: Pool | None = None
         self.window = 0
+        self.traffic: Traffic | None = None
+        self._counted: dict[int, tuple[Pool, int, int]] = {}  # by an optimizer's id, at its latest step
         self.on_paged: Callable[[torch.UntypedStorage], None] = lambda storage: None
         self._most = math.inf  # beyond the window, by the plan of the latest step
         self._is_provisional = False  # no step has yet shown that it is needed
@@ -147,6 +157,10 @@ class StatePaging:
         """The pool gets the steps' `room`. It fails now, if it must, while the weights are whole."""
         if (pool := self.pool) is not None:
             self.begin_step(room, is_trained=True)
+            earlier, read, written = self._counted.get(id(optimizer), (None, 0, 0))
+            if earlier is pool:
+                self.traffic = Traffic(pool.total, pool.bytes_read - read, pool.bytes_written - written)
+            self._counted[id(optimizer)] = pool, pool.bytes_read, pool.bytes_written
             weights = {id(x): x for group in optimizer.param_groups for x in group["params"] if page_of(x)}
             coming = state_of(weights, storage_bytes)[1]
             pool.homes.require_room(int(min(coming, max(0, coming + pool.total - pool.limit))))

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
 
 import torch
 
@@ -30,14 +29,6 @@ from remat_opt.torch.tensors import PAGE, pools
 _MOVING_OF_LIMIT, _MOVING_OF_ALL = 1 / 8, 1 / 32
 _MOST_AHEAD = 64  # uses
 _SWEEP_SECONDS, _UNSEEN_SHARE = 0.004, 1 / 8
-
-
-class Use(NamedTuple):
-    """The pages of one call, by their keys, and the room that they had."""
-
-    read: tuple[Hashable, ...]
-    written: tuple[Hashable, ...]
-    limit: float
 
 
 class Pool:
@@ -210,10 +201,13 @@ class Pool:
         for due, key in islice(self._forecast.coming(), _MOST_AHEAD):
             page = self._by_key.get(key)
             if page is not None and page not in self._due and page not in self._leaving:
-                if room <= 0 or not self._make_room(page.size + result, in_use, later_than=due):
+                if room <= 0 or (page.is_copied and not self._make_room(page.size + result, in_use, due)):
                     return
-                if self._fetch(page, result):
-                    self._due[page], self._early[page], room = due, None, room - page.size
+                if not page.is_copied:  # it goes to the system's cache of files
+                    page.fetch()
+                elif self._fetch(page, result):
+                    self._due[page], self._early[page] = due, None
+                room -= page.size
 
     def _end_reading_ahead(self) -> None:
         for page in list(self._early):
@@ -233,12 +227,10 @@ class Pool:
         return self.used + need <= self.limit
 
     def _needed_last(self, kept: Collection[Page]) -> Page | None:
-        """Or the one that has been overdue for longer than that."""
-        due = self._due
-        aside = {x: due.pop(x) for x in kept if x in due}
-        ends = [f(due, key=due.__getitem__) for f in (max, min)] if due else []
-        due.update(aside)
-        return max(ends, key=lambda x: abs(due[x] - self._forecast.now), default=None)
+        """For each transfer that evicting it costs. One that is overdue counts as needed that much later."""
+        now = self._forecast.now
+        worth = {x: abs(due - now) / (1 + x.is_changed) for x, due in self._due.items() if x not in kept}
+        return max(worth, key=worth.__getitem__, default=None)
 
     def _send(self, page: Page) -> None:
         if not page.may_move() or (page.home is None and (self._failure or page.stays_home)):

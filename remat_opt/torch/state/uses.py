@@ -13,6 +13,7 @@ from remat_opt.torch.call_rules import BACKWARD_PASSES, LEND, RULES, SHARE, is_l
 from remat_opt.torch.private import modes
 from remat_opt.torch.private.autograd import post_accumulate_hooks
 from remat_opt.torch.private.modes import Lingering, Modes, linger, unseen_by_dynamo
+from remat_opt.torch.state.homes import let_system_reclaim
 from remat_opt.torch.state.pages import Page, is_pageable
 from remat_opt.torch.tensors import page_of, pages_in, plain_tensors, pools
 
@@ -64,6 +65,8 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for pool, own in groupby(pages, lambda x: x.pool):
             pool.use([*own], written, result)
     returned = func(*args, **kwargs)
+    if pages and func is torch.Tensor.copy_ and is_outside:
+        _let_go_of_checkpoint(args[1])
     # Another model may have weights of the same shapes, and is none of our business.
     is_moved = (
         func is torch.Tensor.to and type(args[0]) is torch.Tensor
@@ -93,6 +96,14 @@ def _call_by_parts(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         for span in pairwise(edges)
     ]
     return None if results[0] is None else type(results[0])(x for each in results for x in each)
+
+
+def _let_go_of_checkpoint(source: Any) -> None:
+    """Loading from a mapped file would leave all of it resident."""
+    with modes.without_function_modes():
+        for x in plain_tensors(source):
+            if x.is_cpu and page_of(x) is None and not x.untyped_storage().resizable():
+                let_system_reclaim(x.untyped_storage().data_ptr() + x.storage_offset() * x.itemsize, x.nbytes)
 
 
 def _adopt(returned: Any, given: Sequence[Any]) -> None:

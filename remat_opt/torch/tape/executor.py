@@ -351,6 +351,7 @@ class TapeExecutor:
         table.on_shortage = partial(self._plan_with_less, start.footprint.total)
         table.beside = partial(_beside, weakref.ref(start.footprint))
         table.slack = self.outside.unseen(start)
+        table.reclaimable = 0 if guide is None else guide.lowered.recording.staying
         if self.paging.is_allowed and start.budget is not None:
             table.on_claim = partial(_give_way, self.paging, weakref.ref(start.footprint), start.budget)
         table.on_change = self._record_every_step

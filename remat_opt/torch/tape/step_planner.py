@@ -77,7 +77,7 @@ class StepPlanner:
                     program = self._plan_anew(step, program.lowered, program)
         if not self._is_outdated:
             self.memo.add(start.look, key, program)
-        step.follower.peak = program.peak
+        step.follower.peak, step.table.reclaimable = program.peak, program.lowered.recording.staying
         if self._paging.pool is not None:
             peers = sum(x.peak for x in step.follower.peers)
             self._paging.allow(program.spare - peers)
@@ -213,7 +213,8 @@ def _hand_over(
     step: Step, graph: AutogradGraph, directions: Directions, capacity: float, *, rebuilds: bool
 ) -> None:
     start = step.start
-    if (excess := step.scribe.peak - capacity) > 0 and not step.table.ceiling < math.inf:
+    excess = step.scribe.peak - capacity - step.table.reclaimable
+    if excess > 0 and not step.table.ceiling < math.inf:
         amount = format_bytes(excess)
         warn(f"The forward pass of {start.name} went {amount} over its budget. Raise the budget.")
     if step.scribe.recording.has_other_hooks:
