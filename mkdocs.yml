@@ -34,8 +34,9 @@ nav:
   - Training a model:
       - PyTorch: pytorch.md
       - Wide layers, losses and gradients: pytorch-memory.md
+      - A model larger than the device: pytorch-state.md
       - Tracing: pytorch-traced.md
-      - Paging: pytorch-paging.md
+      - Paging activations: pytorch-paging.md
       - Keras and TensorFlow: tensorflow.md
   - Modelling:
       - A first plan: first-plan.md

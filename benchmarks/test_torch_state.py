@@ -117,7 +117,7 @@ def test_bytes_moved_against_the_plan(batches, once, report, monkeypatch):
     tokens, uses, moved, usual = torch.randint(1024, (2, 32)), [], [], Pool.use
 
     def noting(pool, pages, written=(), result=0):
-        if not pool._is_busy and (not uses or uses[-1] != (pages, written, pool.limit - result)):
+        if not uses or uses[-1] != (pages, written, pool.limit - result):
             uses.append((pages, written, pool.limit - result))
         usual(pool, pages, written, result)
 

@@ -443,7 +443,7 @@ def test_state_that_cannot_fit_is_refused_before_it_exists():
     model = wide_stack()
     optimizer = torch.optim.Adam(model.parameters())
     with pytest.raises(ro.NoPlanError, match=r"optimizer state +1\.51 MiB"):
-        rt.wrap(model, 3 * weight_bytes([model]))(torch.randn(16, 128))
+        rt.wrap(model, 3 * weight_bytes([model]), page_state=False)(torch.randn(16, 128))
     assert not optimizer.state
 
 

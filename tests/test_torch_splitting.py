@@ -533,7 +533,7 @@ def test_with_the_optimizer_in_the_backward_pass_no_gradient_is_kept():
     eager = peaks(plain)[0]
     budget = fixed + int(0.7 * (eager - fixed))
     with pytest.raises(ro.NoPlanError, match="optimizer_in_backward=True, would need about"):
-        rt.wrap(model, budget)(x)
+        rt.wrap(model, budget, page_state=False)(x)
     wrapped = rt.wrap(model, budget, x, optimizer_in_backward=True)
     assert max(peaks(wrapped)) <= budget
     assert_identical(list(wrapped.parameters()), list(plain.parameters()))

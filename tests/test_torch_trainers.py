@@ -95,6 +95,23 @@ def test_trainer_trains_evaluates_saves_resumes_and_generates(plain, planned, tm
     assert_identical(weights(loaded), expected[0])
 
 
+@pytest.mark.parametrize(
+    ("adapted", "budget"), [(lambda model: model, "6MiB"), (with_lora, "4MiB")], ids=["full", "LoRA"]
+)
+def test_trainer_with_paged_state_gives_the_plain_weights_and_files(adapted, budget, tmp_path):
+    """The weights take 6.6 MiB."""
+    eager, ours = tmp_path / "eager", tmp_path / "ours"
+    for name, checkpoint in (("first", None), ("resumed", "first/checkpoint-2")):
+        expected = outcome(adapted(tiny_llama(8, 128)), eager / name, checkpoint and eager / checkpoint)
+        model = rt.wrap(adapted(tiny_llama(8, 128)), budget, split=False, **QUICK)
+        assert_identical(outcome(model, ours / name, checkpoint and ours / checkpoint), expected)
+        assert rt.report(model).paged_state.read
+        for file in (
+            x for x in (eager / name / "checkpoint-4").iterdir() if x.suffix in (".pt", ".safetensors")
+        ):
+            assert (ours / file.relative_to(eager)).read_bytes() == file.read_bytes()
+
+
 def test_accelerate_casts_the_wrapper_and_leaves_the_model():
     accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
     tokens, model = torch.randint(VOCABULARY, (8, 96)), tiny_llama()

@@ -32,6 +32,7 @@ def _named(names: str, *owners: Any) -> list[Any]:
 _DESCRIPTIONS = """size dim ndimension numel nelement stride storage_offset element_size is_contiguous __len__
     is_floating_point is_complex get_device __hash__ requires_grad_ register_hook retain_grad is_inference
     const_data_ptr untyped_storage storage is_conj is_neg is_pinned result_type device
+    register_post_accumulate_grad_hook
     tensor as_tensor asarray new_tensor from_numpy"""
 _VIEWS = """view view_as transpose permute unsqueeze squeeze expand expand_as split chunk unbind narrow select
     t detach unflatten movedim swapaxes as_strided split_with_sizes diagonal __iter__"""

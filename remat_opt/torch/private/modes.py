@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -143,6 +143,11 @@ def linger(modes: Sequence[Lingering]) -> None:
         stack[_above_ours(stack) : _above_ours(stack)] = [x for x in every if not x.is_over]
         default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         _set_function_modes(sorted(stack, key=lambda x: x is not default))
+
+
+def without_lingering() -> AbstractContextManager[None]:
+    now = Modes.now()
+    return now._replace(function=[x for x in now.function if not isinstance(x, Lingering)]).in_force()
 
 
 @contextmanager

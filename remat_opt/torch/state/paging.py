@@ -86,7 +86,7 @@ class StatePaging:
             if pool is None or pool.device != device:
                 held = [(y, n) for x, _, n in self._placed.values() if (y := x()) and y.device == device]
                 limit = budget(sum(x.nbytes() for x, _ in held)) or math.inf
-                if sum(n * x.nbytes() for x, n in held) <= limit:
+                if not max(x.nbytes() for x, _ in held) < limit < sum(n * x.nbytes() for x, n in held):
                     return
                 pool, self._is_provisional = self.begin(device, limit), True
             for reference, shape, _ in self._placed.values():

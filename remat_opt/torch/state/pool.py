@@ -50,18 +50,19 @@ class Pool:
         self._lost: list[Page] = []
         self._forecast, self._lock, self._process = Forecast(), threading.RLock(), os.getpid()
         self._failure: str | None = None  # an exception would keep its frames' tensors alive
-        self._is_busy = self._has_warned = False
+        self._worker: int | None = None  # the thread that is moving pages
+        self._has_warned = False
 
     @contextmanager
     def _at_work(self) -> Iterator[None]:
         with self._lock, unrecorded(), torch.inference_mode(False), torch.no_grad():
-            was_busy, self._is_busy = self._is_busy, True
+            outer, self._worker = self._worker, threading.get_ident()
             try:
                 while self._lost:
                     self._remove(self._lost.pop())
                 yield
             finally:
-                self._is_busy = was_busy
+                self._worker = outer
 
     @property
     def is_inherited(self) -> bool:
@@ -140,7 +141,7 @@ class Pool:
 
     def use(self, pages: Collection[Page], written: Collection[Page] = (), result: int = 0) -> None:
         """Before a call that takes these, and makes a `result` of so many bytes."""
-        if self._is_busy and self._lock._is_owned():  # type: ignore[attr-defined]
+        if self._worker == threading.get_ident():  # a page's own seal
             return
         if self.is_inherited:
             return self._refuse_fork(pages)

@@ -17,6 +17,7 @@ from remat_opt.torch.messages import logger, showing
 from remat_opt.torch.optimizers import state_of
 from remat_opt.torch.planning.solving import plan_graph
 from remat_opt.torch.private.checkpoints import has_own_hooks
+from remat_opt.torch.private.modes import without_lingering
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.tensors import resident_bytes
 from remat_opt.torch.traced.call import Call, Request
@@ -45,7 +46,7 @@ def trace_step(request: Request, settings: Settings) -> Graph:
         joint = capture(call, Sizes(call.tensors), loss_only=settings.loss_only)
         return Lowered(joint, call, settings, Planner(None, None, {}), (), 0).graph
 
-    with showing(f"tracing and measuring {type(request.model).__name__}"):
+    with showing(f"tracing and measuring {type(request.model).__name__}"), without_lingering():
         return Whole(settings.device).inspect(request, graph_of)
 
 
@@ -69,9 +70,10 @@ class TracedExecutor:
         """A rehearsal traces and plans, and changes nothing."""
         if has_own_hooks():
             raise Refusal("A trace would pass over the saved-tensor hooks that are on. Switch them off")
-        if is_rehearsal:
-            return self.whole.inspect(request, self.ready)
-        return self.whole.run(request, self.run_graph)
+        with without_lingering():  # Dynamo would trace the one that serves another model's paged state
+            if is_rehearsal:
+                return self.whole.inspect(request, self.ready)
+            return self.whole.run(request, self.run_graph)
 
     def waiting_bytes(self) -> int | None:
         """None if no step waits for its backward pass."""
