@@ -9,8 +9,8 @@ import pyomo.core as pyo
 
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
-from remat_opt.formulations.base import Formulation, built_in
-from remat_opt.formulations.merged import channels, refinement, rows, tightening, values
+from remat_opt.formulations.base import Formulation, Round, built_in
+from remat_opt.formulations.merged import channels, fine_grained, refinement, rows, tightening, values
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
@@ -51,7 +51,7 @@ class Adaptive(Formulation):
 
     def decode(self, block: pyo.Block, problem: Problem) -> Schedule:
         m = MergedModel.of(block)
-        if not m.is_linear_for_now:
+        if not m.is_linear_for_now or m.context.pages:
             return values.schedule_keeping(m, values.chosen_in_copies(m, m.S))
         # Only a start for the heuristics, and so each round rounds differently.
         threshold = np.random.default_rng([m.context.seed, m.context.round]).uniform(0.15, 0.5)
@@ -67,16 +67,26 @@ class Adaptive(Formulation):
             focus = tightening.first_lp_focus(m, hints)
         elif replay is None:
             return False
+        elif not m.is_linear_for_now:
+            focus = self._next_focus(m, replay)
+        elif m.context.pages:
+            focus = fine_grained.after_linear_round(m, self._next_focus(m, replay))
         else:
-            focus = (
-                tightening.tightened_focus(m, hints) if m.is_linear_for_now else self._next_focus(m, replay)
-            )
+            focus = tightening.tightened_focus(m, hints)
         if focus == m.focus:
             return False
         m.context._clear(block)
         self._write(block, focus)
         MergedModel.of(block).idle_spans = m.idle_spans
         return True
+
+    def next_round(self, block: pyo.Block) -> Round:
+        m = MergedModel.of(block)
+        if m.context.round == 0 and fine_grained.starts_linear(m):
+            m.begin_linear_rounds()
+        if m.is_linear_for_now and m.context.pages:
+            fine_grained.prefer_short_waits(m)
+        return Round()
 
     def restart(self, block: pyo.Block) -> None:
         MergedModel.of(block).end_linear_rounds()

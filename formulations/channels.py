@@ -138,7 +138,10 @@ class Channels:
     def _between(self, moments: Sequence[Moment]) -> Iterator[tuple[Term, _Window]]:
         """A shared channel takes both the reads after one moment and the writes before the next."""
         m = self.m
-        for first, second in pairwise(moments if self._is_shared else ()):
+        pairs = list(pairwise(moments))
+        if moments and moments[-1].gone:  # the write-backs share it with every read before the end
+            pairs += [(moment, moments[-1]) for moment in moments[:-2]]
+        for first, second in pairs if self._is_shared else ():
             after, away, before, leaving = first.after, first.away, second.before, second.written
             reads = (m.scale.read_times[i] * x for i, x in away.items() if self._due(i, after) <= before)
             writes = (m.scale.write_times[i] * x for i, x in leaving.items() if m.maker[i] >= after)

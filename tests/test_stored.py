@@ -6,7 +6,8 @@ import math
 import pytest
 
 import remat_opt as ro
-from remat_opt.constraints import Keep, MaxReruns, NeverPage, NeverRecompute, PhaseBudget
+from remat_opt.constraints import Keep, Linear, MaxReruns, NeverPage, NeverRecompute, PhaseBudget
+from remat_opt.formulations.merged import fine_grained
 from remat_opt.methods.assistance import NO_ASSISTANCE
 from remat_opt.methods.milp import Milp
 from remat_opt.methods.search import SearchAlone
@@ -15,6 +16,7 @@ from tests.support.stored import assert_true, optimum, stored_case, training_ste
 
 MODEL_ALONE = Milp(ro.formulations.AdaptiveOffload(), assistance=NO_ASSISTANCE)
 STEP = training_step()
+CARD = ro.Storage(read_bandwidth=100, write_bandwidth=1)
 RESIDENT = [("compute", "y"), ("compute", "grad"), ("free", "y"), ("compute", "new")]
 PAGED = [("page_in", "w"), *RESIDENT, ("page_out", "new"), ("free", "new")]
 
@@ -105,6 +107,17 @@ def test_paging_methods_agree_with_exhaustive_search(seed):
         assert assert_true(graph, ro.solve(graph, budget, full), optimum(graph, budget, staged=True))
 
 
+@pytest.mark.parametrize("seed", range(24, 36))
+def test_the_lps_that_large_graphs_start_with_keep_their_bounds_true(seed, monkeypatch):
+    monkeypatch.setattr(fine_grained, "_FEWEST_STORED", 1)
+    graph, budget = stored_case(seed)
+    model = ro.build_model(graph, budget, "adaptive-offload")
+    truth = optimum(graph, budget)
+    assert assert_true(graph, model.solve(), truth)
+    assert all(x.is_binary() for x in model.pyomo.S.values())
+    assert_true(graph, ro.solve(graph, budget, MODEL_ALONE), truth)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_claims_on_channels_agree_with_exhaustive_search(seed):
     (graph, budget), channels = stored_case(seed, (3, 4), 2, most_tensors=6), 1 + seed % 2
@@ -158,16 +171,43 @@ def test_with_room_for_everything_nothing_is_moved(rules):
     assert (result.bytes_read, result.bytes_written) == (0, 0)
 
 
-@pytest.mark.parametrize("room", [1, 2, 5, 8])
-def test_frozen_layers_are_never_written_and_as_few_are_read_as_can_be(room):
-    """Eight weights are read in a cycle. All but one of the places can hold the same weight in every step."""
-    nodes = [ro.Node(f"w{layer}", 0, 100, stored=True) for layer in range(8)]
-    nodes += [ro.Node(layer, 1, 0) for layer in range(8)]
-    graph = ro.Graph(nodes, [(f"w{layer}", layer) for layer in range(8)], seconds_per_cost=1)
-    result = ro.solve(graph, 100 * room, storage=ro.Storage(read_bandwidth=100, write_bandwidth=1))
-    reads = 0 if room == 8 else 8 - (room - 1)
-    assert (result.status, result.cost) == ("optimal", 8 + reads)
+def frozen_layers(count):
+    nodes = [ro.Node(f"w{layer}", 0, 100, stored=True) for layer in range(count)]
+    nodes += [ro.Node(layer, 1, 0) for layer in range(count)]
+    return ro.Graph(nodes, [(f"w{layer}", layer) for layer in range(count)], seconds_per_cost=1)
+
+
+@pytest.mark.parametrize("method", ["adaptive-offload", "offload"])
+def test_with_room_for_one_weight_no_read_is_hidden(method):
+    result = ro.solve(frozen_layers(4), 100, method, storage=CARD, channels=2, work_limit=0.2)
+    assert result.lower_bound <= result.cost == 4 + 4
+
+
+@pytest.mark.parametrize(("count", "room"), [(8, 1), (8, 2), (8, 5), (8, 8), (40, 10)])
+def test_frozen_layers_are_never_written_and_as_few_are_read_as_can_be(count, room):
+    """The weights are read in a cycle. All but one of the places can hold the same weight in every step."""
+    result = ro.solve(frozen_layers(count), 100 * room, storage=CARD)
+    reads = 0 if room == count else count - (room - 1)
+    assert (result.status, result.cost) == ("optimal", count + reads)
     assert (result.bytes_read, result.bytes_written) == (100 * reads, 0)
+
+
+def test_a_cap_on_page_outs_leaves_frozen_weights_free_to_go():
+    result = ro.solve(
+        frozen_layers(4), 100, storage=CARD, constraints=[Linear(page_outs={"*": 1}, at_most=0)]
+    )
+    assert (result.status, result.cost) == ("optimal", 4 + 4)
+
+
+def test_a_plan_is_a_warm_start_and_the_lp_bounds_it():
+    graph, budget = stored_case(0)
+    plan = ro.solve(graph, budget, "adaptive-offload")
+    assert plan.bytes_read
+    for name in ("adaptive-offload", "offload"):
+        model = ro.build_model(graph, budget, name)
+        assert model.solve(warm_start=plan.schedule, time_limit=0).cost == plan.cost
+        assert graph.base_cost < model.relax().lower_bound <= plan.cost + 1e-9
+    assert ro.build_model(graph, graph.base_peak).graph is graph
 
 
 def test_without_a_storage_the_remedy_is_named():
@@ -175,6 +215,7 @@ def test_without_a_storage_the_remedy_is_named():
     assert (result.status, result.covers.paging) == ("infeasible", False)
     assert "is stored" in result.message
     assert "page to a storage" in result.message
+    assert "reorder" not in result.message  # which would be refused
 
 
 def test_the_homes_count_against_the_capacity_once():

@@ -49,9 +49,10 @@ class MergedModel(ScheduleModel):
             "R", ((p, v) for p, scope in scopes.items() for v in scope.reruns), within=binary
         )
         if self.context.pages:
-            self.Min = self.variables("Min", self.S)
+            self.Min = self.variables("Min", self.S, within=binary)
             written = {self.problem.indexed.written_for(i) for _, i in self.S}
-            self.Mout = self.variables("Mout", sorted((self.maker[i], i) for i in written if i is not None))
+            page_outs = sorted((self.maker[i], i) for i in written if i is not None)
+            self.Mout = self.variables("Mout", page_outs, within=binary)
 
         spanned = (
             (p, q, v) for (p, q), its in sorted(focus.spans.items()) for v in sorted(its) if (p, v) in self.R
@@ -93,11 +94,20 @@ class MergedModel(ScheduleModel):
                     variable.domain = pyo.NonNegativeReals if family is self.H else pyo.NonNegativeIntegers
                     variable.setub(len(copies[item]))
 
+    def begin_linear_rounds(self) -> None:
+        self.is_linear_for_now, self.focus = True, replace(self.focus, lp_bounds=())
+        self._set_domain(pyo.UnitInterval)
+
     def end_linear_rounds(self) -> None:
         if self.is_linear_for_now:
             self.is_linear_for_now, self.focus = False, replace(self.focus, lp_bounds=None)
-            for variable in (*self.S.values(), *self.R.values()):
-                variable.domain = pyo.Binary
+            self._set_domain(pyo.Binary)
+            self.block.cost.set_value(self.cost)  # with no term to break ties
+
+    def _set_domain(self, domain: Any) -> None:
+        for family in (self.S, self.R, self.Min, self.Mout):
+            for variable in family.values():
+                variable.domain = domain
 
     def copies(self, i: int) -> int:
         """How many tensors i stands for."""

@@ -1,5 +1,6 @@
 """Deciding, from where a decoded schedule overflows, what an adaptive model must look at next."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,21 @@ _MOST_FOLDED_POINTS = 32
 def first_focus(problem: Problem) -> Focus:
     stored, start = problem.indexed.stored_count, start_point(problem)
     fullest = stored + int((problem.indexed.unplanned_ram - problem.capacities[0][:-1])[stored:].argmax())
-    return Focus(points=(fullest,) if start is None else (start, fullest))
+    points = {fullest} if start is None else {start, fullest, *_where_stored_wait(problem, fullest)}
+    return Focus(points=tuple(sorted(points)))
+
+
+def _where_stored_wait(problem: Problem, fullest: int) -> Iterator[int]:
+    """The moments of a training step at which stored tensors and their gradients compete most for RAM."""
+    indexed = problem.indexed
+    first_reads = [readers[0] for readers in indexed.readers_of[: indexed.stored_count] if readers[1:]]
+    if first_reads:
+        yield max(first_reads)  # the end of the forward pass
+    if indexed.replaced:
+        first, last = min(indexed.replaced), max(indexed.replaced)
+        yield from (first, last)
+        if (before := indexed.footprints[fullest + 1 : first]).size:
+            yield first - 1 - int(before[::-1].argmax())  # the last large operation of the backward pass
 
 
 def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list[Pair]) -> Focus:

@@ -30,6 +30,7 @@ def write_stages(m: MergedModel) -> None:
     require_inputs(m)
     carry_over(m)
     end_as_at_start(m)
+    write_before_leaving(m)
     fit_in_bursts(m)
     if m.is_timed:
         channels.write_channels(m)
@@ -99,6 +100,21 @@ def end_as_at_start(m: MergedModel) -> None:
     @m.constraint(i for i in m.scopes[start].tensors if m.is_open(p, last[i]))
     def stays_for_next_step(i: int) -> Relation:
         return m.S[start, i] <= m.S[p, last[i]] + (0 if is_end else m.Min[p, last[i]])
+
+
+def write_before_leaving(m: MergedModel) -> None:
+    """S[p, i] + sum over q >= p of R[q, maker(i)] + Mout[maker(i), i] >= 1 if i is needed after p.
+
+    Only the LP needs it: there, two halves of a page-in would share half a page-out. On channels A says it.
+    """
+    if m.start is None or m.is_timed:
+        return
+    last_read, indexed = m.problem.arrays.last_read, m.problem.indexed
+    waiting = ((p, i) for p, i in m.S if last_read[i] > p and indexed.written_for(i) is not None)
+
+    @m.constraint((p, i) for p, i in waiting if m.is_open(p, i))
+    def written_unless_remade(p: int, i: int) -> Relation:
+        return m.S[p, i] + sum(m.R[q, m.maker[i]] for q in m.points if q >= p) + m.may_come_back(i) >= 1
 
 
 def page_in_from_storage(m: MergedModel) -> None:

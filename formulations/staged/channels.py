@@ -29,7 +29,7 @@ def write_channels(m: StagedModel) -> None:
     def kept_once_read(t: int, i: int) -> Relation:
         return m.Min[t, i] <= m.S[t + 1, i]
 
-    @m.constraint(A)
+    @m.constraint((t, i) for t, i in A if t >= m.problem.indexed.stored_count)  # a stored one may start away
     def stays_at_hand(t: int, i: int) -> Relation:
         return A[t - 1, i] + _kept(m, t - 1, i) + m.R[t, m.maker[i]] >= A[t, i] + _kept(m, t, i)
 

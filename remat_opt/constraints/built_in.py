@@ -163,7 +163,9 @@ class Linear(BuiltIn):
             return total
 
         reruns = by_number(self.reruns, selector.operations)
-        cap = Cap(reruns, by_number(self.page_outs, selector.tensors), self.at_most)
+        weights, stored = by_number(self.page_outs, selector.tensors), selector.indexed.stored_count
+        # A stored tensor leaves RAM with no page-out.
+        cap = Cap(reruns, {tensor: x for tensor, x in weights.items() if tensor >= stored}, self.at_most)
         return Limits(selector.indexed, caps=(cap,))
 
 

@@ -46,7 +46,6 @@ class Slack(NamedTuple):
     # by tensor
     made: Ints  # the step that makes the copy to be written
     evicted: Ints  # the step that frees that copy, or the end
-    freed: Ints
     next_use: Ints
     next_read: Ints
     is_resident: Bools
@@ -77,7 +76,6 @@ def new_slack(graph: GraphArrays, steps: int) -> Slack:
         writes=ints(tensors),
         made=ints(tensors),
         evicted=ints(tensors),
-        freed=ints(tensors),
         next_use=ints(tensors),
         next_read=ints(tensors),
         is_resident=np.zeros(tensors, np.bool_),
@@ -97,7 +95,7 @@ def measure(
     for operation in range(len(slack.has_run)):
         slack.has_run[operation] = False
     ram, burst_room, time, overflow, writes, fullest = 0, 0, 0.0, 0.0, 0, end
-    slack.spare[end] = UNLIMITED
+    slack.spare[end], has_stored = UNLIMITED, len(graph.last_version) > 0
     for step in range(first, end + 1):
         slack.spare[step], slack.time[step] = UNLIMITED, time
         ram += slack.incoming[step]
@@ -115,6 +113,9 @@ def measure(
                 else:
                     ram += graph.size[tensor]
                 slack.is_resident[tensor] = True
+                if has_stored and slack.evicted[tensor] == end:  # it never leaves, so its turn is now
+                    slack.writes[writes] = tensor
+                    writes += 1
             slack.spare[step] = room - ram
             time += seconds[operation]
         elif actions[step] == FREE:
@@ -126,10 +127,6 @@ def measure(
         overflow += max(-slack.spare[step], 0)
         if slack.spare[step] < slack.spare[fullest] or step == first:
             fullest = step
-    for tensor in graph.last_version:
-        if slack.evicted[tensor] == end:
-            slack.writes[writes] = tensor
-            writes += 1
     slack.found[WRITES], slack.found[FULLEST] = writes, fullest
     return overflow
 
@@ -139,7 +136,7 @@ def _find_transfers(graph: GraphArrays, steps: Steps, first: int, slack: Slack) 
     """Going backwards. A tensor is written from its last stay before its first page-in."""
     end, reads = len(steps.actions), 0
     for tensor in range(len(graph.size)):
-        slack.next_use[tensor], slack.freed[tensor], slack.is_resident[tensor] = end, end, False
+        slack.next_use[tensor], slack.is_resident[tensor] = end, False
         slack.next_read[tensor] = slack.evicted[tensor] = slack.made[tensor] = NONE
     slack.incoming[end] = 0
     for step in range(end - 1, first - 1, -1):
@@ -161,11 +158,23 @@ def _find_transfers(graph: GraphArrays, steps: Steps, first: int, slack: Slack) 
             slack.gone[slack.next_read[tensor]] = slack.evicted[tensor] = step
             slack.next_read[tensor] = slack.made[tensor] = NONE
             slack.evicts[step] = True
-        elif action == FREE:
-            slack.freed[tensor] = step
-        elif action == PAGE_OUT and slack.evicted[tensor] == NONE:  # a last version goes home
-            slack.evicted[tensor], slack.evicts[slack.freed[tensor]] = slack.freed[tensor], True
     slack.found[READS] = reads
+    if len(graph.last_version):
+        _find_write_backs(steps, first, slack)
+
+
+@inner
+def _find_write_backs(steps: Steps, first: int, slack: Slack) -> None:
+    """A last version is written though no page-in follows. It counts as evicted where it is freed."""
+    end, made = len(steps.actions), first
+    for step in range(first, end):
+        action, tensor = steps.actions[step], steps.nodes[step]
+        if action == COMPUTE:
+            made = step
+        elif action == PAGE_OUT and slack.evicted[tensor] == NONE:
+            slack.made[tensor], slack.evicted[tensor] = made, end
+        elif action == FREE and slack.evicted[tensor] == end:
+            slack.evicted[tensor], slack.evicts[step] = step, True
 
 
 @inner

@@ -71,7 +71,7 @@ def _explain(problem: Problem, count: _Count, stuck: Ints, least: int) -> str:
         return f"No schedule in the given order keeps a phase's budget of {allowed}: {reason}. Raise it."
     scope = " in the given order" * (covers.order == GIVEN_ORDER) + " without paging" * (not covers.paging)
     scope += " under the constraints" * covers.constrained
-    advice = f"Raise the budget to at least {format_exact_bytes(least)}{other_remedies(covers)}"
+    advice = f"Raise the budget to at least {format_exact_bytes(least)}{other_remedies(problem, covers)}"
     lacks_unit = 0 < budget < 10**6 and least > 1000 * budget
     advice += f"; a bare number is bytes, so did you mean '{budget}MB'?" if lacks_unit else "."
     return f"No schedule fits in {format_exact_bytes(budget)}{scope}: {reason}. {advice}"

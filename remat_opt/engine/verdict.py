@@ -27,7 +27,7 @@ def decide(
         remedy = (
             "Allow more RAM"
             + " or time" * timed_out
-            + ("" if problem.rules.reorder else f", or {TRY_REORDERING}")
+            + ("" if problem.rules.reorder or problem.graph.stored else f", or {TRY_REORDERING}")
         )
         return "no_solution", f"No schedule that fits in {limits} was found. {reached} {remedy}."
     if proof.reason:
@@ -52,14 +52,15 @@ def decide(
     order = "any order" if covers.order == ANY_ORDER else "the given order"
     return "infeasible", (
         f"It is proven that no schedule in {order} fits in {limits}{unpaged}. {reached} "
-        f"Raise the budget{other_remedies(covers)}. {FIND_THE_LEAST}"
+        f"Raise the budget{other_remedies(problem, covers)}. {FIND_THE_LEAST}"
     )
 
 
-def other_remedies(covers: ScheduleClass) -> str:
+def other_remedies(problem: Problem, covers: ScheduleClass) -> str:
     """What the user can allow that a proof does not cover, to follow the advice to raise the budget."""
     remedies = ["loosen the constraints"] * covers.constrained
-    remedies += [TRY_PAGING] * (not covers.paging) + [TRY_REORDERING] * (covers.order != ANY_ORDER)
+    remedies += [TRY_PAGING] * (not covers.paging)
+    remedies += [TRY_REORDERING] * (covers.order != ANY_ORDER and not problem.graph.stored)
     return "".join(f", or {remedy}" for remedy in remedies)
 
 

@@ -1,6 +1,7 @@
 """Turning a forward and backward pass into a whole training step."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from remat_opt.core.graph import Graph, Node
 from remat_opt.core.graph.roofline import estimate_seconds
@@ -9,9 +10,12 @@ from remat_opt.core.graph.roofline import estimate_seconds
 def with_adam(graph: Graph, weight_bytes: Mapping[str, int]) -> Graph:
     """Each layer's weights and Adam's two moments become stored tensors, and leave `fixed_ram`.
 
-    As in a plain training loop, the updates follow the backward pass, in the order of the layers.
+    As in a plain training loop, the updates follow the backward pass, in the order of the layers. An
+    operation that makes a weight's gradient runs once, since such a loop adds that to what it has.
     """
-    nodes, edges = list(graph.nodes), list(graph.edges)
+    once = {f"{layer}_grad" for layer in weight_bytes}
+    nodes = [replace(node, recomputable=False) if node.id in once else node for node in graph.nodes]
+    edges = list(graph.edges)
     for layer, size in weight_bytes.items():
         weight, moments, gradient, update = (
             f"{layer}_{x}" for x in ("weight", "moments", "weight_grad", "adam")

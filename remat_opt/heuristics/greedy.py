@@ -20,6 +20,7 @@ from remat_opt.heuristics.heap import Heap, least_key, new_heap, pop, put
 
 _CAP_PRICES = (0.03, 0.3, 3.0)  # what a whole cap may be worth, in base costs
 _TRANSFER_PRICES = (0.1, 1.0, 0.3, 0.03, 0.01)
+_PINNED_SHARES = (1.0, 0.95, 0.8, 0.5, 0.0)
 
 _NEVER = -1
 _RAM, _WRITTEN, _WALK, _STORED, _EFFORT, _NOW, _BEGUN, _CURSOR, _RUN, _IN_BURST, _CROWDED = _COUNTERS = range(
@@ -61,17 +62,27 @@ class _State(NamedTuple):
     written: Ints
 
 
-def greedy_ways(problem: Problem, *, recompute: bool = True, paging: bool = False) -> list[dict[str, Any]]:
-    """The options of `evict_greedily` that are worth trying in turn: none wins on every graph."""
+def greedy_ways(
+    problem: Problem, *, recompute: bool = True, paging: bool = False, repairs: bool = False
+) -> list[dict[str, Any]]:
+    """The options of `evict_greedily` that are worth trying in turn: none wins on every graph.
+
+    A program that it `repairs` has made its own choice of stored tensors.
+    """
     ways: list[dict[str, Any]] = [{}, {"look_back": False}, {"forward_only": True}] if recompute else [{}]
     if recompute and paging:  # either alone may keep a limit that the mix breaks
-        ways += [{"recompute": False}, {"paging": False}]
+        ways += [
+            {"recompute": False},
+            *[{"paging": False}] * (problem.graph.stored_bytes <= problem.capacity),
+        ]
     if recompute and paging and problem.rules.channels is not None:
         ways = [*({"transfer_price": price} for price in _TRANSFER_PRICES), *ways]
     if any(cap.at_most for cap in problem.limits.caps):
         ways += [{"cap_price": price} for price in _CAP_PRICES]
     if paging and problem.graph.stored:
-        ways.append({"starts_empty": True})
+        price = float(problem.rules.channels is not None)
+        shares = _PINNED_SHARES[-1:] if repairs else _PINNED_SHARES
+        ways += [{"pinned_share": share, "transfer_price": price} for share in shares]
     return [{"recompute": recompute, "paging": paging, **way} for way in ways]
 
 
@@ -85,14 +96,15 @@ def evict_greedily(
     forward_only: bool = False,
     cap_price: float = 0.0,
     transfer_price: float = 0.0,
-    starts_empty: bool = False,
+    pinned_share: float | None = None,
 ) -> Schedule | None:
     """Make `program` (the given order by default) fit. Where no victim is left the schedule overflows.
 
     `forward_only` reruns no backward operation, which saves a tight budget from bursts that overflow.
     `cap_price` makes a step dearer by its share of the constraints' caps.
     `transfer_price` is the share of a transfer's time that it is expected to stall, on channels.
-    `starts_empty` keeps no stored tensor between steps, which leaves most room for the outputs.
+    `pinned_share` of the RAM that no operation needs holds stored tensors throughout. No others then stay
+    between steps.
     Returns None when the evictions thrash, or outlast the solve.
     """
     graph, prices, limits = problem.arrays, problem.prices, problem.limits
@@ -111,13 +123,14 @@ def evict_greedily(
     if forward_only:
         may_rerun &= np.array([not node.backward for node in problem.graph.operations])
     surcharge = cap_price * (problem.base_cost or 1) * np.nan_to_num(limits.pressure, posinf=0)
+    is_kept = limits.is_kept | _most_read(problem, pinned_share) if pinned_share else limits.is_kept
     page_out_cost = np.where(
-        limits.may_page & ~limits.is_kept & paging, prices.page_out + surcharge[operations:], np.inf
+        limits.may_page & ~is_kept & paging, prices.page_out + surcharge[operations:], np.inf
     )
     page_out_cost[:stored] = page_out_cost[graph.last_version]  # once one is dropped, that must be written
     policy = _Policy(
         **_by_position(problem, program),
-        is_kept=limits.is_kept,
+        is_kept=is_kept,
         storage_capacity=int(graph.size.sum()) if room is None else min(room, int(graph.size.sum())),
         storage_sizes=problem.storage_sizes,
         rerun_cost=np.where(may_rerun, prices.compute + least + surcharge[:operations], np.inf),
@@ -128,9 +141,28 @@ def evict_greedily(
     if not (paging and stored):
         runs = _made_to_fit(problem, policy, program)
     else:
-        away = staying(problem, program) & ~limits.is_kept[:stored] & starts_empty
+        away = staying(problem, program) & ~is_kept[:stored] & (pinned_share is not None)
         runs = _made_to_repeat(problem, policy, starting_away(problem, program, away))
     return None if runs is None else schedule_from_runs(problem, runs)
+
+
+def _most_read(problem: Problem, share: float) -> Bools:
+    """By tensor: the versions of the stored tensors that gain most by staying, in a share of the spare RAM.
+
+    Of equals, those used last are chosen, since nothing is left to hide their transfers behind.
+    """
+    indexed, chosen = problem.indexed, []
+    room = share * (problem.capacity - indexed.least_ram)
+
+    def gain(tensor: int) -> tuple[int, int]:
+        readers = indexed.readers_of[tensor]
+        return len(readers) + (indexed.last_version[tensor] != tensor), readers[-1]
+
+    for tensor in sorted(range(indexed.stored_count), key=gain, reverse=True):
+        if indexed.size[tensor] <= room:
+            chosen.append(tensor)
+            room -= indexed.size[tensor]
+    return np.isin(indexed.home, chosen)
 
 
 def _by_position(problem: Problem, program: Ints) -> dict[str, Any]:

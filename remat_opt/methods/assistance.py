@@ -40,7 +40,7 @@ NO_ASSISTANCE = Assistance(
 def offer_greedy(session: Session, program: Ints | None, found_by: str, *, staged: bool = False) -> None:
     """Make `program`, or the given order, fit by each kind of eviction that the session allows."""
     recompute, paging = session.target.reruns, session.target.paging
-    for way in greedy_ways(session.problem, recompute=recompute, paging=paging):
+    for way in greedy_ways(session.problem, recompute=recompute, paging=paging, repairs=program is not None):
         schedule = evict_greedily(session.problem, program, **way)
         if staged and paging and schedule is not None:  # a stage pages in before its reruns, not among them
             schedule = schedule_from_stages(session.problem, stages_of(session.problem, schedule))

@@ -30,13 +30,17 @@ def run_portfolio(given: Rounds) -> None:
     if given.assistance.greedy:
         offer_greedy(session, None, "greedy")
     loops = _Loops(given)
-    # Paging has a model that closes the gap by itself, unless a plan can take longer than the model sees.
+    # Paging has a model that closes the gap by itself, unless a plan can take longer than the model sees,
+    # or stored tensors keep RAM tight all through the step.
     problem = session.problem
-    is_timed = session.target.paging and (problem.rules.channels is not None or problem.has_separate_deadline)
-    kind = PagingSearch if is_timed else Search
-    search = kind(session, starts=given.overflowing)
+    is_timed = problem.rules.channels is not None or problem.has_separate_deadline
+    searches_paging = session.target.paging and (is_timed or bool(problem.graph.stored))
+    kind = PagingSearch if searches_paging else Search
+    # Where transfers block, a solution that overflows is further from a good plan than the best one is.
+    search = kind(session, starts=None if searches_paging and not is_timed else given.overflowing)
     if not (
-        given.assistance.annealing and (is_timed or (session.target.reruns and not session.target.paging))
+        given.assistance.annealing
+        and (searches_paging or (session.target.reruns and not session.target.paging))
     ):
         _refine(loops, None, shares_core=False)
     elif session.settings.cores == 1:

@@ -41,7 +41,7 @@ class Refuter:
             self._steps = None
         if reason:
             budget = format_exact_bytes(self.problem.budget)
-            remedy = f"Raise the budget{other_remedies(_UNPAGED)}"
+            remedy = f"Raise the budget{other_remedies(self.problem, _UNPAGED)}"
             proof = f"No schedule fits in {budget} without paging: {reason}. {remedy}. {FIND_THE_LEAST}"
             self.session.prove(Bound(math.inf, _UNPAGED, "A local proof", proof))
 

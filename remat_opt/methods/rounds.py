@@ -85,7 +85,8 @@ class Rounds:
             is_linear = model.context.model is not None and model.context.model.is_linear_for_now
             request = self._request(plan.time_share, not is_linear and self._write_warm_start())
             if is_linear:  # an LP that is cut short yields nothing
-                request = replace(request, seconds=math.inf, nodes=None, duals=True, roughly=True)
+                tightens = not session.target.paging  # else the solution is wanted, as whole as can be
+                request = replace(request, seconds=math.inf, nodes=None, duals=tightens, roughly=tightens)
             session.stats.update(variables=block.nvariables(), constraints=block.nconstraints())
         with self._timing("solve_seconds"):
             started = time.monotonic()
