@@ -70,7 +70,7 @@ def test_a_saved_plan_that_assumed_seconds_is_judged_in_the_graphs_unit_if_it_ha
 def test_the_unit_survives_files_and_copies(tmp_path, capsys):
     graph, path = in_nanoseconds(seconds_per_cost=1e-9), tmp_path / "graph.json"
     ro.write_graph(graph, path)
-    assert json.loads(path.read_text())["version"] == 2  # an older release would page for free
+    assert json.loads(path.read_text())["version"] == 3  # an older release would page for free
     copies = ro.read_graph(path), ro.Graph.from_networkx(graph.to_networkx()), graph.with_order(graph.order)
     assert {copy.seconds_per_cost for copy in copies} == {1e-9}
     with pytest.raises(SystemExit):
