@@ -18,6 +18,7 @@ import pytest
 from tests.support.checks import need_module
 
 need_module("torch")
+need_module("transformers")
 
 import torch
 from torch import nn

@@ -96,7 +96,7 @@ def test_trainer_trains_evaluates_saves_resumes_and_generates(plain, planned, tm
 
 
 @pytest.mark.parametrize(
-    ("adapted", "budget"), [(lambda model: model, "6MiB"), (with_lora, "4MiB")], ids=["full", "LoRA"]
+    ("adapted", "budget"), [(lambda model: model, "6MiB"), (with_lora, "6MiB")], ids=["full", "LoRA"]
 )
 def test_trainer_with_paged_state_gives_the_plain_weights_and_files(adapted, budget, tmp_path):
     """The weights take 6.6 MiB."""

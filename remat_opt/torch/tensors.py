@@ -16,7 +16,7 @@ _NOT_DATA = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, type, ModuleT
 _OBJECT_DEPTH, _MOST_MEMBERS = 2, 1000
 
 PAGE = "remat_opt_page"  # the attribute of a storage that holds paged state
-pools: set[Any] = set()  # those that have any. Usually there are none, which spares looking for it
+pools: dict[Any, None] = {}  # those that have any, oldest first. Usually there are none, which spares looking
 
 
 class Layout(NamedTuple):

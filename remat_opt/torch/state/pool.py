@@ -79,7 +79,7 @@ class Pool:
                 self.total += page.size
                 if is_here:
                     self._due[page], self.used = self._forecast.now, self.used + page.size
-                pools.add(self)
+                pools[self] = None
                 if page.home is not None and not self.has_paged:
                     self._begin_paging()
             if key is not None or page.key is not None:
@@ -91,7 +91,7 @@ class Pool:
         """The garbage collector may call this in the middle of anything, so the tables wait."""
         self._lost.append(page)
         if len(self._lost) >= len(self.pages):
-            pools.discard(self)
+            pools.pop(self, None)
 
     def hand_over(self, page: Page) -> bool:
         """Returns whether it is resident."""
@@ -110,7 +110,7 @@ class Pool:
             if self._by_key.get(page.key) is page:
                 del self._by_key[page.key]
             if not self.pages:
-                pools.discard(self)
+                pools.pop(self, None)
 
     def release(self, pages: Iterable[Page]) -> None:
         with self._at_work():

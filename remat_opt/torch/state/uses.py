@@ -15,6 +15,7 @@ from remat_opt.torch.private.autograd import post_accumulate_hooks
 from remat_opt.torch.private.modes import Lingering, Modes, linger, unseen_by_dynamo
 from remat_opt.torch.state.homes import let_system_reclaim
 from remat_opt.torch.state.pages import Page, is_pageable
+from remat_opt.torch.state.pool import Pool
 from remat_opt.torch.tensors import page_of, pages_in, plain_tensors, pools
 
 _OF_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
@@ -46,7 +47,7 @@ class Uses(Lingering):
             return NotImplemented  # the subclass comes back with calls on plain tensors
         is_outside = not activity.is_inside
         if func == _ON_LOADING:
-            _adopt([x for x in args if is_outside and type(x) is torch.Tensor], ())
+            _adopt([x for x in args if is_outside and type(x) is torch.Tensor], (), [*pools])
         elif func in _LENDING or (is_outside and func in _TO_STORAGE):
             for page in pages_in(args[:1]):
                 page.pool.lend(page, for_ever=RULES.get(func) == SHARE)
@@ -68,11 +69,10 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if pages and func is torch.Tensor.copy_ and is_outside:
         _let_go_of_checkpoint(args[1])
     # Another model may have weights of the same shapes, and is none of our business.
-    is_moved = (
-        func is torch.Tensor.to and type(args[0]) is torch.Tensor
-    )  # as an optimizer's state is, on loading
-    if is_outside and (pages or is_moved or any(x.is_updating for x in list(pools))):
-        _adopt(returned, given)
+    # An optimizer moves its state as it loads it.
+    is_moved = func is torch.Tensor.to and type(args[0]) is torch.Tensor
+    if is_outside:
+        _adopt(returned, given, [x.pool for x in pages] or [x for x in [*pools] if is_moved or x.is_updating])
     if pages and torch.is_autocast_enabled(pages[0].pool.device.type):
         torch.clear_autocast_cache()  # which would come to hold a copy of every weight
     return returned
@@ -106,11 +106,11 @@ def _let_go_of_checkpoint(source: Any) -> None:
                 let_system_reclaim(x.untyped_storage().data_ptr() + x.storage_offset() * x.itemsize, x.nbytes)
 
 
-def _adopt(returned: Any, given: Sequence[Any]) -> None:
+def _adopt(returned: Any, given: Sequence[Any], takers: Sequence[Pool]) -> None:
     """A new tensor of a paged weight's shape is most likely state, such as an optimizer's or an average."""
     with modes.without_function_modes():
-        for tensor in plain_tensors(returned):
-            for pool in (x for x in list(pools) if tensor.shape in x.shapes and not x.is_inherited):
+        for tensor in plain_tensors(returned) if takers else ():
+            for pool in (x for x in reversed(takers) if tensor.shape in x.shapes and not x.is_inherited):
                 storage = tensor.untyped_storage()
                 is_new = (
                     page_of(tensor) is None and tensor.grad_fn is None and storage.nbytes() == tensor.nbytes
