@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from remat_opt._support.heap import trim
 from remat_opt.errors import OptionError
 from remat_opt.torch.devices import block_bytes
 from remat_opt.torch.optimizers import state_of
@@ -148,6 +149,8 @@ class StatePaging:
         if self.pool is not None:
             self.after_update()  # which an error would have skipped
             self.pool.begin_step()
+            if self.pool.has_paged and self.pool.device.type == "cpu":
+                trim()  # holes in the heap would take the room that the pages are given
             watch_uses()
             self.allow(spare)
             if is_trained:
