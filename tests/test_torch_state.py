@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 from collections import deque
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,61 @@ def test_the_whole_loop_keeps_the_budget(name, device):
     pool_of(wrapped).set_limit(0)
     small = sum(x.nbytes for x in (*wrapped.parameters(), *state_of(optimizer)) if page_of(x) is None)
     assert BUDGET / 2 < small + peak_of(lambda: train(wrapped, optimizer, 2)) <= BUDGET
+
+
+def train_on_a_sum(model, optimizer, calls, penalty):
+    for _ in range(2):
+        loss = sum(loss_of(model, rows=2) for _ in range(calls))
+        (loss + penalty * sum(x.norm() for x in model.parameters() if penalty)).backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("calls", "penalty"), [(2, 0), (4, 0), (1, 0.1)])
+@pytest.mark.parametrize("device", ["copied"], indirect=True)
+@pytest.mark.parametrize("is_block", [False, True])
+def test_the_partial_gradients_of_weights_that_are_used_again_are_paged(calls, penalty, is_block, device):
+    def script(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        train_on_a_sum(model, optimizer, calls, penalty)
+        for page in filter(None, map(page_of, model.parameters())):
+            page.pool.set_limit(0)
+        return peak_of(lambda: train_on_a_sum(model, optimizer, calls, penalty)), model.state_dict()
+
+    with rt.budget(BUDGET) if is_block else nullcontext():
+        peak, weights = script(network() if is_block else rt.wrap(network(), BUDGET))
+    assert_identical(weights, script(network())[1])
+    assert peak <= BUDGET < DEPTH * WEIGHT
+
+
+@pytest.mark.parametrize("weights", [24, 40])
+def test_lazy_modules_draw_the_plain_numbers(weights):
+    """With more room the first step fits, and only the optimizer's state does not."""
+
+    def make(device):
+        return nn.Sequential(*(x for _ in range(DEPTH) for x in (nn.LazyLinear(WIDTH), nn.Dropout(0.1))))
+
+    assert pool_of(like_plain(train, make=make, budget=weights * WEIGHT)).has_paged
+
+
+def test_a_block_pages_one_model_after_another():
+    def script():
+        model = network()
+        train(model)
+        return [x.sum().item() for x in model.parameters()]
+
+    with rt.budget(BUDGET):
+        found = [(script(), gc.collect())[0] for _ in range(2)]
+    assert found == [script()] * 2
+
+
+def test_weights_in_one_storage_are_named_as_the_cause():
+    wrapped = rt.wrap(network(), BUDGET)
+    train(wrapped, steps=1)
+    nn.utils.vector_to_parameters(torch.rand(2 * DEPTH * WIDTH**2), wrapped.parameters())
+    with pytest.raises(ro.NoPlanError, match="share a storage") as caught:
+        train(wrapped, steps=1)
+    assert '"min"' not in str(caught.value)
+    caught.value.__traceback__ = None
 
 
 def state_of(optimizer):

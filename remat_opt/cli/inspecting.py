@@ -175,10 +175,12 @@ def explain(
             (loaded.node(n).label, format_bytes(size)) for n, size in told.resident
         ]
     }
-    for title, extras in (("recomputed", told.recomputed), ("paged in", told.paged)):
-        tables[title, "times", "cost" if saved.objective == "time" else "energy"] = [
-            (loaded.node(n).label, times, format_cost(cost)) for n, times, cost in extras
-        ]
+    for title, extras in (("recomputed", told.recomputed), ("paged", told.paged)):
+        tables[
+            title,
+            "times" if title == "recomputed" else "reads",
+            "cost" if saved.objective == "time" else "energy",
+        ] = [(loaded.node(n).label, times, format_cost(cost)) for n, times, cost in extras]
     for header, rows in tables.items():
         if rows:
             print()

@@ -15,6 +15,7 @@ from remat_opt.torch.planning.usage import table, uses_at_peak
 from remat_opt.torch.private.autograd import post_accumulate_hooks
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.splitting import Splitter, with_nodes, without_wide_values
+from remat_opt.torch.state import PAGED_STATE
 
 _LAYERS_SHOWN = 3
 _SECONDS, _GAP = 1.5, 0.02  # for each figure
@@ -43,7 +44,8 @@ def explain_floor(
     limit = budget if isinstance(budget, int) else graph.budget_bytes(budget)
     if TURN in graph.order:
         least = followable(graph, smallest, graph.base_peak).peak_ram
-    first = f'Raise the budget to about {format_bytes(_padded(least))}. The budget "min" finds the least.'
+    first = f"Raise the budget to about {format_bytes(_padded(least))}."
+    first += ' The budget "min" finds the least.' * (not parts.get(PAGED_STATE))  # it never pages
     if least <= limit:
         first = "Give the solver a longer time_limit, or loosen its other options. Raise the budget a little."
     advice = [first, "Use a smaller batch. remat_opt.torch.max_batch finds the largest.", *remedies]

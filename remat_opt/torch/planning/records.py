@@ -92,9 +92,11 @@ class Backward:
     stored: set[int] = field(default_factory=set)  # they outlive the backward pass
     unreached: set[int] = field(default_factory=set)  # slots saved by nodes that no root reaches
     pageable: set[int] = field(default_factory=set)  # the stored ones that could leave with their weights
+    partial: set[int] = field(default_factory=set)  # those that wait for more of such a weight's gradient
 
     def paged(self) -> "Backward":
-        return replace(self, stored=self.stored - self.pageable)
+        points = [x._replace(reads=[y for y in x.reads if y not in self.partial]) for x in self.points]
+        return replace(self, points=points, stored=self.stored - self.pageable)
 
 
 @dataclass

@@ -17,9 +17,10 @@ from remat_opt.torch.private.modes import without_function_modes
 from remat_opt.torch.private.tensors import strongly
 from remat_opt.torch.runtime.paging import measured_storage
 from remat_opt.torch.settings import Settings
+from remat_opt.torch.state.gradients import GradientHook
 from remat_opt.torch.state.pages import is_pageable
 from remat_opt.torch.state.pool import Pool
-from remat_opt.torch.state.uses import GradientHook, watch_uses
+from remat_opt.torch.state.uses import watch_uses
 from remat_opt.torch.tensors import page_of, storage_bytes
 
 PAGED_STATE = "paged weights, gradients and state"  # in a report

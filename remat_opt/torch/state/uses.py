@@ -1,6 +1,5 @@
 """Seeing which pages the program is about to use, and the tensors that it makes in their likeness."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
@@ -11,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from remat_opt.torch.activity import activity
 from remat_opt.torch.call_rules import BACKWARD_PASSES, LEND, RULES, SHARE, is_lookup, name_of, written_by
 from remat_opt.torch.private import modes
-from remat_opt.torch.private.autograd import post_accumulate_hooks
 from remat_opt.torch.private.modes import Lingering, Modes, linger, unseen_by_dynamo
+from remat_opt.torch.state.gradients import paging_partial_gradients
 from remat_opt.torch.state.homes import let_system_reclaim
-from remat_opt.torch.state.pages import Page, is_pageable
+from remat_opt.torch.state.pages import is_pageable
 from remat_opt.torch.state.pool import Pool
 from remat_opt.torch.tensors import page_of, pages_in, plain_tensors, pools
 
@@ -51,7 +50,10 @@ class Uses(Lingering):
         elif func in _LENDING or (is_outside and func in _TO_STORAGE):
             for page in pages_in(args[:1]):
                 page.pool.lend(page, for_ever=RULES.get(func) == SHARE)
-        elif not (is_lookup(func) or func in (*BACKWARD_PASSES, _SET_DATA)):
+        elif func in BACKWARD_PASSES:
+            with paging_partial_gradients(() if kwargs.get("create_graph") else args[0]):
+                return func(*args, **kwargs)
+        elif not (is_lookup(func) or func == _SET_DATA):
             is_list = is_outside and name_of(func).startswith(_OF_LISTS)
             return (_call_by_parts if is_list else _call)(func, args, kwargs)
         return func(*args, **kwargs)
@@ -118,43 +120,3 @@ def _adopt(returned: Any, given: Sequence[Any], takers: Sequence[Pool]) -> None:
                 is_new = is_new and not any(x.untyped_storage() is storage for x in plain_tensors(given))
                 if is_new and is_pageable(tensor, pool.device):
                     pool.use([pool.add(storage)])
-
-
-class GradientHook:
-    """Pages a parameter's gradient. It holds no reference to the parameter, which would hinder a swap."""
-
-    def __init__(self, parameter: torch.Tensor) -> None:
-        self._page: Any = type(None)  # the gradient's, weakly
-        before = torch.utils.hooks.unserializable_hook(lambda _: self._before())
-        self._handles = parameter.register_hook(before), parameter.register_post_accumulate_grad_hook(self)
-
-    @staticmethod
-    def of(parameter: torch.Tensor) -> "GradientHook | None":
-        hooks = post_accumulate_hooks(parameter) or {}
-        return next((x for x in hooks.values() if type(x) is GradientHook), None)
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    @unseen_by_dynamo
-    def _before(self) -> None:
-        if (page := self._page()) is not None and page.storage is not None:
-            page.pool.use([page], [page])
-
-    @unseen_by_dynamo
-    def __call__(self, parameter: torch.Tensor) -> None:
-        if (page := self.note(parameter)) is not None:
-            page.pool.use([page], [page])
-            page.pool.check()
-
-    def note(self, parameter: torch.Tensor) -> Page | None:
-        with modes.without_function_modes():
-            owner, gradient = page_of(parameter), parameter.grad
-            if owner is None or gradient is None or gradient.requires_grad:
-                return None
-            if not is_pageable(gradient, owner.pool.device):
-                return None
-            page: Page = owner.pool.add(gradient.untyped_storage(), self)
-        self._page = weakref.ref(page)
-        return page

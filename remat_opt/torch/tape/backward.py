@@ -96,6 +96,8 @@ class Predictor:
             self._uses[target] -= 1
             if target is not None and not self._uses[target] and hasattr(target, "variable"):
                 self._store(target, reads)
+            elif found is not None and self._is_pageable(getattr(target, "variable", None)):
+                self._backward.partial.add(self._waiting[target][slot].storage)
         unpacked = _unpacked(saved)
         if len(sizes) > first or unpacked or cost.workspace or is_guess:
             # The engine frees what came in before it sums what goes out.
@@ -167,8 +169,11 @@ class Predictor:
             storage = self._allocate_for(gradient.layout)
         if not (self._hooks_free and post_accumulate_hooks(leaf)):
             self._backward.stored.add(storage)
-            if is_parameter and self._may_page and is_pageable(leaf, self._device):
+            if self._is_pageable(leaf):
                 self._backward.pageable.add(storage)
+
+    def _is_pageable(self, leaf: object) -> bool:
+        return self._may_page and isinstance(leaf, torch.nn.Parameter) and is_pageable(leaf, self._device)
 
     def _allocate_for(self, layout: Layout) -> int:
         size = torch.Size(layout.shape).numel() * layout.dtype.itemsize

@@ -215,8 +215,8 @@ class TapeExecutor:
         step = self._new_step(start, peers, guide, look, follows=False)
         for peer in peers:
             peer.catch_up()
-        if is_rehearsal or guide is None:
-            step.seeds = Seeds(start.device, everything=True)
+        if is_rehearsal or (guide is None and not start.members.has_lazy):
+            step.seeds, step.is_rehearsal = Seeds(start.device, everything=True), is_rehearsal
             step.tape.undo_limit = math.inf if is_rehearsal else _LARGEST_UNDO
         if catcher is not None:
             catcher.policy.is_final = is_open or step.seeds is None

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from remat_opt.torch.private.modules import MODULE_CALLS, tables_of
 from remat_opt.torch.private.parallel import is_data_parallel
@@ -36,6 +37,7 @@ class Members:
         self._roots: list[weakref.ref[torch.nn.Module]] = []
         self.is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.has_script = False
+        self.has_lazy = False  # a module that gets its weights in its first call
         self._outside = Layer("", None)
         self._views: list[Any] = []  # of each module's children, parameters and buffers
         self._seen: list[Any] = []  # what those held
@@ -66,6 +68,7 @@ class Members:
                 unit = path
             self.layers[id(module)] = Layer(path, unit)
             self.has_script |= isinstance(module, torch.jit.ScriptModule)
+            self.has_lazy |= isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
             children, parameters, buffers = tables = tables_of(module)
             if not self.has_script:
                 self._views += (views := [table.values() for table in tables])

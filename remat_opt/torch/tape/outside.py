@@ -178,7 +178,8 @@ class Outside:
     def place(self, weight: torch.Tensor, *, is_trained: bool) -> None:
         """It has been made on a device or moved there. Beside an accelerator, the host is only a stop."""
         is_there = not (weight.is_cpu and torch.cuda.is_available()) or self._is_for_the_host
-        if is_there and (self._catalog is None or self._catalog.device != weight.device):
+        is_first = self._catalog is None or self._catalog.device != weight.device
+        if is_there and (is_first or self.paging.pool is not None):
             self.paging.place(weight, is_trained, partial(self.budget_on, weight.device))
 
     def _warn_of(self, excess: float, what: str, remedy: str) -> None:
@@ -210,9 +211,10 @@ class Outside:
     def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
         """Make room for the gradients of the code that came after the latest step."""
         if self.saved_bytes and self._catalog is not None and self.has_a_step():
-            graph, storing = AutogradGraph(self._first_node, roots, ()), Storing(False, True, False)
+            is_paged = self.paging.pool is not None
+            graph, storing = AutogradGraph(self._first_node, roots, ()), Storing(False, True, False, is_paged)
             price = partial(self._price, self._catalog, self.waiting())
-            backward = Predictor(graph, price, str, self._catalog.device, storing).predict(())
+            backward = Predictor(graph, price, str, self._catalog.device, storing).predict(()).paged()
             self.make_room(directions_for(backward, (), {}).first_need)
         if (follower := self.waiting()) is not None:
             follower.report_beside()
@@ -238,6 +240,8 @@ class Outside:
             self._catalog.settle()
 
     def before_update(self, optimizer: Any) -> None:
+        if self.paging.pool is None and self.paging.is_allowed and (now := self._footprint()) is not None:
+            now.page_if_over(self._budget, is_trained=False)  # the step may not have known of this state
         if self.paging.pool is not None:
             rooms = (self.room_for_update(x["params"][-1]) for x in optimizer.param_groups if x["params"])
             if (room := min((x for x in rooms if x is not None), default=math.inf)) < math.inf:

@@ -67,7 +67,7 @@ class Starts:
         device = device_of([*self._devices, *arguments])
         if not members.parameters and device.type == "cpu":
             device = _device_in_use()
-        if pools or self._settings.page_state:
+        if pools or self._paging.pool is not None or self._settings.page_state:
             self._paging.meet(members.parameters, device, is_parallel=members.is_parallel)
         footprint = self._footprint(members, device).with_arguments(
             [*arguments, *(tensors_on(leaves) if self._ledger else ())]

@@ -14,6 +14,7 @@ from remat_opt.torch.planning.program import Program
 from remat_opt.torch.settings import Settings
 from remat_opt.torch.state import PAGED_STATE, StatePaging
 from remat_opt.torch.tape.start import Start
+from remat_opt.torch.tensors import page_of, storage_bytes
 
 Plan = Callable[..., Program]  # from a lowered step, a budget and a guide
 
@@ -50,8 +51,16 @@ class StatePlanner:
         return program
 
     def remedies(self, start: Start, graph: Graph) -> list[str]:
+        if start.members.has_lazy:
+            return [
+                "Call the model once before it has a budget, so that its lazy modules have their weights."
+            ]
         if self.if_paged is not None:
             return lighter_remedy("Paging the weights, gradients and optimizer state", self.if_paged, graph)
+        if any(page_of(x) and storage_bytes(x) > 2 * x.nbytes for x in start.parameters):
+            return [
+                "Weights that share a storage are paged as one. Give each its own: p.data = p.data.clone()."
+            ]
         footprint, is_parallel = start.footprint, start.members.is_parallel
         reason = "Under DDP or FSDP they cannot be." if is_parallel else "Leave out page_state=False."
         is_barred = start.budget is not None and (self._wish is False or is_parallel)

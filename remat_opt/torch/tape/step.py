@@ -57,7 +57,7 @@ class Step:
         self.tape = Tape(table, start.footprint, self.follower.saved)
         self.scribe = Scribe(self.tape, catalog, start.members, guide.guide if guide else {})
         self.is_whole = not follows  # every call is on its tape
-        self.has_departed = False
+        self.has_departed = self.is_rehearsal = False
         self.checkpoints = Checkpoints(start.members.buffers, start.device)
         self.seeds: Seeds | None = None  # as they were, if it may be taken back
         self._attributes: Attributes | None = None  # likewise
@@ -118,14 +118,19 @@ class Step:
 
     @property
     def can_be_taken_back(self) -> bool:
-        return self.seeds is not None and self.tape.can_be_taken_back
+        return self._may_run_again and self.tape.can_be_taken_back
+
+    @property
+    def _may_run_again(self) -> bool:
+        """A lazy module keeps the weights that it drew, so a second run would draw other numbers."""
+        return self.seeds is not None and (self.is_rehearsal or not self.start.members.has_lazy)
 
     def take_back(self) -> bool:
         """Put buffers, arguments, attributes and generators back as they were, if that can be done."""
-        for state in (self.seeds, self._attributes):
+        for state in (None if self.start.members.has_lazy else self.seeds, self._attributes):
             if state is not None:
                 state.restore()
-        return self.seeds is not None and self.tape.take_back()
+        return self._may_run_again and self.tape.take_back()
 
     def _close(self, recorder: Recorder) -> None:
         recorder.end()
