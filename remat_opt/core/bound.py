@@ -46,6 +46,7 @@ class Bound:
     covers: ScheduleClass
     source: str  # who proved it
     reason: str = ""  # the proof in words, where it is that simple
+    up_to: int = 0  # it holds for this budget too, if that is larger than the one in hand
 
 
 def relative_gap(cost: float, bound: float) -> float:

@@ -40,7 +40,8 @@ def prove_by_counting(problem: Problem, target: ScheduleClass) -> Bound | None:
     for count, beside in zip(counts, stuck, strict=True):
         if (needs + beside > count.room).any():
             least = problem.graph.fixed_ram + int((needs + stuck[-1]).max())
-            return Bound(math.inf, count.covers, "Counting", _explain(problem, count, beside, least))
+            up_to = problem.graph.fixed_ram + int((needs + beside).max()) - 1
+            return Bound(math.inf, count.covers, "counting", _explain(problem, count, beside, least), up_to)
     return None
 
 

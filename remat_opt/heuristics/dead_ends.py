@@ -8,8 +8,10 @@ be emptied, no schedule in any order runs the operation, unless it pages.
 
 import heapq
 from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 from remat_opt._support.clock import check_time
+from remat_opt.core.graph.node import MAX_BYTES
 from remat_opt.core.problem import Problem
 
 _DEPTHS = (2, 4, 6, 8, 10, 13, 17)
@@ -17,8 +19,13 @@ _MOST_STATES = 60_000  # in one search
 _STATES_PER_STEP = 5_000
 
 
-def look_for_dead_end(problem: Problem) -> Iterator[int | None]:
-    """Yields None after each step of work, and stops after yielding an operation that can never run."""
+class DeadEnd(NamedTuple):
+    operation: int  # which can never run
+    capacity: int  # with less than this
+
+
+def look_for_dead_end(problem: Problem) -> Iterator[DeadEnd | None]:
+    """Yields None after each step of work, and stops after yielding a dead end."""
     footprints = problem.indexed.footprints.tolist()
     # An operation that was hard to clear at one depth is the likeliest to be stuck at the next.
     queue = [(-float("inf"), 0, operation) for operation in range(problem.operation_count + 1)]
@@ -27,11 +34,11 @@ def look_for_dead_end(problem: Problem) -> Iterator[int | None]:
         _, level, operation = heapq.heappop(queue)
         ancestors, is_all = _ancestors(problem, operation, _DEPTHS[level])
         is_open: bool | None = True
-        states = 0
+        states = needed = 0
         if sum(footprints[v] for v in ancestors) > problem.capacity:
-            is_open, states = yield from _can_be_emptied(problem, operation, ancestors)
+            is_open, states, needed = yield from _can_be_emptied(problem, operation, ancestors)
         if is_open is False:
-            yield operation
+            yield DeadEnd(operation, needed)
             return
         if is_open and not is_all and level + 1 < len(_DEPTHS):
             heaviest = max(footprints[v] for v in ancestors) / problem.capacity
@@ -54,20 +61,20 @@ def _ancestors(problem: Problem, operation: int, depth: int) -> tuple[set[int], 
 
 def _can_be_emptied(
     problem: Problem, operation: int, ancestors: set[int]
-) -> Generator[None, None, tuple[bool | None, int]]:
-    """None if there are too many states to tell. Also the number of states."""
+) -> Generator[None, None, tuple[bool | None, int, int]]:
+    """None if there are too many states to tell. Also the states, and the least capacity that allows more."""
     size, producer, inputs, results = problem.size, problem.producer, problem.inputs, problem.results
     followed = {
         v: frozenset(i for i in inputs[v] if producer[i] in ancestors) for v in (*ancestors, operation)
     }
-    seen, states = {followed[operation]}, 0
+    seen, states, needed = {followed[operation]}, 0, MAX_BYTES
     # The fewest bytes first, and among equals the newest.
     frontier = [(sum(size[i] for i in followed[operation]), 0, followed[operation])]
     while frontier and states < _MOST_STATES:
         check_time()
         held, _, wanted = heapq.heappop(frontier)
         if not wanted:
-            return True, states
+            return True, states, needed
         if (states := states + 1) % _STATES_PER_STEP == 0:
             yield None
         if any(wanted - {i} in seen for i in wanted):  # whatever can follow this can follow that
@@ -75,7 +82,9 @@ def _can_be_emptied(
         earlier = []
         for v in sorted({producer[i] for i in wanted}):
             extra = problem.workspace[v] + sum(size[i] for i in (*inputs[v], *results[v]) if i not in wanted)
-            if held + extra <= problem.capacity:
+            if held + extra > problem.capacity:
+                needed = min(needed, held + extra)
+            else:
                 earlier.append(state := wanted.difference(results[v]) | followed[v])
                 if state < wanted:  # nothing is lost by this move, so no other need be tried
                     earlier = [state]
@@ -84,4 +93,4 @@ def _can_be_emptied(
             if state not in seen:
                 seen.add(state)
                 heapq.heappush(frontier, (sum(size[i] for i in state), -len(seen), state))
-    return None if frontier else False, states
+    return None if frontier else False, states, needed

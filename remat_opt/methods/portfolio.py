@@ -66,6 +66,8 @@ class _Loops:
             model.start(session.settings.seed or 0, session.clock)
             self.rounds.append(Rounds(model, given.solver, session, given.assistance, given.overflowing))
         refuters = [Refuter(session, given.solver)] if given.assistance.refuting else []
+        for refuter in refuters:
+            refuter.take_first_steps()
         self.all: list[Rounds | Refuter] = [*self.rounds, *refuters]
 
     @property

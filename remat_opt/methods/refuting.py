@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _MOST_OPERATIONS = 10_000  # for a model of the whole graph
 _THRESHOLDS = 6  # of what counts as heavy
 _SECONDS_EACH, _NODES_EACH = 2.0, 200
 _WORK_PER_STEP = 0.08
+_FIRST_STEPS = 5
 
 
 class Refuter:
@@ -26,12 +28,19 @@ class Refuter:
 
     def __init__(self, session: Session, solver: Solver) -> None:
         self.session, self.solver, self.problem = session, solver, session.problem
-        self.work = 0.0
+        self.work, self._up_to = 0.0, 0
         self._steps: Iterator[str | None] | None = None if session.target.paging else self._reasons()
 
     @property
     def done(self) -> bool:
         return self._steps is None or self.session.incumbent.best is not None
+
+    def take_first_steps(self) -> None:
+        """They take a few milliseconds each, and often find the proof."""
+        for _ in range(_FIRST_STEPS):
+            if not self.done:
+                self.advance()
+        self.work = 0.0
 
     def advance(self) -> None:
         assert self._steps is not None
@@ -43,10 +52,12 @@ class Refuter:
             budget = format_exact_bytes(self.problem.budget)
             remedy = f"Raise the budget{other_remedies(self.problem, _UNPAGED)}"
             proof = f"No schedule fits in {budget} without paging: {reason}. {remedy}. {FIND_THE_LEAST}"
-            self.session.prove(Bound(math.inf, _UNPAGED, "A local proof", proof))
+            self.session.prove(Bound(math.inf, _UNPAGED, "local proof", proof, self._up_to))
 
     def _reasons(self) -> Iterator[str | None]:
         problem, footprints = self.problem, self.problem.indexed.footprints[:-1]
+        dead_ends = self._dead_ends()
+        yield from islice(dead_ends, _FIRST_STEPS)
         if problem.indexed.footprints[-1] and problem.operation_count <= _MOST_OPERATIONS:
             for least in np.unique(footprints)[::-1][:_THRESHOLDS].tolist():
                 heavy = np.flatnonzero(footprints >= least).tolist()
@@ -59,13 +70,19 @@ class Refuter:
                     if is_stuck
                     else None
                 )
-        for operation in look_for_dead_end(problem):
-            if operation is None:
+        yield from dead_ends
+
+    def _dead_ends(self) -> Iterator[str | None]:
+        problem = self.problem
+        for end in look_for_dead_end(problem):
+            if end is None:
                 yield None
-            else:
-                is_end = operation == problem.operation_count
-                what = "the outputs" if is_end else f"the inputs of operation {name_of(problem, operation)}"
-                yield f"{what} cannot all be made without going over it"
+                continue
+            self._up_to = problem.graph.fixed_ram + end.capacity - 1
+            what = "the outputs"
+            if end.operation < problem.operation_count:
+                what = f"the inputs of operation {name_of(problem, end.operation)}"
+            yield f"{what} cannot all be made without going over it"
 
     def _request(self) -> Request:
         is_timed = self.session.settings.work_limit is None
