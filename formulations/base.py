@@ -90,8 +90,11 @@ class Formulation(ABC):
     # For the built-in full models.
 
     @property
-    def _starts_greedily(self) -> bool:
+    def _borrows(self) -> bool:
+        """Whether it starts from the plan and the bound of the adaptive form."""
         return False
+
+    _runs_when_settled: ClassVar[bool] = False  # for its `report`
 
     @property
     def _for_any_size(self) -> str:

@@ -34,7 +34,8 @@ class Checkmate(FullFormulation):
     perturbation_seed: the seed of those factors.
     first_solve_within: a schedule. A short first solve keeps no tensor that it does not keep.
     max_operations: refuse a larger graph; None lifts the limit.
-    bare: no greedy plan to start from, and every row written at once.
+    borrow: start from the plan and the bound of `adaptive`. Without it, all is the model's own work.
+    bare: borrow nothing, and write every row at once.
     """
 
     name: ClassVar[str] = "checkmate"
@@ -45,6 +46,7 @@ class Checkmate(FullFormulation):
     perturbation_seed: int = 0
     first_solve_within: Schedule | None = None
     max_operations: int | None = layout.MAX_OPERATIONS
+    borrow: bool = True
     bare: bool = False
 
     def __post_init__(self) -> None:
@@ -56,6 +58,10 @@ class Checkmate(FullFormulation):
             raise OptionError(
                 f"A perturbation of {self.perturbation} can make costs negative. Keep it below 1."
             )
+
+    @property
+    def _borrows(self) -> bool:
+        return super()._borrows and not self.perturbation  # whose plan it would hide
 
     def check(self, problem: Problem) -> None:
         layout.require_size(problem, self.name, self.max_operations, self._for_any_size)
@@ -82,11 +88,8 @@ class Checkmate(FullFormulation):
         return schedule_from_stages(problem, values.read_stages(StagedModel.of(block)))
 
     def encode(self, block: pyo.Block, problem: Problem, schedule: Schedule) -> bool:
-        m, stages = StagedModel.of(block), stages_of(problem, schedule)
-        if m.frontier and any(t not in stages[t].runs for t in range(problem.operation_count)):
-            return False
-        values.write_stages(m, stages)
-        return replay(problem, self.decode(block, problem)).valid
+        written = values.write_schedule(StagedModel.of(block), schedule)
+        return written is not None and replay(problem, written).valid
 
     def next_round(self, block: pyo.Block) -> Round:
         m = StagedModel.of(block)

@@ -47,6 +47,7 @@ class Context:
     # For a subclass of a built-in relaxation: the block as the built-in one left it.
     _tracks_changes: bool = False
     _sealed: Signature | None = None
+    _outlines: bool = False  # a subclass is building, and the built-in rows may wait
     _extent: Any = None  # how much of the model is to be written; None for all
     _hints: Hints = field(default_factory=Hints)
 
@@ -101,7 +102,8 @@ class ScheduleModel(ABC):
             self.problem.inputs,
             self.problem.results,
         )
-        self.size, self.workspace, self.budget = self.scale.sizes, self.scale.workspaces, self.scale.capacity
+        self.size, self.workspace = [*self.scale.sizes], [*self.scale.workspaces]
+        self.budget = self.scale.capacity
         self.R, self.S, self.Min, self.Mout = Variables(), Variables(), Variables(), Variables()
         # Under channels: their rows, and the variables that `formulations.channels` describes.
         self.channels: Any = None
@@ -110,6 +112,9 @@ class ScheduleModel(ABC):
         # By constraint: the rows that hold its limit, and what one unit of that limit is in each.
         self.limit_rows: list[list[tuple[Any, float]] | None] = []
         self.cost: Term = None  # the objective's expression, if that is a schedule's true cost
+        self.parts: list[Callable[..., None]] = []  # the built-in ones that it has, or will have
+        self.built_in_rows: list[Relation] = []  # those that the parts wrote
+        self.is_outline = self._is_in_part = False
 
     @classmethod
     def of(cls, block: pyo.Block) -> Self:
@@ -136,7 +141,7 @@ class ScheduleModel(ABC):
         """
 
         def write(rule: Rule) -> Rule:
-            rows = self.block.component(rule.__name__)
+            rows = vars(self.block).get(rule.__name__)
             if rows is None:
                 self.block.add_component(rule.__name__, rows := pyo.Constraint(pyo.Any))
             is_new = not len(rows)
@@ -151,9 +156,34 @@ class ScheduleModel(ABC):
                 )
                 if relation is not True:
                     rows[index] = pyo.Constraint.Infeasible if relation is False else relation
+                    if self._is_in_part:
+                        self.built_in_rows.append(relation)
             return rule
 
         return write
+
+    def write_part(self, part: Callable[..., None]) -> None:
+        """Now, or when the outline is completed. With a changed budget or sizes, its rows are the user's."""
+        is_built_in = self.has_true_sizes
+        if not is_built_in:
+            self.complete()
+        else:
+            self.parts.append(part)
+        if not self.is_outline:
+            outer, self._is_in_part = self._is_in_part, is_built_in
+            try:
+                part(self)
+            finally:
+                self._is_in_part = outer
+
+    @property
+    def has_true_sizes(self) -> bool:
+        scale = self.scale
+        return (self.budget, self.size, self.workspace) == (scale.capacity, scale.sizes, scale.workspaces)
+
+    def complete(self) -> bool:
+        """Write what an outline has put off. Returns whether it was one."""
+        return False
 
     @abstractmethod
     def keeping(self, tensors: Sequence[int]) -> Iterator[Relation]:

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 import pyomo.core as pyo
 
 from remat_opt.formulations.context import Relation, ScheduleModel, Term
+from remat_opt.formulations.outline import built_in_part
 
 WHOLE = 1e3  # a limit's row is scaled so that the limit is this
 _NEGLIGIBLE = 1e-7  # of a limit; less counts as zero, and the limit gets as much to spare
 
 
+@built_in_part
 def minimise_cost(m: ScheduleModel, compute_costs: Sequence[float] | None = None) -> None:
     """minimise  sum of c[v] R[t, v] + c_out[i] Mout[t, i] + c_in[i] Min[t, i]
 
@@ -23,6 +25,7 @@ def minimise_cost(m: ScheduleModel, compute_costs: Sequence[float] | None = None
     m.cost = m.block.cost.expr if compute_costs is None else None
 
 
+@built_in_part
 def limit_slowdown(m: ScheduleModel) -> None:
     """the time of reruns and transfers <= (max_slowdown - 1) base time"""
     if m.problem.rules.max_slowdown is None:
@@ -35,6 +38,7 @@ def limit_slowdown(m: ScheduleModel) -> None:
         return within_whole(_extra(m, *times))
 
 
+@built_in_part
 def limit_storage(m: ScheduleModel) -> None:
     """sum of size[i] Mout[t, i] <= the storage's capacity"""
     if m.problem.storage_capacity is None:

@@ -1,4 +1,4 @@
-"""What the full formulations share: a greedy start, and lazy rows on a large graph."""
+"""What the full formulations share: a borrowed start, and lazy rows on a large graph."""
 
 import pyomo.core as pyo
 
@@ -8,11 +8,12 @@ from remat_opt.formulations.staged import StagedModel, layout, lazy
 
 @built_in
 class FullFormulation(Formulation):
+    borrow: bool
     bare: bool
 
     @property
-    def _starts_greedily(self) -> bool:
-        return not self.bare
+    def _borrows(self) -> bool:
+        return self.borrow and not self.bare
 
     def _first_extent(self, operations: int) -> layout.Extent | None:
         return None if self.bare or operations <= layout.MAX_WRITTEN_AT_ONCE else layout.Extent()

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import pyomo.core as pyo
-
 from remat_opt.core.problem import Problem
 from remat_opt.errors import OptionError
 from remat_opt.formulations.adaptive import Adaptive
@@ -37,10 +35,6 @@ class Offload(_Switches, Checkmate):
         if self.stage_rule != "frontier":
             raise OptionError(f"'offload' has no stage rule {self.stage_rule!r}. Use 'frontier'.")
         super().check(problem)
-
-    def build(self, block: pyo.Block, problem: Problem) -> None:
-        super().build(block, problem)
-        block.Sram = pyo.Reference(block.S)
 
 
 @built_in

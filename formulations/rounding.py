@@ -47,18 +47,21 @@ class Rounding(FullFormulation):
     repair: make the cheapest overflowing samples fit by eviction.
     tighten: also round the LPs of a few smaller budgets. The bound comes from the full budget alone.
     max_operations: refuse a larger graph; None lifts the limit.
-    bare: no greedy plan to fall back on, and every row written at once.
+    borrow: take the plan and the bound of `adaptive` where they are better than its own.
+    bare: borrow nothing, and write every row at once.
     """
 
     name: ClassVar[str] = "rounding"
     bound_class: ClassVar[str] = "staged"
     takes_constraints: ClassVar[bool] = False
+    _runs_when_settled: ClassVar[bool] = True
 
     mode: str = "randomized"
     samples: int = 200
     repair: bool = True
     tighten: bool = True
     max_operations: int | None = layout.MAX_OPERATIONS
+    borrow: bool = True
     bare: bool = False
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from remat_opt.core.graph import NodeId
 from remat_opt.errors import OptionError
 from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
 from remat_opt.formulations.costs import WHOLE, shares_of, within_whole
+from remat_opt.formulations.outline import built_in_part
 
 
 class Counts:
@@ -107,6 +108,7 @@ def _by_item(family: Variables) -> dict[int, list[Term]]:
     return terms
 
 
+@built_in_part
 def write_constraints(m: ScheduleModel) -> None:
     """The rows of the problem's constraint number n are named `constraint_n`."""
     totals = _Totals(m)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import remat_opt as ro
+from remat_opt.methods.borrowing import Lender
 from tests.support.checks import wait_for_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -27,6 +28,14 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REMAT_OPT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def nothing_to_borrow(monkeypatch):
+    """The adaptive solve gets nowhere, so a full model has only a greedy start, and must do the work."""
+    monkeypatch.setattr(Lender, "run", lambda *_, **__: None)
+    monkeypatch.setattr(Lender, "lend", lambda *_, **__: None)
+    monkeypatch.setattr(Lender, "plan", None)
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from tests.support.channels import assert_claims_hold, optimum, small_case, time
 from tests.support.graphs import altered, random_case
 from tests.support.twin import Plain
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 QUICK = {"work_limit": 0.4, "seed": 0}
 
 

@@ -10,6 +10,8 @@ from tests.support.checks import assert_consistent, assert_sound
 from tests.support.graphs import CHAIN_OPTIMA, random_case, small
 from tests.support.oracle import optimum, staged_optimum
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 
 @pytest.mark.parametrize(("length", "budget"), CHAIN_OPTIMA)
 def test_chain_optima(length, budget):

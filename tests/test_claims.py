@@ -28,6 +28,8 @@ from tests.support.checks import assert_consistent, need_solver
 from tests.support.graphs import altered, random_case, small, wide_case
 from tests.support.oracle import optimum, staged_optimum
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 CHAIN = altered(ro.examples.chain(4), page_in_time=0.75, page_out_time=0.75)
 
 
@@ -412,7 +414,7 @@ def test_cplex_infeasible_or_unbounded_is_infeasible(monkeypatch):
 def test_a_false_bound_is_recorded_and_warned_of(bound, monkeypatch):
     solve = Highs.solve
     monkeypatch.setattr(Highs, "solve", lambda *arguments: replace(solve(*arguments), bound=bound))
-    with pytest.warns(ro.ProofWarning, match="'checkmate' on highs claimed"):
+    with pytest.warns(ro.ProofWarning, match="'checkmate' claimed"):
         result = ro.solve("example:chain:8", 4, "checkmate")
     assert (result.status, result.cost, result.lower_bound) == ("feasible", 26, 17)
     assert (result.stats["contradictions"], "withdrawn" in result.message) == (1, True)

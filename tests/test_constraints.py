@@ -34,6 +34,8 @@ from tests.support.graphs import altered, random_case
 from tests.support.oracle import optimum, staged_optimum
 from tests.support.rules import random_constraints
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 CHAIN = altered(ro.examples.chain(4), page_in_time=0.75, page_out_time=0.75)
 
 

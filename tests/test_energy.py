@@ -12,6 +12,8 @@ from tests.support.channels import optimum, small_case, time_of
 from tests.support.graphs import altered
 from tests.support.rules import random_constraints
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 ENERGY = {"objective": "energy", "max_slowdown": 1.2}
 UNTIMED = altered(ro.examples.chain(4), cost_energy=1, page_in_energy=0.25, page_out_energy=0.25)
 CHAIN = altered(UNTIMED, page_in_time=1, page_out_time=1)

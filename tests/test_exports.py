@@ -16,6 +16,8 @@ from tests.support.checks import need_solver
 from tests.support.graphs import altered, random_case
 from tests.support.oracle import optimum, staged_optimum
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 CHAIN = "example:chain:8"
 FORMS = ["adaptive", "adaptive-offload", "adaptive-rounding", "checkmate", "offload", "rounding"]
 SIZE = 10**6

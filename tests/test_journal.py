@@ -49,7 +49,7 @@ def test_an_old_journal_opens_loses_nothing_and_is_solved_again_once(tmp_path, s
     assert (len(solved), list(second)) == (5, list(first))
     assert path.read_bytes().startswith((RELEASED / "journal-v1.jsonl").read_bytes())
     old = ro.read_sweep(RELEASED / "sweep-v1.json")
-    assert [(row.method, row.cost) for row in first] == [(row.method, row.cost) for row in old]
+    assert [(x.method.partition("(")[0], x.cost) for x in first] == [(x.method, x.cost) for x in old]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from tests.support.graphs import altered, random_case
 from tests.support.oracle import staged_optimum
 from tests.support.rules import PlainRules, random_constraints
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 
 @pytest.fixture
 def _lazy_on_small_graphs(monkeypatch):

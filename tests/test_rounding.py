@@ -11,6 +11,8 @@ from tests.support.checks import assert_consistent, assert_sound
 from tests.support.graphs import random_case
 from tests.support.oracle import optimum, staged_optimum
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 
 @pytest.mark.parametrize("mode", ["randomized", "threshold", "threshold-sweep", "random-thresholds"])
 def test_every_mode_fits_the_chain(mode):

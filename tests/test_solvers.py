@@ -16,6 +16,8 @@ from tests.support.checks import assert_consistent, need_solver
 from tests.support.graphs import random_case, small
 from tests.support.oracle import staged_optimum
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 OPEN_SOLVERS = ["highs", "scip", "cbc", "glpk"]
 METHODS = ["adaptive", "checkmate"]
 

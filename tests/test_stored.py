@@ -14,6 +14,8 @@ from remat_opt.methods.search import SearchAlone
 from remat_opt.methods.table import METHODS, method_for
 from tests.support.stored import assert_true, optimum, stored_case, training_step
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 MODEL_ALONE = Milp(ro.formulations.AdaptiveOffload(), assistance=NO_ASSISTANCE)
 STEP = training_step()
 CARD = ro.Storage(read_bandwidth=100, write_bandwidth=1)

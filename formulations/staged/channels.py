@@ -4,9 +4,11 @@ import pyomo.core as pyo
 
 from remat_opt.formulations.channels import Channels, Moment, rerun_times
 from remat_opt.formulations.context import Relation, Term
+from remat_opt.formulations.outline import built_in_part
 from remat_opt.formulations.staged.model import StagedModel
 
 
+@built_in_part
 def write_channels(m: StagedModel) -> None:
     """With kept[t, i] = S[t + 1, i] - Min[t, i]:
 

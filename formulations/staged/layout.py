@@ -1,12 +1,14 @@
 """Which variables a full model has, and how many it may have."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from remat_opt._support.clock import check_time
 from remat_opt._support.units import require_number
+from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
 from remat_opt.encodings.stages import must_keep
 from remat_opt.errors import OptionError
@@ -37,34 +39,45 @@ class Extent(NamedTuple):
 class StageLayout:
     """Which variables exist. `kept` has one more entry than `runs`: what may end resident."""
 
+    problem: Problem
+    frontier: bool
     runs: list[list[int]]  # by stage, in order
     kept: list[list[int]]
     accounted: list[int]  # the stages whose RAM is followed run by run
-    freed_after: dict[Pair, list[int]]  # by such a stage and tensor: the operations after which it may go
     extent: Extent | None
+
+    @cached_property
+    def freed_after(self) -> dict[Pair, list[int]]:
+        """By accounted stage and tensor: the operations after which it may go."""
+        freed_after: dict[Pair, list[int]] = {}
+        for stage in self.accounted:
+            check_time()
+            for operation in self.runs[stage][:-1]:
+                for tensor in freeable_after(self.problem, stage, operation, frontier=self.frontier):
+                    freed_after.setdefault((stage, tensor), []).append(operation)
+        return freed_after
 
 
 def lay_out(problem: Problem, *, frontier: bool, recompute: bool, extent: Extent | None) -> StageLayout:
     """Under the frontier rule stage t ends with the first run of operation t; otherwise all is open."""
     count = problem.operation_count
     outputs = [*problem.inputs[count], *problem.indexed.last_version]
-    stages = range(count + bool(outputs))
-    operations, tensors = range(count), range(len(problem.graph))
+    stages, operations = range(count + bool(outputs)), np.arange(count)
     if frontier:
         rerun_until, needed_until = _horizons(problem, recompute, extent)
-        runs = [[v for v in operations if v == t or v < t <= rerun_until[v]] for t in stages]
-        kept = [[i for i in tensors if problem.producer[i] < t <= needed_until[i]] for t in stages]
+        runs = [operations[(operations == t) | (operations < t) & (t <= rerun_until)] for t in stages]
+        kept = [np.flatnonzero((problem.arrays.producer < t) & (t <= needed_until)) for t in stages]
     else:
-        runs = [list(operations) for _ in stages]
-        kept = [list(tensors) if t else [] for t in stages]
+        runs, kept = [operations for _ in stages], [np.arange(len(problem.graph) if t else 0) for t in stages]
     accounted = [t for t in stages if extent is None or t in extent.accounted]
-    freed_after: dict[Pair, list[int]] = {}
-    for stage in accounted:
-        check_time()
-        for operation in runs[stage][:-1]:
-            for tensor in freeable_after(problem, stage, operation, frontier=frontier):
-                freed_after.setdefault((stage, tensor), []).append(operation)
-    return StageLayout(runs, [*kept, outputs], accounted, freed_after, extent)
+    return StageLayout(
+        problem,
+        frontier,
+        [x.tolist() for x in runs],
+        [*(x.tolist() for x in kept), outputs],
+        accounted,
+        extent,
+    )
 
 
 def freeable_after(problem: Problem, stage: int, operation: int, *, frontier: bool = True) -> list[int]:
@@ -82,7 +95,7 @@ def freeable_after(problem: Problem, stage: int, operation: int, *, frontier: bo
     ]
 
 
-def _horizons(problem: Problem, recompute: bool, extent: Extent | None) -> tuple[list[int], list[int]]:
+def _horizons(problem: Problem, recompute: bool, extent: Extent | None) -> tuple[Ints, Ints]:
     """The last stage that can have a use for a rerun of each operation, and for each tensor."""
     graph = problem.arrays
     may_rerun, starts = problem.limits.may_rerun & recompute, graph.result_start[: problem.operation_count]
@@ -93,5 +106,5 @@ def _horizons(problem: Problem, recompute: bool, extent: Extent | None) -> tuple
         longer = needed_until.copy()
         np.maximum.at(longer, graph.inputs, rerun_until[problem.indexed.readers])
         if (longer == needed_until).all() or (extent is not None and depth >= extent.depth):
-            return rerun_until.tolist(), needed_until.tolist()
+            return rerun_until, needed_until
         needed_until, depth = longer, depth + 1

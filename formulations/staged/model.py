@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import pyomo.core as pyo
 
+from remat_opt._support.clock import check_time
 from remat_opt.core.limits import Phase
 from remat_opt.encodings.stages import must_keep
 from remat_opt.errors import OptionError
 from remat_opt.formulations.context import Relation, ScheduleModel, Term, Variables
+from remat_opt.formulations.outline import Named
 from remat_opt.formulations.staged.layout import lay_out
+
+_OF_THE_WHOLE = ("Free_E", "U", "Ssd", "Min", "Mout", "A", "Back", "stall", "channels", "cost")
 
 
 class StagedModel(ScheduleModel):
@@ -38,23 +42,46 @@ class StagedModel(ScheduleModel):
             self.problem, frontier=frontier, recompute=self.context.recomputes, extent=extent
         )
         self.stages = range(len(layout.runs))
-        binary = pyo.UnitInterval if relaxed else pyo.Binary
+        self._binary = binary = pyo.UnitInterval if relaxed else pyo.Binary
+        self._named = Named(layout.runs, binary), Named(layout.kept, binary)
+        if self.context._outlines:
+            self.R, self.S = cast(tuple[Variables, Variables], self._named)
+            self.Sram, self.is_outline = self.S, True
+            self._put_off = {name: vars(self).pop(name) for name in _OF_THE_WHOLE if name in vars(self)}
+        else:
+            self._add_variables()
+        for output in self.inputs[self.problem.operation_count]:
+            self.S[len(self.stages), output].fix(1)
 
-        self.R = self.variables("R", ((t, k) for t in self.stages for k in layout.runs[t]), within=binary)
-        self.S = self.Sram = self.variables(
-            "S", ((t, i) for t, kept in enumerate(layout.kept) for i in kept), within=binary
-        )
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_THE_WHOLE and self.complete():
+            return getattr(self, name)
+        raise AttributeError(f"A StagedModel has no {name!r}.")
+
+    def complete(self) -> bool:
+        if not self.is_outline:
+            return False
+        parts, self.parts, self.is_outline = self.parts, [], False
+        vars(self).update(self._put_off)
+        self._add_variables()
+        for part in parts:
+            self.write_part(part)
+        return True
+
+    def _add_variables(self) -> None:
+        layout, binary = self.layout, self._binary
+        self.R = self._named[0].add_to(self.block, "R")
+        check_time()
+        self.S = self.Sram = self._named[1].add_to(self.block, "S")
         # Binary R and S leave no gain in a fractional free, so the solver need not branch on it.
         frees = ((t, i, k) for (t, i), after in layout.freed_after.items() for k in after)
         self.Free_E = self.variables("Free_E", frees, within=pyo.UnitInterval)
         self.U = self.variables(
             "U", ((t, k) for t in layout.accounted for k in layout.runs[t]), within=pyo.NonNegativeReals
         )
-        for output in self.inputs[self.problem.operation_count]:
-            self.S[len(self.stages), output].fix(1)
-
         self.Ssd = Variables()
         if self.paging:
+            self.block.Sram = pyo.Reference(self.block.S)
             at_home = self.problem.indexed.stored_count  # and as many stages pass before anything runs
             stored = [(t, i) for t, i in self.S if t in self.stages and t >= at_home]
             self.Ssd = self.variables("Ssd", stored, within=binary)
@@ -63,6 +90,12 @@ class StagedModel(ScheduleModel):
             self.Mout = self.variables("Mout", ((t - 1, i) for t, i in stored if i >= at_home), within=binary)
             for index in (index for index in stored if index[1] < at_home):
                 self.Ssd[index].fix(1)
+
+    def decisions(self) -> dict[str, Variables]:
+        """The variables that make a schedule, by family. Of an outline, those that have been named."""
+        if self.is_outline:
+            return {"R": self._named[0].made, "S": self._named[1].made}
+        return {"R": self.R, "S": self.S, "Min": self.Min, "Mout": self.Mout}
 
     def made(self, k: int) -> float:
         """The bytes that a run adds to U. An update in place adds less than its results."""

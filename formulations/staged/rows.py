@@ -8,6 +8,7 @@ which says the same in fewer rows and gives a tighter relaxation.
 from itertools import pairwise
 
 from remat_opt.formulations.context import Relation
+from remat_opt.formulations.outline import built_in_part
 from remat_opt.formulations.staged.model import StagedModel
 
 
@@ -17,6 +18,7 @@ def advance_frontier(m: StagedModel) -> None:
         m.R[t, t].fix(1)
 
 
+@built_in_part
 def require_inputs(m: StagedModel) -> None:
     """R[t, k] <= S[t, i] + R[t, maker(i)] - the frees of i before k, for each input i of k."""
     R, S, maker = m.R, m.S, m.maker
@@ -26,6 +28,7 @@ def require_inputs(m: StagedModel) -> None:
         return R[t, k] <= S[t, i] + R[t, maker[i]] - m.freed(t, i, before=k)
 
 
+@built_in_part
 def carry_over(m: StagedModel) -> None:
     """S[t, i] <= S[t - 1, i] + R[t - 1, maker(i)] - the frees of i in stage t - 1."""
     R, S, maker = m.R, m.S, m.maker
@@ -35,6 +38,7 @@ def carry_over(m: StagedModel) -> None:
         return S[t, i] <= S[t - 1, i] + R[t - 1, maker[i]] - m.freed(t - 1, i)
 
 
+@built_in_part
 def restrict_frees(m: StagedModel) -> None:
     """Free_E[t, i, k] <= R[t, k], and the frees of i in stage t <= S[t, i] + R[t, maker(i)]."""
     R, S, Free_E, maker = m.R, m.S, m.Free_E, m.maker
@@ -49,6 +53,7 @@ def restrict_frees(m: StagedModel) -> None:
         return m.freed(t, i) <= S[t, i] + R[t, maker[i]]
 
 
+@built_in_part
 def account_for_ram(m: StagedModel) -> None:
     """U[t, first] = sum of size[i] S[t, i] + made[first] R[t, first], and with j the operation before k,
     U[t, k] = U[t, j] - sum of size[i] Free_E[t, i, j] + made[k] R[t, k].
@@ -66,6 +71,7 @@ def account_for_ram(m: StagedModel) -> None:
         return U[t, k] == U[t, j] - freed + made[k] * R[t, k]
 
 
+@built_in_part
 def fit_budget(m: StagedModel) -> None:
     """U[t, k] + workspace[k] R[t, k] <= the budget. Without a workspace, that is a bound on U."""
     R, U, workspace = m.R, m.U, m.workspace
@@ -82,6 +88,7 @@ def fit_budget(m: StagedModel) -> None:
         return m.least_ram(t) <= m.budget
 
 
+@built_in_part
 def require_runs(m: StagedModel, *, sinks_only: bool = False) -> None:
     """sum over t of R[t, k] >= 1, in place of the frontier. Run-once operations run once, and in order."""
     R, operations = m.R, range(m.problem.operation_count)

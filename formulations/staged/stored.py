@@ -3,9 +3,11 @@
 import pyomo.core as pyo
 
 from remat_opt.formulations.context import Relation
+from remat_opt.formulations.outline import built_in_part
 from remat_opt.formulations.staged.model import StagedModel
 
 
+@built_in_part
 def end_as_at_start(m: StagedModel) -> None:
     """For each stored tensor i:
 

@@ -40,8 +40,8 @@ class Result:
     """A plan and what is proven about it. Without a plan, `schedule`, `cost` and `peak_ram` are None.
 
     `status` and `lower_bound` hold for the schedules that `covers` describes. It is None for a file
-    that does not state it. `found_by` names the part of the method that
-    produced the schedule, and `stats` holds sizes, times and whatever else the method reports.
+    that does not state it. `found_by` names the part of the method that produced the schedule, and
+    `bound_by` the one that proved the bound. `stats` holds sizes, times and whatever else the method reports.
     `timing` splits the plan's time. Under `overlap` that is idealised, and `one_channel_time` is real.
     `resident` holds the stored tensors that stay in RAM from one step to the next, and `bytes_read` and
     `bytes_written` are what one step pages in and out.
@@ -72,6 +72,7 @@ class Result:
     method: str | None = None
     solver: str | None = None
     found_by: str | None = None
+    bound_by: str | None = None
     seconds: float | None = None
     interrupted: bool = False
     graph_name: str = ""
@@ -151,6 +152,7 @@ class Result:
             lines.append(("resident", f"{len(self.resident):,} of the stored tensors, between steps"))
         if self.lower_bound is not None:
             gap = "" if self.gap is None else f", gap {self.gap:.3%}"
+            gap += f", by {self.bound_by}" * (self.bound_by not in (None, self.method, "base cost"))
             lines.append(
                 ("lower bound", f"{format_cost(self.lower_bound)} ({self.covers or self.bound_class}){gap}")
             )

@@ -24,7 +24,7 @@ class Incumbent:
         self.lowest: Replay | None = None  # the lowest peak among the schedules that break a limit
         self.rejected: Replay | None = None  # the latest that cannot be run at all
         self.contradictions: list[str] = []
-        self._bounds = [Bound(problem.base_cost, ScheduleClass(), "the base cost")]
+        self._bounds = [Bound(problem.base_cost, ScheduleClass(), "base cost")]
         self._discredited: set[str] = set()
         self._cost_step = _cost_step(problem)
 
@@ -71,7 +71,7 @@ class Incumbent:
                 self._discredited.add(bound.source)
                 claim = "fits" if bound.value == math.inf else f"costs less than {format_cost(bound.value)}"
                 self.contradictions.append(
-                    f"{bound.source} claimed that no schedule ({bound.covers}) {claim}, but a valid one "
+                    f"{bound.source!r} claimed that no schedule ({bound.covers}) {claim}, but a valid one "
                     f"costs {format_cost(plan.cost)}. Its bounds are withdrawn."
                 )
                 self._bounds = [other for other in self._bounds if other.source != bound.source]

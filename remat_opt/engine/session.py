@@ -232,6 +232,7 @@ class Session:
             method=self.method.name,
             solver=self.solver,
             found_by=incumbent.found_by,
+            bound_by=self.bound.source if has_bound or self.lower_bound == math.inf else None,
             seconds=self.clock.elapsed,
             interrupted=self.clock.interrupted,
             graph_name=problem.graph.name,

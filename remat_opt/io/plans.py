@@ -68,6 +68,7 @@ class _Plan(_Strict):
     method: str | None = None
     solver: str | None = None
     found_by: str | None = None
+    bound_by: str | None = None
     interrupted: bool | None = None
     graph_name: str | None = None
     fingerprint: str | None = None

@@ -62,7 +62,7 @@ def settle_exhaustively(session: Session) -> None:
     if runs is not None:
         session.offer(schedule_from_runs(problem, runs), "exhaustive")
     searched = replace(target, order=ANY_ORDER if problem.rules.reorder else GIVEN_ORDER)
-    session.prove(Bound(bound, searched, "Exhaustive search"))
+    session.prove(Bound(bound, searched, "exhaustive"))
     # Stalls can make that plan late, and then the one that is on time may be all that there is.
     may_be_late = target.paging and problem.rules.channels and problem.rules.max_slowdown is not None
     can_be_timed = len(problem.graph) <= _TIMED_TENSORS and not problem.graph.stored
@@ -71,4 +71,4 @@ def settle_exhaustively(session: Session) -> None:
             problem, recompute=target.reruns, cutoff=session.incumbent.cost, max_states=_TIMED_STATES
         )
         session.offer(schedule, "exhaustive")
-        session.prove(Bound(bound, searched, "Exhaustive search on channels"))
+        session.prove(Bound(bound, searched, "exhaustive on channels"))

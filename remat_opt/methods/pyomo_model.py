@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyomo.core as pyo
 
@@ -12,12 +12,15 @@ from remat_opt.core.schedule import Schedule
 from remat_opt.errors import OptionError
 from remat_opt.formulations import Context, Formulation
 from remat_opt.formulations.base import BUILT_IN
+from remat_opt.formulations.context import ScheduleModel
+from remat_opt.formulations.outline import OutlinedBlock
 from remat_opt.formulations.scale import scale_of
 from remat_opt.formulations.side_constraints import write_constraints
 from remat_opt.formulations.signature import Signature, signature_of
 from remat_opt.solvers import load_plugins
 
 _HOOKS = ("build", "refine", "next_round")  # those that write rows
+_READERS = ("encode", "decode", "restart")
 
 
 class Changes(NamedTuple):
@@ -52,19 +55,46 @@ class PyomoModel:
         self.is_built = False
         self.is_lent = False
         self.last_plan: Schedule | None = None
-        self._block = pyo.ConcreteModel(name=formulation.name)
+        # Only a subclass's `build` is watched for what it looks at.
+        self._outlines = overridden == {"build"} and not self.is_closed
+        self._outlines &= all(_is_built_in(kinds, hook) for hook in _READERS)
+        self._block = (OutlinedBlock if self._outlines else pyo.ConcreteModel)(name=formulation.name)
         self._block.context = self.context
         self._block.scale = self.context.scale
         self._by_subclass = Changes()
         self._as_written: Signature | None = None
+        self._found = Changes()  # the user's, which stay for as long as a solve does
 
     @property
     def block(self) -> pyo.ConcreteModel:
+        if (m := self.written) is not None and m.is_outline:
+            self.is_built = False  # if the deadline cuts this short
+            m.complete()
+            self.is_built = True
+        return self._block
+
+    @property
+    def written(self) -> ScheduleModel | None:
+        """The model that the formulation has written on the block. A subclass's may be an outline."""
         if not self.is_built:
             with self.rewriting():
                 self.context._clear(self._block)
-                self.formulation.build(self._block, self.problem)
-        return self._block
+                self._build()
+        return self.context.model
+
+    def _build(self) -> None:
+        context, block = self.context, self._block
+        context._outlines = self._outlines
+        if self._outlines:
+            context.model = None  # of a build that was cut short
+        try:
+            self.formulation.build(block, self.problem)
+        finally:
+            context._outlines = False
+        if (m := context.model) is not None and m.is_outline:
+            is_cost = "minimise_cost" in {x.__name__ for x in m.parts} and not _objectives(block)
+            if not (is_cost and m.has_true_sizes):
+                m.complete()
 
     def whole(self) -> pyo.ConcreteModel:
         """The model with none of its rows left for later, ready for any of Pyomo's tools."""
@@ -85,6 +115,7 @@ class PyomoModel:
     def start(self, seed: int, clock: Clock) -> None:
         """Begin a solve."""
         self.context.seed, self.context.clock, self.context.round = seed, clock, 0
+        self._found = Changes()
 
     def finish(self) -> None:
         """End a solve, however it ended, and leave the true model behind."""
@@ -96,12 +127,10 @@ class PyomoModel:
         """What may differ from the built-in model. For a subclass, finding out takes building it."""
         by_subclass = Changes()
         if self._is_variant:
-            block, m = self.block, self.context.model
-            goals = [
-                (goal.expr, goal.is_minimizing())
-                for goal in block.component_data_objects(pyo.Objective, active=True)
-            ]
-            is_cost = m is not None and len(goals) == 1 and goals[0][0] is m.cost and goals[0][1]
+            m, goals = self.written, _objectives(self._block)
+            is_cost = m is not None and (
+                m.is_outline or (len(goals) == 1 and goals[0].expr is m.cost and goals[0].is_minimizing())
+            )
             by_subclass = self._by_subclass if self.is_closed else Changes(True, not is_cost)
         return Changes(*map(max, by_subclass, self._by_user()))
 
@@ -136,7 +165,13 @@ class PyomoModel:
             self.context.model._seal()
 
     def _by_user(self) -> Changes:
-        return Changes(*signature_of(self._block).differs(self._as_written)) if self.is_lent else Changes()
+        if self.is_lent and not any(self._found):
+            self._found = Changes(*signature_of(self._block).differs(self._as_written))
+        return self._found
+
+
+def _objectives(block: pyo.Block) -> list[Any]:
+    return list(block.component_data_objects(pyo.Objective, active=True))
 
 
 def _is_built_in(kinds: tuple[type, ...], hook: str) -> bool:

@@ -15,6 +15,7 @@ from remat_opt.core.schedule import as_schedule
 from remat_opt.encodings.runs import runs_of, tidy
 from remat_opt.engine.session import Session
 from remat_opt.errors import OptionError
+from remat_opt.formulations.base import Round
 from remat_opt.formulations.context import Hints
 from remat_opt.formulations.merged.tightening import MOST_ROWS_TO_BRANCH
 from remat_opt.methods.assistance import Assistance, offer_greedy
@@ -63,9 +64,17 @@ class Rounds:
         # The schedules that the model's bounds cover.
         self._covers = replace(session.target, order=self.formulation.bound_class or session.target.order)
 
+    @property
+    def is_over(self) -> bool:
+        return self.session.clock.expired or self._has_nothing_better()
+
+    def run(self) -> None:
+        while not (self.done or self.is_over):
+            self.advance()
+
     def advance(self) -> None:
         try:
-            self.done = self._has_nothing_better() or not self._run_round()
+            self.done = self._has_nothing_better() or not self.run_round()
         except OutOfTime:
             self.done = True
 
@@ -73,15 +82,17 @@ class Rounds:
         """Add to the result what is known of the rounds."""
         own = self.formulation.report(self.model.block) if self.count and self.model.is_built else {}
         self.session.stats.update(own)
-        self.session.solver = self.solver.name  # `auto` may have moved on
+        if self.count:
+            self.session.solver = self.solver.name  # `auto` may have moved on
 
-    def _run_round(self) -> bool:
-        """Returns whether another is worth it."""
+    def run_round(self, restricted: Round | None = None) -> bool:
+        """Returns whether another is worth it. `restricted` says how to run it, with variables fixed."""
         session, model, bound_before = self.session, self.model, self._bound
         with self._timing("build_seconds"):
             block = model.block
             with model.rewriting():
                 plan = self.formulation.next_round(block)
+            plan = restricted or plan
             is_linear = model.context.model is not None and model.context.model.is_linear_for_now
             request = self._request(plan.time_share, not is_linear and self._write_warm_start())
             if is_linear:  # an LP that is cut short yields nothing
@@ -105,11 +116,12 @@ class Rounds:
         if outcome.note and outcome.note not in session.notes:
             session.notes.append(outcome.note)
         # Our own rounds may well be infeasible. In a user's model that can be a mistake.
-        if outcome.bound < math.inf or session.customised or model.is_from_scratch:
+        if outcome.bound < math.inf or (not restricted and (session.customised or model.is_from_scratch)):
             session.solvers_verdict = outcome.verdict
         if plan.proves and session.states_bound:
-            source = f"{self.formulation.name!r} on {self.solver.name}"
-            session.prove(Bound(outcome.bound * model.context.scale.cost, self._covers, source))
+            session.prove(
+                Bound(outcome.bound * model.context.scale.cost, self._covers, self.formulation.name)
+            )
         if session.clock.expired or (plan.proves and self._has_nothing_better()):
             return False
         still_open = session.incumbent.cost - bound_before
@@ -158,7 +170,8 @@ class Rounds:
         return self.session.incumbent.bound_on(self._covers).value
 
     def _has_nothing_better(self) -> bool:
-        return self.count > 0 and self.session.has_nothing_better(self._covers)
+        is_informed = self.count > 0 or self.formulation._borrows
+        return is_informed and self.session.has_nothing_better(self._covers)
 
     def _plan_next(self, refined: bool, outcome: Outcome, request: Request) -> bool:
         """Whether another round is worth it: on a refined model, or on the same one with more care."""
@@ -227,9 +240,7 @@ class Rounds:
             session.enter(judged, name)
             return
         # A full model that finishes gets the credit for a plan as cheap as its greedy start.
-        wins_ties = (
-            outcome.finished and self.formulation._starts_greedily and session.incumbent.found_by == "greedy"
-        )
+        wins_ties = outcome.finished and self.formulation._borrows and session.incumbent.found_by == "greedy"
         session.enter(replay(self.problem, tidy(self.problem, schedule)), name, wins_ties=wins_ties)
         if not judged.valid and self.formulation.is_relaxation and self.assistance.repair:
             program = runs_of(self.problem, schedule)

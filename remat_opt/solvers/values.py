@@ -1,5 +1,7 @@
 """Checking a model, and the values that its variables hold."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import pyomo.core as pyo
@@ -43,15 +45,19 @@ def has_bounded_objective(model: pyo.Block) -> bool:
     return compute_bounds_on_expr(goal.expr)[not goal.is_minimizing()] is not None
 
 
-def holds(model: pyo.Block, tolerance: float = 1e-4) -> bool:
-    """Whether the values are a solution. If one that is needed is missing, they are not."""
+def holds(
+    model: pyo.Block,
+    tolerance: float = 1e-4,
+    rows: Iterable[Any] | None = None,
+    more_variables: Iterable[Any] = (),
+) -> bool:
+    """Whether the values are a solution, of all rows or of these. With a value missing, they are not."""
     if logical_parts(model) or pyo.SOSConstraint in model.collect_ctypes(active=True):
         return False  # not checked, and so not vouched for
-    if not all(
-        _is_in_domain(x, tolerance) for x in model.component_data_objects(pyo.Var) if x.value is not None
-    ):
+    variables = chain(model.component_data_objects(pyo.Var), more_variables)
+    if not all(_is_in_domain(x, tolerance) for x in variables if x.value is not None):
         return False
-    for row in model.component_data_objects(pyo.Constraint, active=True):
+    for row in model.component_data_objects(pyo.Constraint, active=True) if rows is None else rows:
         check_time()
         lower, body, upper = row.to_bounded_expression(evaluate_bounds=True)
         value = pyo.value(body, exception=False)

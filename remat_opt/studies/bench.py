@@ -1,6 +1,7 @@
 """`bench`: formulations x solvers over a built-in suite, or the user's graphs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import product
 
@@ -14,12 +15,13 @@ from remat_opt.core.problem import Problem, Rules, make_rules
 from remat_opt.core.storage import Storage
 from remat_opt.errors import GraphError, OptionError
 from remat_opt.formulations import Formulation
+from remat_opt.formulations.full import FullFormulation
 from remat_opt.io.node_link import dumps
 from remat_opt.io.sources import GraphSource, as_graph
-from remat_opt.methods.table import METHODS, configured
+from remat_opt.methods.table import METHODS, Choice, configured
 from remat_opt.studies.standings import Benchmark
 from remat_opt.studies.sweeps.cell import Cell
-from remat_opt.studies.sweeps.grid import distinct, listed, rules_for, solver_names, travelling
+from remat_opt.studies.sweeps.grid import distinct, labels, listed, rules_for, solver_names, travelling
 from remat_opt.studies.sweeps.table import Row
 from remat_opt.studies.sweeps.workers import Workers
 
@@ -81,7 +83,7 @@ def bench(
     cells, refusals = [], {}
     for graph, name in zip(loaded, distinct([graph.name or "graph" for graph in loaded]), strict=True):
         text, rules = dumps(graph), common if objective else _default_rules(graph, common)
-        labelled = zip(chosen, distinct([formulation.name for formulation in chosen]), strict=True)
+        labelled = zip(chosen, labels(chosen), strict=True)
         for budget, (formulation, label), solver in product(asked, labelled, names):
             own = rules_for(formulation, graph, rules)
             problem = pose(graph, budget, own, pages=formulation.pages)
@@ -92,9 +94,7 @@ def bench(
                 refusals[len(rows)] = replace(row, status="refused", message=refusal)
             else:
                 cells.append(
-                    Cell(
-                        text, problem.budget, travelling(formulation), solver, vars(own) | limits, relax=True
-                    )
+                    Cell(text, problem.budget, _unaided(formulation), solver, vars(own) | limits, relax=True)
                 )
             rows.append(row)
 
@@ -117,6 +117,15 @@ def _formulations(given: Sequence[str | Formulation] | None) -> list[Formulation
             )
         chosen.append(method)
     return chosen
+
+
+def _unaided(formulation: Formulation) -> Choice:
+    """A borrowed plan or bound would hide the formulation's own work."""
+    if not isinstance(formulation, FullFormulation):
+        return travelling(formulation)
+    unaided = copy(formulation)  # a subclass need not be one that `replace` can rebuild
+    object.__setattr__(unaided, "borrow", False)
+    return unaided
 
 
 def _default_rules(graph: Graph, common: Rules) -> Rules:
