@@ -49,6 +49,7 @@ nav:
       - Your own formulation: formulations/custom.md
       - Bounds, duals and exports: formulations/results.md
       - Solvers: solvers.md
+      - Every budget at once: front.md
       - Sweeps and plots: sweeps.md
       - Comparing formulations: bench.md
   - Edge devices:

@@ -40,6 +40,9 @@ from .placement.result import Block as Block
 from .placement.result import Placement as Placement
 from .simulator import Replay as Replay
 from .studies.bench import bench as bench
+from .studies.fronts import Front as Front
+from .studies.fronts import front as front
+from .studies.fronts import read_front as read_front
 from .studies.largest_batch import LargestBatch as LargestBatch
 from .studies.largest_batch import max_batch as max_batch
 from .studies.least_memory import LeastMemory as LeastMemory

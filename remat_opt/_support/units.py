@@ -36,6 +36,11 @@ def parse_budget(budget: Budget) -> int | Fraction:
     return math.floor(amount * factor)
 
 
+def budget_bytes(budget: Budget, fixed_ram: int, base_peak: int) -> int:
+    amount = parse_budget(budget)
+    return amount if isinstance(amount, int) else fixed_ram + math.floor(amount * (base_peak - fixed_ram))
+
+
 def require_number(name: str, value: object, *, least: float, whole: bool = False) -> None:
     """Refuse an option that is not a number of at least `least`. None stands for the default."""
     if value is None:

@@ -26,6 +26,7 @@ for command in (
     planning.solve,
     planning.min_memory,
     planning.max_batch,
+    comparing.front,
     comparing.sweep,
     benchmarking.bench,
     comparing.plot,

@@ -99,8 +99,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
+def _cost_and_bound(progress: "Progress") -> str:
+    cost, bound = ("-" if x is None else format_cost(x) for x in progress[:2])
+    return f"cost {cost}  bound {bound}"
+
+
 @contextmanager
-def live_progress() -> "Iterator[Callable[[Progress], None] | None]":
+def live_progress(describe: Callable[[Any], str] = _cost_and_bound) -> Iterator[Callable[[Any], None] | None]:
     """On a terminal, a spinner and the callback that feeds it."""
     if not sys.stderr.isatty():
         yield None
@@ -116,12 +121,7 @@ def live_progress() -> "Iterator[Callable[[Progress], None] | None]":
             *columns, console=Console(file=terminal), transient=True, redirect_stdout=False
         ) as display:
             task = display.add_task("solving")
-
-            def show(progress: "Progress") -> None:
-                cost, bound = ("-" if x is None else format_cost(x) for x in progress[:2])
-                display.update(task, description=f"cost {cost}  bound {bound}  (Ctrl-C keeps the best)")
-
-            yield show
+            yield lambda news: display.update(task, description=f"{describe(news)}  (Ctrl-C keeps the best)")
 
 
 @contextmanager

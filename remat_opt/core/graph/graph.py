@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from remat_opt._support.units import Budget, parse_budget
+from remat_opt._support.units import Budget, budget_bytes
 from remat_opt.core.graph import structure, versions
 from remat_opt.core.graph.indexed import IndexedGraph
 from remat_opt.core.graph.node import (
@@ -224,10 +224,7 @@ class Graph:
         """A budget in bytes, `fixed_ram` included. A share is of the rest of `base_peak`."""
         if self._whole is not None:
             return self._whole.budget_bytes(budget)
-        amount = parse_budget(budget)
-        if isinstance(amount, int):
-            return amount
-        return self.fixed_ram + math.floor(amount * (self.base_peak - self.fixed_ram))
+        return budget_bytes(budget, self.fixed_ram, self.base_peak)
 
     def node(self, node: NodeId) -> Node:
         return self.nodes[self.tensor_index(node)]

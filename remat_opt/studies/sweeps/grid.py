@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
+from numbers import Real
 from typing import Any
 
 from remat_opt.core.graph import Graph
@@ -38,6 +40,20 @@ def rules_for(method: Configured, graph: Graph, rules: Rules) -> Rules:
     if not method_for(method).takes_storage:
         return rules.without_offloading()
     return rules.settled(graph, pages=method_for(method).pages)
+
+
+def labels(methods: Sequence[Configured]) -> list[str]:
+    """Each one's name, with the options that are not the defaults."""
+    return distinct([*map(_label, methods)])
+
+
+def _label(method: Configured) -> str:
+    usual, options = METHODS.get(method.name), []
+    for spec in fields(method) if is_dataclass(method) else ():
+        value = getattr(method, spec.name)
+        if spec.compare and repr(value) != repr(getattr(usual, spec.name, spec.default)):
+            options.append(f"{spec.name}={value if isinstance(value, str | Real | None) else '...'}")
+    return method.name + f"({', '.join(options)})" * bool(options)
 
 
 def distinct(names: list[str]) -> list[str]:

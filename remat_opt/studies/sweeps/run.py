@@ -17,7 +17,7 @@ from remat_opt.io.node_link import dumps
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.methods.table import Choice, configured, method_for
 from remat_opt.studies.sweeps.cell import Cell
-from remat_opt.studies.sweeps.grid import distinct, listed, rules_for, solver_names, travelling
+from remat_opt.studies.sweeps.grid import distinct, labels, listed, rules_for, solver_names, travelling
 from remat_opt.studies.sweeps.table import Row, Sweep
 from remat_opt.studies.sweeps.workers import Workers
 
@@ -66,7 +66,7 @@ def sweep(
     rows, cells = [], []
     for graph, name in zip(loaded, distinct([graph.name or "graph" for graph in loaded]), strict=True):
         text = dumps(graph)
-        labelled = zip(chosen, distinct([method.name for method in chosen]), strict=True)
+        labelled = zip(chosen, labels(chosen), strict=True)
         for (method, label), budget in product(labelled, listed("budgets", budgets)):
             own_rules = vars(rules_for(method, graph, rules))
             for solver in names if method_for(method).uses_solver else [None]:

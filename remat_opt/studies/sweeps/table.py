@@ -13,6 +13,7 @@ from remat_opt._support.files import PathLike, require_writable, write_text
 from remat_opt._support.reading import read_json
 from remat_opt.core.result import Result
 from remat_opt.errors import OptionError, PlanError, unknown
+from remat_opt.studies.knee import knee_of
 
 FORMAT = "remat-opt-sweep"
 VERSION = 1
@@ -120,18 +121,7 @@ class Sweep(Sequence[Row]):
 
     def knee(self, graph: str | None = None) -> Row | None:
         """With the front's peak and cost each scaled to [0, 1], the plan nearest the origin."""
-        front = self.pareto(graph)
-        if len(front) < 2:
-            return front[0] if front else None
-        (least_peak, most_cost), (most_peak, least_cost) = _point(front[0]), _point(front[-1])
-
-        def distance(row: Row) -> float:
-            peak, cost = _point(row)
-            return math.hypot(
-                (peak - least_peak) / (most_peak - least_peak), (cost - least_cost) / (most_cost - least_cost)
-            )
-
-        return min(front, key=distance)
+        return knee_of(self.pareto(graph), _point)
 
     def _of(self, graph: str | None) -> list[Row]:
         if graph is None and len(self.graphs) > 1:
