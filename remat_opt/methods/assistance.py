@@ -20,6 +20,7 @@ class Assistance:
     greedy: bool = True  # a first plan, by eviction
     repair: bool = True  # evict until a solution that overflows fits
     annealing: bool = True
+    polishing: bool = True  # once the relaxation is hard, improve the best plan with small exact models
     refuting: bool = True  # while no plan is known, look for a local proof that there is none
     tightening: bool = True  # once a round runs out of its slice, add rows to the LP before going on
     any_order: bool = True  # under `reorder`, a second model that bounds every order
@@ -30,6 +31,7 @@ NO_ASSISTANCE = Assistance(
     greedy=False,
     repair=False,
     annealing=False,
+    polishing=False,
     refuting=False,
     tightening=False,
     any_order=False,

@@ -30,9 +30,16 @@ class Search:
     """Each cycle cools from a start: a decoded solution, the best plan, the first one, or the given order."""
 
     def __init__(
-        self, session: Session, stream: int = 0, starts: deque[Ints] | None = None, *, is_alone: bool = False
+        self,
+        session: Session,
+        stream: int = 0,
+        starts: deque[Ints] | None = None,
+        ends: list[tuple[float, Ints]] | None = None,
+        *,
+        is_alone: bool = False,
     ) -> None:
-        """Searches of different `stream` draw different moves. Another thread may add to `starts`.
+        """Searches of different `stream` draw different moves. Another thread may add to `starts`, and take
+        from `ends` each cycle's best plan with its cost.
 
         Until its kernel is compiled it waits, unless it `is_alone` and can take the GIL to run interpreted.
         """
@@ -40,6 +47,7 @@ class Search:
         self.moves = 0
         self.done = False
         self._starts = deque() if starts is None else starts
+        self._ends = ends
         self._random = np.random.default_rng([session.settings.seed or 0, stream])
         self._stream = stream
         self._batches = self._cycles()
@@ -130,6 +138,8 @@ class Search:
                 offered, self._last_gain = annealer.best_cost, self.moves
                 session.offer(schedule_from_runs(self.problem, annealer.best), "search")
             yield
+        if self._ends is not None and annealer.best is not None:
+            self._ends.append((annealer.best_cost, annealer.best))
         if incumbent.best is None:  # its peak may be the lowest reached
             session.offer(schedule_from_runs(self.problem, annealer.runs), "search")
         yield

@@ -107,7 +107,7 @@ class Milp(Method):
             lender.run(as_it_goes=not session.customised)  # checking the user's rows takes time
             with enforcing(session.clock, strictly=False):
                 lender.lend(plan=takes_plans, bound=session.states_bound)
-                if takes_plans and not rounds.is_over:
+                if takes_plans and not (session.is_settled or (rounds.is_over and session.incumbent.best)):
                     offer_greedy(session, None, "greedy", staged=True)
             if own is not None:
                 solve_restricted(rounds, own, lender.plan)

@@ -12,6 +12,7 @@ from remat_opt.formulations.any_order import AnyOrder
 from remat_opt.methods.assistance import offer_greedy, settle_exhaustively
 from remat_opt.methods.cooling import MOVES_PER_WORK, Search
 from remat_opt.methods.paging_search import PagingSearch
+from remat_opt.methods.polishing import Polisher
 from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.methods.refuting import Refuter
 from remat_opt.methods.rounds import Rounds
@@ -21,6 +22,7 @@ _FIRST_HEAD_START_SECONDS = 0.8  # where Numba has yet to be loaded
 _HEAD_START_WORK = 0.3
 _GIVEN_ORDER_LEAD = 3.0  # the work that it gets before the model in any order takes turns with it
 _LONG_ROUND, _FRUITLESS = 6.0, 0.02  # seconds; the share of the gap that it closed
+_POLISHING_SHARE = 0.25
 _REFUTING_DELAY = 0.5
 _ROUNDS_BEFORE_EXHAUSTIVE = 12
 
@@ -37,7 +39,8 @@ def run_portfolio(given: Rounds) -> None:
     searches_paging = session.target.paging and (is_timed or bool(problem.graph.stored))
     kind = PagingSearch if searches_paging else Search
     # Where transfers block, a solution that overflows is further from a good plan than the best one is.
-    search = kind(session, starts=None if searches_paging and not is_timed else given.overflowing)
+    ends = loops.polisher and loops.polisher.rivals
+    search = kind(session, 0, None if searches_paging and not is_timed else given.overflowing, ends)
     if not (
         given.assistance.annealing
         and (searches_paging or (session.target.reruns and not session.target.paging))
@@ -49,7 +52,7 @@ def run_portfolio(given: Rounds) -> None:
     else:
         delay = _HEAD_START_SECONDS if jit.is_loaded() else _FIRST_HEAD_START_SECONDS
         with session.running_beside([search.run], delay=min(delay, session.clock.remaining / 5)):
-            _refine(loops, second := kind(session, stream=1), shares_core=False)
+            _refine(loops, second := kind(session, stream=1, ends=ends), shares_core=False)
             second.run()
 
 
@@ -69,6 +72,11 @@ class _Loops:
         for refuter in refuters:
             refuter.take_first_steps()
         self.all: list[Rounds | Refuter] = [*self.rounds, *refuters]
+        self.polisher, self._polished = None, 0.0
+        if given.assistance.polishing and Polisher.suits(session):
+            self.polisher = Polisher(session, given.solver)
+            for rounds in self.rounds:
+                rounds.time_share = 1 - _POLISHING_SHARE
 
     @property
     def count(self) -> int:
@@ -76,7 +84,7 @@ class _Loops:
 
     @property
     def work(self) -> float:
-        return sum(rounds.work for rounds in self.all)
+        return sum(rounds.work for rounds in self.all) + (self.polisher.work if self.polisher else 0)
 
     def next_due(self) -> Rounds | Refuter | None:
         def spent(loop: Rounds | Refuter) -> float:
@@ -85,6 +93,16 @@ class _Loops:
             return loop.work - _GIVEN_ORDER_LEAD * (loop is self.given)
 
         return min((loop for loop in self.all if not loop.done), key=spent, default=None)
+
+    def polish(self) -> None:
+        """For its share of the time so far, or under a limit on work, of the work."""
+        polisher, clock = self.polisher, self.session.clock
+        while polisher and self.given.is_hard and not clock.expired:
+            spent = (self._polished, clock.elapsed)
+            own, whole = spent if self.session.settings.work_limit is None else (polisher.work, self.work)
+            if own > _POLISHING_SHARE * whole or not polisher.advance():
+                return
+            self._polished += clock.elapsed - spent[1]
 
     def work_left(self, search: Search | None) -> float:
         limit = self.session.settings.work_limit
@@ -104,9 +122,10 @@ def _refine(loops: _Loops, search: Search | None, *, shares_core: bool) -> None:
         if may_exhaust and is_stuck and not session.clock.expired:
             may_exhaust = False
             settle_exhaustively(session)
+        seconds, gain = time.monotonic() - started, session.lower_bound - bound
+        loops.polish()
         if search is None or loops.work <= _HEAD_START_WORK:
             continue
-        seconds, gain = time.monotonic() - started, session.lower_bound - bound
         if session.settings.work_limit is not None:
             share = loops.work - search.moves / MOVES_PER_WORK
             search.run(min(share, loops.work_left(search)) * MOVES_PER_WORK)

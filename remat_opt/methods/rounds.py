@@ -49,6 +49,7 @@ class Rounds:
         self.model, self.solver, self.session, self.assistance = model, solver, session, assistance
         self.formulation, self.problem = model.formulation, model.problem
         self.done = False
+        self.time_share = 1.0  # of what remains, the most that a MILP may take once the model is hard
         self.count = self._fruitless = 0
         self.work = 0.0  # a repeatable measure of the effort so far
         # The latest solution that was over the budget, for a search to start from.
@@ -67,6 +68,11 @@ class Rounds:
     @property
     def is_over(self) -> bool:
         return self.session.clock.expired or self._has_nothing_better()
+
+    @property
+    def is_hard(self) -> bool:
+        """Whether rounds have run out of their slices with little to show."""
+        return self._fruitless >= _HARD_AFTER
 
     def run(self) -> None:
         while not (self.done or self.is_over):
@@ -144,7 +150,7 @@ class Rounds:
         )
 
     def _hints(self, outcome: Outcome) -> Hints:
-        is_hard = self.assistance.tightening and self._fruitless >= _HARD_AFTER
+        is_hard = self.assistance.tightening and self.is_hard
         return Hints(is_hard, outcome.finished, self.session.incumbent.best, outcome.duals)
 
     def _refine(self, decoded: Replay | None, deadline: Clock | None) -> bool:
@@ -213,7 +219,7 @@ class Rounds:
             work = self._slice if self.formulation.is_relaxation else settings.work_limit
             nodes = max(1, min(int(work * time_share * _NODES_PER_WORK), 2**30))
         elif self.formulation.is_relaxation:
-            seconds = min(seconds, self._slice)
+            seconds = min(seconds * (self.time_share if self.is_hard else 1), self._slice)
         threads = settings.threads
         if threads and self.formulation.is_relaxation:
             threads = max(1, threads - 1)  # one is the search's
