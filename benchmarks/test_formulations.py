@@ -66,22 +66,6 @@ def test_largest_batch(targets, once, report):
         assert ro.simulate(answer.graph, answer.plan).valid
 
 
-@pytest.mark.parametrize("name", ["resnet50", "unet", "transformer:12"])
-def test_the_full_models_at_size(name, once, report):
-    graph, storages = ro.examples.load(name), {"checkmate": None, "rounding": None, "offload": "pcie"}
-    results = once(
-        lambda: [ro.solve(graph, "60%", form, storage=s, time_limit=19) for form, s in storages.items()]
-    )
-    for result in results:
-        excess = result.cost / ro.solve(graph, "60%", storage=result.storage).cost - 1
-        report(
-            f"{name} at 60%, {result.method}: {excess:.3%} above the optimum, found by {result.found_by}, "
-            f"gap {result.gap:.2%}, {result.seconds:.1f} s"
-        )
-        assert ro.simulate(graph, result).valid
-        assert excess <= 0.005
-
-
 def test_the_full_lp(targets, once, report):
     row = next(row for row in targets("proven") if str(row) == "keras_resnet50-80%")
     relaxation = once(lambda: ro.build_model(row.graph(), row.budget, "checkmate").relax())

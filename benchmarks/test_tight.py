@@ -30,6 +30,12 @@ def test_thirty_seconds(tier, targets, once, report):
     assert all(x.cost is not None for row, x in zip(rows, results, strict=True) if row.best_known)
 
 
+def test_the_unet(once, report):
+    result = once(lambda: ro.solve("example:unet", "40%", time_limit=30))
+    report(f"unet at 40%: overhead {result.overhead:.2%}, gap {result.gap:.2%}")
+    assert result.gap < 0.02
+
+
 def test_any_order(targets, once, report):
     rows = [row for row in targets("proven") if not row.name.startswith("layered")]
     pairs = [(row.graph(), row.budget) for row in rows]

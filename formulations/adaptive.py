@@ -9,13 +9,12 @@ import pyomo.core as pyo
 
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
+from remat_opt.core.tuning import FOLDS_ABOVE
 from remat_opt.formulations.base import Formulation, Round, built_in
 from remat_opt.formulations.merged import channels, fine_grained, refinement, rows, tightening, values
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
-
-_FOLDS_ABOVE = 1000  # operations; a smaller model is quick as it is
 
 
 @built_in
@@ -39,7 +38,7 @@ class Adaptive(Formulation):
         self._write(block, replace(focus, folds=may_fold))
 
     def _first_extent(self, operations: int) -> Any:
-        return "folded" if operations > _FOLDS_ABOVE else None
+        return "folded" if operations > FOLDS_ABOVE else None
 
     def _write(self, block: pyo.Block, focus: Focus) -> None:
         m = self._new_model(block, focus)

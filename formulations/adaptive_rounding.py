@@ -10,6 +10,7 @@ import pyomo.core as pyo
 from remat_opt._support.units import require_number
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
+from remat_opt.core.tuning import ADAPTIVE_ROUNDING_REPAIRS
 from remat_opt.formulations.adaptive import Adaptive
 from remat_opt.formulations.base import built_in
 from remat_opt.formulations.merged import refinement, values
@@ -19,7 +20,6 @@ from remat_opt.formulations.samples import Tally
 from remat_opt.simulator import Replay, replay
 
 _WHOLE = 1 - 1e-6
-_REPAIRS = 3  # overflowing samples repaired in each round, cheapest first
 
 
 class _Relaxation(MergedModel):
@@ -76,7 +76,7 @@ class AdaptiveRounding(Adaptive):
             if m.context.clock.expired:
                 break
         m.rounded_down = samples[0]
-        return m.tally.best_of(samples, repairs=_REPAIRS * self.repair).schedule
+        return m.tally.best_of(samples, repairs=ADAPTIVE_ROUNDING_REPAIRS * self.repair).schedule
 
     def _next_focus(self, m: MergedModel, replay: Replay) -> Focus:
         assert isinstance(m, _Relaxation)

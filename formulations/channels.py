@@ -19,10 +19,9 @@ from typing import NamedTuple
 import numpy as np
 import pyomo.core as pyo
 
+from remat_opt.core.tuning import FEWEST_CHANNEL_WINDOWS, MOST_CHANNEL_WINDOWS
 from remat_opt.formulations.context import Relation, ScheduleModel, Term
 
-_MOST_WINDOWS = 6000  # in one model
-_FEWEST_WINDOWS = 24  # on each side of a moment
 _WRITES, _READS = 0, 1
 
 
@@ -112,7 +111,7 @@ class Channels:
 
     def _around(self, moments: Sequence[Moment]) -> Iterator[tuple[Term, _Window]]:
         """Ever longer windows on each side of each moment. Each holds the last one's transfers, and more."""
-        m, most = self.m, max(_FEWEST_WINDOWS, _MOST_WINDOWS // (2 * len(moments) or 1))
+        m, most = self.m, max(FEWEST_CHANNEL_WINDOWS, MOST_CHANNEL_WINDOWS // (2 * len(moments) or 1))
         loads = {}
         for number, moment in enumerate(moments):
             (before, after, away, due, _), written = moment, moment.written

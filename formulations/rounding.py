@@ -11,6 +11,7 @@ from remat_opt._support.units import require_number
 from remat_opt.core.graph import Bools, Floats
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
+from remat_opt.core.tuning import LP_BUDGET_SHARES, ROUNDING_REPAIRS
 from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.encodings.stages import runs_from_kept
 from remat_opt.errors import OptionError, unknown
@@ -22,8 +23,6 @@ from remat_opt.formulations.staged import StagedModel, layout
 from remat_opt.simulator import Replay, replay
 
 _MODES = ("randomized", "threshold", "threshold-sweep", "random-thresholds")
-_TIGHTENINGS = (1.0, 0.97, 0.94, 0.9, 0.8)  # the LP's budget in each pass, as a share of the true one
-_REPAIRS = 30  # overflowing samples repaired in each round, cheapest first
 
 
 class _Relaxation(StagedModel):
@@ -104,8 +103,8 @@ class Rounding(FullFormulation):
             samples.append(replay(problem, schedule_from_runs(problem, runs_from_kept(problem, rounded))))
             if context.clock.expired:
                 break
-        share = _TIGHTENINGS[m.tightening]
-        return m.tally.best_of(samples, repairs=_REPAIRS * self.repair, lp_budget_share=share).schedule
+        share, repairs = LP_BUDGET_SHARES[m.tightening], ROUNDING_REPAIRS * self.repair
+        return m.tally.best_of(samples, repairs=repairs, lp_budget_share=share).schedule
 
     def _roundings(self, kept: Floats, random: np.random.Generator) -> Iterator[Bools]:
         if self.mode == "randomized":
@@ -123,7 +122,7 @@ class Rounding(FullFormulation):
         m = _Relaxation.of(block)
         if replay is not None and m.tightening == 0 and self._write_lazy_rows(block):
             return True
-        if not self.tighten or replay is None or m.tightening + 1 == len(_TIGHTENINGS):
+        if not self.tighten or replay is None or m.tightening + 1 == len(LP_BUDGET_SHARES):
             return False
         _tighten(m, m.tightening + 1)
         return True
@@ -135,6 +134,6 @@ class Rounding(FullFormulation):
 def _tighten(m: _Relaxation, step: int) -> None:
     if step != m.tightening:
         m.tightening = step
-        m.block.U.setub(budget := _TIGHTENINGS[step] * m.budget)
+        m.block.U.setub(budget := LP_BUDGET_SHARES[step] * m.budget)
         for row in m.block.first_run_fits.values():
             row.set_value(row.body <= budget)

@@ -91,7 +91,7 @@ def test_random_rows_give_the_optimum_of_the_model_alone(form, restricts, monkey
 
     if restricts:
         monkeypatch.setattr("remat_opt.formulations.staged.layout.MAX_WRITTEN_AT_ONCE", 0)
-        monkeypatch.setattr("remat_opt.methods.restricting._MOST_FREE", 1)
+        monkeypatch.setattr("remat_opt.methods.restricting.MOST_FREE_RERUNS", 1)
     finders = set()
     for seed in range(100 * restricts, 100 * restricts + 60):
         graph, budget = random_case(seed, operations=(5, 7), paging=form is Offload)

@@ -29,6 +29,13 @@ def test_json_is_the_plan(cli, tmp_path):
     )
 
 
+def test_front_saves_what_it_prints(cli, tmp_path):
+    status, out, _ = cli("front", CHAIN, "--least", 2, "--gap", 0, "--output", tmp_path / "front.json")
+    front = ro.read_front(tmp_path / "front.json")
+    assert (status, front.at(4).cost, front.none_fits_in) == (0, 26, 2)
+    assert str(front) in out
+
+
 def test_no_plan_is_status_1_and_still_a_file(cli, tmp_path):
     assert cli("solve", CHAIN, "--budget", 2, "--output", tmp_path / "plan.json")[0] == 1
     assert ro.read_plan(tmp_path / "plan.json").status == "infeasible"

@@ -15,7 +15,6 @@ from tests.support.graphs import random_graph
 from tests.support.oracle import optimum, staged_optimum
 from tests.support.rules import random_constraints
 
-
 NEAR = MaxReruns(10)  # which rules out the tight budgets, and so the slow ones
 
 

@@ -49,7 +49,7 @@ def test_a_first_solve_loads_neither_numba_nor_pyomos_plugins(tmp_path):
 import json, sys, remat_opt as ro
 from remat_opt._support import jit
 from remat_opt.methods import portfolio
-jit._LOADING_SECONDS = portfolio._FIRST_HEAD_START_SECONDS = 1e3  # however slow the machine
+jit._LOADING_SECONDS = portfolio.FIRST_HEAD_START_SECONDS = 1e3  # however slow the machine
 status = ro.solve("example:resnet50", "50%").status
 print(json.dumps([status, *{"numba", "networkx", "pyomo.environ", "pydantic"} & {*sys.modules}]))
 """
@@ -90,7 +90,7 @@ def test_every_kernel_comes_back_from_its_compiler_and_is_then_in_the_cache():
 
 def test_while_its_kernel_is_compiled_the_search_runs_interpreted_and_the_default_goes_on(monkeypatch):
     monkeypatch.setattr(jit.kernel, "compiled", lambda *_: None)
-    monkeypatch.setattr("remat_opt.methods.cooling._PATIENCE", 100)
+    monkeypatch.setattr("remat_opt.methods.cooling.PATIENCE", 100)
     assert ro.solve("example:chain:4", 3, "search", threads=1, time_limit=600).stats["moves"] > 0
     assert ro.solve("example:chain:8", 4, threads=1, time_limit=600).status == "optimal"
 

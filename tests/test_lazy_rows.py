@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
 def _lazy_on_small_graphs(monkeypatch):
     monkeypatch.setattr("remat_opt.formulations.staged.layout.MAX_WRITTEN_AT_ONCE", 0)
     monkeypatch.setattr("remat_opt.formulations.staged.layout.Extent", lambda: Extent(depth=1))
-    monkeypatch.setattr("remat_opt.formulations.staged.lazy._NEIGHBOURS", 0)
+    monkeypatch.setattr("remat_opt.formulations.staged.lazy.LAZY_NEIGHBOURS", 0)
 
 
 def cases(form):

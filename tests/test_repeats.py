@@ -13,8 +13,8 @@ from tests.support.oracle import optimum
 
 @pytest.fixture
 def always_folding(monkeypatch):
-    monkeypatch.setattr("remat_opt.formulations.adaptive._FOLDS_ABOVE", 0)
-    monkeypatch.setattr("remat_opt.formulations.merged.repeats._LEAST_COPIES", 2)
+    monkeypatch.setattr("remat_opt.formulations.adaptive.FOLDS_ABOVE", 0)
+    monkeypatch.setattr("remat_opt.formulations.merged.repeats.LEAST_FOLDED_COPIES", 2)
 
 
 def stack(seed, depth):

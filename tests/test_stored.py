@@ -111,7 +111,7 @@ def test_paging_methods_agree_with_exhaustive_search(seed):
 
 @pytest.mark.parametrize("seed", range(24, 36))
 def test_the_lps_that_large_graphs_start_with_keep_their_bounds_true(seed, monkeypatch):
-    monkeypatch.setattr(fine_grained, "_FEWEST_STORED", 1)
+    monkeypatch.setattr(fine_grained, "FINE_GRAINED_FROM", 1)
     graph, budget = stored_case(seed)
     model = ro.build_model(graph, budget, "adaptive-offload")
     truth = optimum(graph, budget)

@@ -29,7 +29,7 @@ ALONE = Assistance(greedy=False, repair=False, annealing=False, refuting=False, 
 
 @pytest.fixture
 def tightened_at_once(monkeypatch):
-    monkeypatch.setattr("remat_opt.methods.rounds._HARD_AFTER", 0)
+    monkeypatch.setattr("remat_opt.methods.rounds.HARD_AFTER", 0)
 
 
 def uneven_chain(length, seed):

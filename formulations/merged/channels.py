@@ -9,6 +9,7 @@ import numpy as np
 import pyomo.core as pyo
 
 from remat_opt.core.schedule import COMPUTE, FREE
+from remat_opt.core.tuning import MOST_STALL_POINTS, NEW_STALL_POINTS
 from remat_opt.encodings.runs import first_runs
 from remat_opt.formulations.channels import Channels, Moment, rerun_times, write_whole_run
 from remat_opt.formulations.context import Relation
@@ -16,9 +17,6 @@ from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
 from remat_opt.simulator.channels import lanes_of
-
-_NEW_POINTS = 2
-_MOST_POINTS = 24  # for the sake of stalls alone
 
 
 def write_channels(m: MergedModel) -> None:
@@ -95,7 +93,7 @@ def with_stalls(m: MergedModel, replay: Replay) -> Focus:
         return m.focus
     if not m.is_timed:
         return replace(m.focus, was_late=True)
-    if m.reorders or len(m.points) >= _MOST_POINTS or not replay._complete:
+    if m.reorders or len(m.points) >= MOST_STALL_POINTS or not replay._complete:
         return m.focus
     actions, nodes = replay.schedule._arrays(problem.indexed.ids)
     holds_clock = np.flatnonzero((actions == COMPUTE) | (actions == FREE))
@@ -113,5 +111,5 @@ def with_stalls(m: MergedModel, replay: Replay) -> Focus:
             by_point[max(point - 1, 0)] += by_point[point] / 2
     by_point[: problem.indexed.stored_count] = 0
     by_point[[p for p in m.points if p < len(by_point)]] = 0
-    longest = np.argsort(-by_point, kind="stable")[:_NEW_POINTS]
+    longest = np.argsort(-by_point, kind="stable")[:NEW_STALL_POINTS]
     return replace(m.focus, points=tuple(sorted({*m.points, *longest[by_point[longest] > 0].tolist()})))

@@ -9,17 +9,16 @@ from dataclasses import replace
 
 import pyomo.core as pyo
 
+from remat_opt.core.tuning import FINE_GRAINED_FROM, LEAST_FINE_GRAINED_GAIN
 from remat_opt.formulations.merged.focus import Focus
 from remat_opt.formulations.merged.model import MergedModel
 
-_FEWEST_STORED = 32
-_LEAST_GAIN = 0.05  # of the gap, in one round
 _TIE_BREAK = 1e-3  # of the base cost
 
 
 def starts_linear(m: MergedModel) -> bool:
     """Not in a subclass's model, where any change is taken for the subclass's own."""
-    is_many = m.start is not None and m.problem.indexed.stored_count >= _FEWEST_STORED
+    is_many = m.start is not None and m.problem.indexed.stored_count >= FINE_GRAINED_FROM
     return is_many and not m.context._tracks_changes
 
 
@@ -48,7 +47,7 @@ def after_linear_round(m: MergedModel, refined: Focus) -> Focus:
     bounds = (*(m.focus.lp_bounds or ()), pyo.value(m.cost) * m.scale.cost)
     best = m.context._hints.best
     still_open = bounds[-1] if best is None else best.cost - bounds[-1]
-    has_stalled = len(bounds) > 1 and bounds[-1] - bounds[-2] < _LEAST_GAIN * still_open
+    has_stalled = len(bounds) > 1 and bounds[-1] - bounds[-2] < LEAST_FINE_GRAINED_GAIN * still_open
     if has_stalled or refined == m.focus:
         return replace(m.focus, lp_bounds=None)
     return replace(refined, lp_bounds=bounds)

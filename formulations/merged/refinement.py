@@ -8,16 +8,13 @@ import numpy as np
 from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import COMPUTE, PAGE_IN
+from remat_opt.core.tuning import FOLLOWED_DEPTH, MOST_FOLDED_POINTS, NEW_POINTS
 from remat_opt.encodings.runs import first_run_positions, first_runs, runs_of
 from remat_opt.formulations.context import Pair
 from remat_opt.formulations.costs import smallest_cover
 from remat_opt.formulations.merged.focus import Focus, start_point, with_ancestors
 from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.simulator import Replay
-
-_NEW_POINTS = 4
-_FOLLOWED_DEPTH = 3
-_MOST_FOLDED_POINTS = 32
 
 
 def first_focus(problem: Problem) -> Focus:
@@ -51,7 +48,7 @@ def refined_focus(m: MergedModel, replay: Replay, kept: list[Pair], reruns: list
         return _with_covers(m, replace(refined, folds=False), kept)
     is_exhausted = refined == focus and m.context._hints.is_finished
     # Folding hides reruns that run on through many blocks, which a tight budget needs.
-    return replace(refined, folds=not is_exhausted and len(refined.points) <= _MOST_FOLDED_POINTS)
+    return replace(refined, folds=not is_exhausted and len(refined.points) <= MOST_FOLDED_POINTS)
 
 
 def deepened(m: MergedModel, focus: Focus, reruns: list[Pair]) -> Focus:
@@ -61,7 +58,7 @@ def deepened(m: MergedModel, focus: Focus, reruns: list[Pair]) -> Focus:
     return replace(
         focus,
         depth=focus.depth * (2 if at_edge - focus.unfollowed else 1),
-        unfollowed=focus.unfollowed - with_ancestors(m.problem, at_edge, _FOLLOWED_DEPTH),
+        unfollowed=focus.unfollowed - with_ancestors(m.problem, at_edge, FOLLOWED_DEPTH),
     )
 
 
@@ -80,7 +77,7 @@ def _with_overflows(m: MergedModel, replay: Replay) -> Focus:
     is_point = is_first & np.isin(runs, possible)
     upcoming: Ints = np.cumsum(is_point) - is_point  # which of the possible points is next
     points, bursts = set(focus.points), set(focus.bursts)
-    allowance = max(1, min(_NEW_POINTS, len(points)), len(points) // 4)
+    allowance = max(1, min(NEW_POINTS, len(points)), len(points) // 4)
     for stretch in _overflowing_stretches(excess):
         for position in stretch.tolist():
             rank, run = int(upcoming[position]), int(runs[position])

@@ -14,9 +14,8 @@ import numpy as np
 from remat_opt._support.clock import check_time
 from remat_opt.core.graph import Ints
 from remat_opt.core.problem import Problem
+from remat_opt.core.tuning import LEAST_FOLDED_COPIES
 from remat_opt.formulations.merged.focus import Scope
-
-_LEAST_COPIES = 8
 
 
 @dataclass
@@ -76,7 +75,7 @@ def find_repeats(problem: Problem, scopes: Mapping[int, Scope]) -> Repeats:
 
     repeats = Repeats()
     for blocks in by_shape.values():
-        if len(blocks) >= _LEAST_COPIES:
+        if len(blocks) >= LEAST_FOLDED_COPIES:
             repeats.block_of.update((v, block[0]) for block in blocks for v in block)
             for copies in zip(*blocks, strict=True):
                 repeats.operations[copies[0]] = list(copies)

@@ -8,6 +8,20 @@ import numpy as np
 import pyomo.core as pyo
 
 from remat_opt.core.problem import Problem
+from remat_opt.core.tuning import (
+    LEAST_LP_GAIN,
+    LEAST_LP_ROUNDS,
+    MOST_LP_ROUNDS,
+    MOST_MOMENTS,
+    MOST_ROUNDING_UNITS,
+    MOST_ROWS_TO_BRANCH,
+    MOST_SPAN_ENDS,
+    MOST_TIGHTENED_OPERATIONS,
+    NEW_LP_POINTS,
+    NEW_SPANS,
+    ROUNDING_UNITS_TRIED,
+    SPAN_DEPTH,
+)
 from remat_opt.formulations.context import Hints, Pair
 from remat_opt.formulations.merged.focus import Focus, Rounding, with_ancestors
 from remat_opt.formulations.merged.fractions import Fractions
@@ -15,23 +29,13 @@ from remat_opt.formulations.merged.model import MergedModel
 from remat_opt.formulations.merged.refinement import deepened, first_focus
 from remat_opt.formulations.merged.strengthening import rounded_row
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 5, 30
-_LEAST_GAIN = 0.05  # of the gap, in two rounds
-MOST_ROWS_TO_BRANCH = 25_000
-_MOST_OPERATIONS = 10_000  # beyond, finding the rows takes longer than the rounds that they would save
-_NEW_POINTS = 6
-_NEW_SPANS = 16
-_MOST_MOMENTS = 1024  # at which RAM is worked out
-_MOST_ENDS = 48  # of the spans that are looked at
-_MOST_UNITS, _UNITS_TRIED = 100, 20  # in the room at a point; of the largest sizes
 _SMALL = 1e-3  # as a fraction of a variable, or of the budget
 _IDLE_DUAL = 1e-6  # of the base cost
 _SMALL_COST = 2e-5  # of the base cost
-_SPAN_DEPTH = 3  # how many ancestors a span follows beyond those in demand
 
 
 def can_tighten(m: MergedModel) -> bool:
-    is_too_large = m.problem.operation_count > _MOST_OPERATIONS
+    is_too_large = m.problem.operation_count > MOST_TIGHTENED_OPERATIONS
     return not (m.focus.is_tightened or m.reorders or m.context.pages or m.repeats.operations or is_too_large)
 
 
@@ -54,9 +58,9 @@ def tightened_focus(m: MergedModel, hints: Hints) -> Focus:
         - bounds[-1]
     )
     has_stalled = (
-        len(bounds) > _LEAST_ROUNDS and abs(bounds[-1] - max(bounds[:-2])) < _LEAST_GAIN * still_open
+        len(bounds) > LEAST_LP_ROUNDS and abs(bounds[-1] - max(bounds[:-2])) < LEAST_LP_GAIN * still_open
     )
-    is_done = focus == m.focus or has_stalled or len(bounds) >= _MOST_ROUNDS
+    is_done = focus == m.focus or has_stalled or len(bounds) >= MOST_LP_ROUNDS
     if not is_done:
         return replace(focus, lp_bounds=bounds)
     # On a large model a solver never gets to branching. The bound is won, and the plain model finds plans.
@@ -110,7 +114,7 @@ def _overflowing_moments(values: Fractions) -> Iterator[int]:
     room = np.minimum(m.problem.capacities[0][moments] / m.scale.size, m.budget)
     excess = np.where(np.isin(moments, m.points), 0, values.ram_at(moments) - room)
     stage = np.searchsorted(m.points, moments)
-    for _ in range(max(_NEW_POINTS, len(m.points) // 4)):
+    for _ in range(max(NEW_LP_POINTS, len(m.points) // 4)):
         worst = int(excess.argmax())
         if excess[worst] <= _SMALL * m.budget:
             return
@@ -121,23 +125,23 @@ def _overflowing_moments(values: Fractions) -> Iterator[int]:
 
 def _moments_to_try(problem: Problem) -> np.ndarray:
     footprints = problem.indexed.footprints
-    parts = np.array_split(np.arange(len(footprints)), min(len(footprints), _MOST_MOMENTS))
+    parts = np.array_split(np.arange(len(footprints)), min(len(footprints), MOST_MOMENTS))
     return np.array([part[footprints[part].argmax()] for part in parts])
 
 
 def _broken_spans(values: Fractions) -> Iterator[tuple[Pair, frozenset[int]]]:
     """Those in which most reruns go unpaid, each with the operations to follow."""
     m = values.m
-    ends = np.unique(np.linspace(0, len(m.points), _MOST_ENDS).round().astype(int))
+    ends = np.unique(np.linspace(0, len(m.points), MOST_SPAN_ENDS).round().astype(int))
     firsts, lasts = (ends[index] for index in np.triu_indices(len(ends), 1))
     firsts, lasts = firsts[lasts > firsts + 1], lasts[lasts > firsts + 1]
     operations, needed, lacking = values.demand_in(firsts, lasts)
-    for _ in range(_NEW_SPANS if len(firsts) else 0):
+    for _ in range(NEW_SPANS if len(firsts) else 0):
         worst = int(lacking.sum(axis=0).argmax())
         if lacking[:, worst].sum() * m.scale.cost <= _SMALL_COST * m.problem.base_cost:
             return
         first, last = firsts[worst], lasts[worst]
-        followed = with_ancestors(m.problem, operations[needed[:, worst] > _SMALL].tolist(), _SPAN_DEPTH)
+        followed = with_ancestors(m.problem, operations[needed[:, worst] > _SMALL].tolist(), SPAN_DEPTH)
         yield (int(values.ends[first]), int(values.ends[last])), followed
         # A span that overlaps this one is partly mended by it.
         shared = np.maximum(np.minimum(lasts, last) - np.maximum(firsts, first), 0)
@@ -163,7 +167,8 @@ def _broken_roundings(values: Fractions) -> Iterator[Rounding]:
     for stage, p in enumerate(m.points):
         tensors = np.array([i for i in m.scopes[p].tensors if m.is_open(p, i)], np.int64)
         kept, size, room = values.resident[tensors, stage], m.problem.arrays.size[tensors], m.room_at(p)
-        units = np.unique(size[(kept > _SMALL) & (size > room // _MOST_UNITS)])[-_UNITS_TRIED:]
+        is_large = size > room // MOST_ROUNDING_UNITS
+        units = np.unique(size[(kept > _SMALL) & is_large])[-ROUNDING_UNITS_TRIED:]
         excess = {}
         for unit in units.tolist():
             for is_likely in (kept > 1, (kept > 0.5) & (size < unit), kept > 1 - _SMALL):

@@ -6,11 +6,11 @@ A solution that breaks nothing solves the whole model, be it of the MILP or of i
 import numpy as np
 
 from remat_opt.core.graph import Floats
+from remat_opt.core.tuning import LAZY_NEIGHBOURS
 from remat_opt.formulations.staged.layout import Extent, freeable_after
 from remat_opt.formulations.staged.model import StagedModel
 
 _TINY = 1e-7
-_NEIGHBOURS = 3  # a burst that may not overflow in one stage moves to the next, so those come along
 
 
 def needed_extent(m: StagedModel) -> Extent | None:
@@ -29,7 +29,8 @@ def needed_extent(m: StagedModel) -> Extent | None:
     kept = _least_kept(m, by_stage, paged_in, paged_out)
     m.S.assign(lambda t, i: float(kept[t, i]))
     over = [t for t in m.stages if _overflows(m, t, by_stage[t], kept[t], kept[t + 1] - paged_in[t])]
-    new = {near for t in set(over) - extent.accounted for near in range(t - _NEIGHBOURS, t + _NEIGHBOURS + 1)}
+    shifts = range(-LAZY_NEIGHBOURS, LAZY_NEIGHBOURS + 1)
+    new = {t + shift for t in set(over) - extent.accounted for shift in shifts}
     return extent._replace(accounted=extent.accounted | new) if new else None
 
 

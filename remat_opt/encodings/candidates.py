@@ -18,7 +18,7 @@ def reruns_in(problem: Problem, runs: Ints) -> Reruns:
 
 
 def reruns_of_idle_inputs(problem: Problem, runs: Ints, window: range, depth: int) -> Reruns:
-    """Those that make each first run's idle inputs again, from `depth` generations of operations in `window`."""
+    """Those that make each first run's idle inputs again, through `depth` generations inside `window`."""
     maker, inputs, may_rerun = problem.producer, problem.inputs, problem.limits.may_rerun.tolist()
     last_used = [0] * len(maker)
     reruns: Reruns = {}

@@ -13,9 +13,8 @@ from typing import NamedTuple
 from remat_opt._support.clock import check_time
 from remat_opt.core.graph.node import MAX_BYTES
 from remat_opt.core.problem import Problem
+from remat_opt.core.tuning import DEAD_END_DEPTHS, DEAD_END_STATES
 
-_DEPTHS = (2, 4, 6, 8, 10, 13, 17)
-_MOST_STATES = 60_000  # in one search
 _STATES_PER_STEP = 5_000
 
 
@@ -32,7 +31,7 @@ def look_for_dead_end(problem: Problem) -> Iterator[DeadEnd | None]:
     effort = 0
     while queue:
         _, level, operation = heapq.heappop(queue)
-        ancestors, is_all = _ancestors(problem, operation, _DEPTHS[level])
+        ancestors, is_all = _ancestors(problem, operation, DEAD_END_DEPTHS[level])
         is_open: bool | None = True
         states = needed = 0
         if sum(footprints[v] for v in ancestors) > problem.capacity:
@@ -40,7 +39,7 @@ def look_for_dead_end(problem: Problem) -> Iterator[DeadEnd | None]:
         if is_open is False:
             yield DeadEnd(operation, needed)
             return
-        if is_open and not is_all and level + 1 < len(_DEPTHS):
+        if is_open and not is_all and level + 1 < len(DEAD_END_DEPTHS):
             heaviest = max(footprints[v] for v in ancestors) / problem.capacity
             heapq.heappush(
                 queue, (-heaviest * (1 + states) ** 0.1 / (2 + level) ** 0.5, level + 1, operation)
@@ -70,7 +69,7 @@ def _can_be_emptied(
     seen, states, needed = {followed[operation]}, 0, MAX_BYTES
     # The fewest bytes first, and among equals the newest.
     frontier = [(sum(size[i] for i in followed[operation]), 0, followed[operation])]
-    while frontier and states < _MOST_STATES:
+    while frontier and states < DEAD_END_STATES:
         check_time()
         held, _, wanted = heapq.heappop(frontier)
         if not wanted:

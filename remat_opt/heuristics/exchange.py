@@ -15,16 +15,20 @@ from remat_opt.core.graph import Bools, Floats, GraphArrays, Ints
 from remat_opt.core.limits import CapMatrix
 from remat_opt.core.problem import Prices, Problem
 from remat_opt.core.schedule import COMPUTE
+from remat_opt.core.tuning import (
+    EVICT_FIRST_CHANCE,
+    EXCHANGE_REPAIRS,
+    FLIP_CHANCE,
+    LATENESS,
+    LONGEST_EXCHANGE_BURST,
+    TWO_CHANCE,
+)
 from remat_opt.encodings.retiming import MARGINS, Link, Run, new_run, retime
 from remat_opt.encodings.runs import first_runs, most_steps, write_steps
 from remat_opt.encodings.slack import FULLEST, NONE, READS, Rooms, Slack, Steps, measure, new_slack, rooms_of
 from remat_opt.encodings.stored import close_step
 from remat_opt.heuristics.chance import State, uniform
 
-_LATENESS = 20.0  # what a share of the time over the deadline costs, in that share of the cost
-_FLIP, _EVICT_FIRST, _TWO = 0.25, 0.15, 0.25  # the chances of the kinds of move
-_REPAIRS = 6
-_LONGEST_BURST = 12
 # What `_judge` finds. A candidate that breaks a limit is only taken if it breaks it less.
 _COUNT, _FULLEST, _OVERFLOW, _BROKEN, _COST, _TIME = _FINDINGS = range(6)
 
@@ -84,7 +88,7 @@ class Exchanger:
             has_channels=problem.rules.channels is not None,
             pays_for_stalls=problem.pays_for_stalls,
             deadline=float(problem.time_cap),
-            lateness_price=_LATENESS * (problem.base_cost or 1) / (problem.graph.base_cost or 1),
+            lateness_price=LATENESS * (problem.base_cost or 1) / (problem.graph.base_cost or 1),
         )
         self._link = Link(problem.durations, problem.rules.channels == 1, min(MARGINS))
         room, steps = 2 * len(runs) + tensors + 100, 3 * int(most_steps(graph)[runs].sum()) + 100
@@ -156,7 +160,7 @@ def _walk(
         if held[_COST] < np.inf:
             _disturb(graph, rules, desk, held[_OVERFLOW] > 0)
         first = _judge(graph, rules, desk)
-        for _repair in range(_REPAIRS):
+        for _repair in range(EXCHANGE_REPAIRS):
             if first == NONE or found[_OVERFLOW] == 0 or not _evict(graph, rules, desk, int(found[_FULLEST])):
                 break
             first = _judge(graph, rules, desk)
@@ -194,20 +198,20 @@ def _copy(source: Ints, target: Ints, count: int) -> None:
 @inner
 def _disturb(graph: GraphArrays, rules: _Rules, desk: _Desk, overflows: bool) -> None:
     count, draw = int(desk.findings[_COUNT]), uniform(desk.random)
-    if draw < (0.5 if overflows else _EVICT_FIRST):  # spare RAM also hides transfers
+    if draw < (0.5 if overflows else EVICT_FIRST_CHANCE):  # spare RAM also hides transfers
         at = int(desk.findings[_FULLEST])
         _evict(graph, rules, desk, at if uniform(desk.random) < 0.5 else int(uniform(desk.random) * count))
         if uniform(desk.random) < 0.5:
             return
     position, run = _take_back(graph, desk)
     operations = len(graph.recomputable)
-    if position != NONE and draw > 1 - _FLIP:
+    if position != NONE and draw > 1 - FLIP_CHANCE:
         tensor = graph.result_start[run] + int(
             uniform(desk.random) * (graph.result_stop[run] - graph.result_start[run])
         )
         _find_resident(graph, desk, position - 1)
         _bring_back(graph, rules, desk, tensor, position, run < operations)
-    elif uniform(desk.random) < _TWO:
+    elif uniform(desk.random) < TWO_CHANCE:
         _take_back(graph, desk)
 
 
@@ -292,7 +296,7 @@ def _bring_back(graph: GraphArrays, rules: _Rules, desk: _Desk, tensor: int, at:
             for edge in range(graph.input_start[operation], graph.input_start[operation + 1]):
                 source = graph.inputs[edge]
                 is_missing = desk.slack.next_use[source] == NONE and not is_remade[source]
-                if is_missing and length < _LONGEST_BURST and uniform(desk.random) < 0.7:
+                if is_missing and length < LONGEST_EXCHANGE_BURST and uniform(desk.random) < 0.7:
                     burst[length], is_remade[source] = source, True
                     length += 1
         done, pages = done + 1, uniform(desk.random) < 0.3

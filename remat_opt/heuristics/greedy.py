@@ -14,13 +14,10 @@ from remat_opt._support.jit import inlined, inner, kernel
 from remat_opt.core.graph import Bools, Floats, GraphArrays, Ints
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
+from remat_opt.core.tuning import CAP_PRICES, PINNED_SHARES, TRANSFER_PRICES
 from remat_opt.encodings.runs import first_run_positions, given_runs, is_page_in, schedule_from_runs
 from remat_opt.encodings.stored import needed_at_end, starting_away, staying
 from remat_opt.heuristics.heap import Heap, least_key, new_heap, pop, put
-
-_CAP_PRICES = (0.03, 0.3, 3.0)  # what a whole cap may be worth, in base costs
-_TRANSFER_PRICES = (0.1, 1.0, 0.3, 0.03, 0.01)
-_PINNED_SHARES = (1.0, 0.95, 0.8, 0.5, 0.0)
 
 _NEVER = -1
 _RAM, _WRITTEN, _WALK, _STORED, _EFFORT, _NOW, _BEGUN, _CURSOR, _RUN, _IN_BURST, _CROWDED = _COUNTERS = range(
@@ -76,12 +73,12 @@ def greedy_ways(
             *[{"paging": False}] * (problem.graph.stored_bytes <= problem.capacity),
         ]
     if recompute and paging and problem.rules.channels is not None:
-        ways = [*({"transfer_price": price} for price in _TRANSFER_PRICES), *ways]
+        ways = [*({"transfer_price": price} for price in TRANSFER_PRICES), *ways]
     if any(cap.at_most for cap in problem.limits.caps):
-        ways += [{"cap_price": price} for price in _CAP_PRICES]
+        ways += [{"cap_price": price} for price in CAP_PRICES]
     if paging and problem.graph.stored:
         price = float(problem.rules.channels is not None)
-        shares = _PINNED_SHARES[-1:] if repairs else _PINNED_SHARES
+        shares = PINNED_SHARES[-1:] if repairs else PINNED_SHARES
         ways += [{"pinned_share": share, "transfer_price": price} for share in shares]
     return [{"recompute": recompute, "paging": paging, **way} for way in ways]
 

@@ -4,15 +4,13 @@ from dataclasses import dataclass, replace
 
 from remat_opt.core.bound import ANY_ORDER, GIVEN_ORDER, Bound
 from remat_opt.core.graph import Ints
+from remat_opt.core.tuning import EXHAUSTIVE_STATES, TIMED_STATES, TIMED_TENSORS
 from remat_opt.encodings.runs import schedule_from_runs
 from remat_opt.encodings.stages import schedule_from_stages, stages_of
 from remat_opt.engine.session import Session
 from remat_opt.heuristics.exhaustive import search_exhaustively
 from remat_opt.heuristics.exhaustive_on_channels import search_on_channels
 from remat_opt.heuristics.greedy import evict_greedily, greedy_ways
-
-_EXHAUSTIVE_STATES = 150_000
-_TIMED_TENSORS, _TIMED_STATES = 16, 100_000  # on channels, where each state has many more moves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +57,7 @@ def settle_exhaustively(session: Session) -> None:
         recompute=target.reruns,
         paging=target.paging,
         cutoff=session.incumbent.cost,
-        max_states=_EXHAUSTIVE_STATES,
+        max_states=EXHAUSTIVE_STATES,
     )
     if runs is not None:
         session.offer(schedule_from_runs(problem, runs), "exhaustive")
@@ -67,10 +65,10 @@ def settle_exhaustively(session: Session) -> None:
     session.prove(Bound(bound, searched, "exhaustive"))
     # Stalls can make that plan late, and then the one that is on time may be all that there is.
     may_be_late = target.paging and problem.rules.channels and problem.rules.max_slowdown is not None
-    can_be_timed = len(problem.graph) <= _TIMED_TENSORS and not problem.graph.stored
+    can_be_timed = len(problem.graph) <= TIMED_TENSORS and not problem.graph.stored
     if may_be_late and can_be_timed and not session.is_settled:
         bound, schedule = search_on_channels(
-            problem, recompute=target.reruns, cutoff=session.incumbent.cost, max_states=_TIMED_STATES
+            problem, recompute=target.reruns, cutoff=session.incumbent.cost, max_states=TIMED_STATES
         )
         session.offer(schedule, "exhaustive")
         session.prove(Bound(bound, searched, "exhaustive on channels"))

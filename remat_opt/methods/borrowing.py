@@ -11,6 +11,7 @@ from remat_opt._support.clock import Clock
 from remat_opt.core.bound import STAGED
 from remat_opt.core.constraint import Constraint
 from remat_opt.core.schedule import Schedule
+from remat_opt.core.tuning import BORROWING_SHARE, MOST_BORROWING_SECONDS
 from remat_opt.encodings.classes import class_of
 from remat_opt.encodings.runs import tidy
 from remat_opt.encodings.stages import schedule_from_stages, stages_of
@@ -18,8 +19,6 @@ from remat_opt.engine.method import Method
 from remat_opt.engine.session import Session
 from remat_opt.formulations import Adaptive, AdaptiveOffload, Formulation
 from remat_opt.solvers import SOLVERS
-
-_SHARE, _MOST_SECONDS = 0.5, 30.0  # of the solve's limit
 
 
 class Lender:
@@ -46,14 +45,14 @@ class Lender:
         settings = replace(
             settings,
             solver=settings.solver if is_known else None,  # another may take only LPs
-            work_limit=settings.work_limit and _SHARE * settings.work_limit,
+            work_limit=settings.work_limit and BORROWING_SHARE * settings.work_limit,
             warm_start=None,
             options=settings.options if is_known else None,
             progress=None,
         )
-        seconds = _SHARE * session.clock.remaining
+        seconds = BORROWING_SHARE * session.clock.remaining
         self._arguments = replace(problem, rules=rules), method_for(adaptive), settings
-        self._seconds = min(seconds, _MOST_SECONDS) if is_timed else seconds
+        self._seconds = min(seconds, MOST_BORROWING_SECONDS) if is_timed else seconds
         self._plan: Schedule | None = None
 
     def run(self, *, as_it_goes: bool) -> None:

@@ -9,20 +9,22 @@ from itertools import count
 import numpy as np
 
 from remat_opt.core.graph import Ints
+from remat_opt.core.tuning import (
+    COLD,
+    FIRST_CYCLE,
+    LONGEST_CYCLE,
+    NESTED_SHARE,
+    PATIENCE,
+    REHEATS,
+    SQUEEZING_SHARE,
+)
 from remat_opt.encodings.runs import given_runs, runs_of, schedule_from_runs
 from remat_opt.engine.session import Session
 from remat_opt.heuristics.annealing.annealer import Annealer
 
-MOVES_PER_WORK = 1_000_000
 BATCH = 20_000  # moves between looks at the clock
 _INTERPRETED_BATCH, _MOST_INTERPRETED = 1000, 2000  # moves; operations
 _POLL_SECONDS = 0.05
-_COLD = 0.02  # temperatures are in units of a typical rerun's cost
-_REHEATS = (0.05, 0.1, 0.2)
-_NESTED = 0.1  # of the operations that are rerun, those that are rerun more than once
-_SQUEEZING = 0.7  # the share of a cycle
-_FIRST_CYCLE, _LONGEST_CYCLE = 500, 2500  # moves for each operation
-_PATIENCE = 20_000  # moves without a gain, for each pair of operations
 _LATE = "The search started late, since its kernel was being compiled; later solves find it cached."
 
 
@@ -53,7 +55,7 @@ class Search:
         self._batches = self._cycles()
         self._last_gain = 0
         # A small graph gains more from many short cycles than from one long one.
-        self._batch = min(BATCH, 2 * _FIRST_CYCLE * self.problem.operation_count)
+        self._batch = min(BATCH, 2 * FIRST_CYCLE * self.problem.operation_count)
         self._is_compiling = False
         self._is_timed = session.settings.work_limit is None
         self._interprets = is_alone and self._is_timed and self.problem.operation_count < _MOST_INTERPRETED
@@ -76,24 +78,24 @@ class Search:
 
     @property
     def _patience(self) -> float:
-        return _PATIENCE * self.problem.operation_count**2
+        return PATIENCE * self.problem.operation_count**2
 
     def _cycles(self) -> Iterator[None]:
-        length = max(_FIRST_CYCLE * self.problem.operation_count, 5 * self._batch)
-        longest, reorders = _LONGEST_CYCLE * self.problem.operation_count, self.problem.rules.reorder
+        length = max(FIRST_CYCLE * self.problem.operation_count, 5 * self._batch)
+        longest, reorders = LONGEST_CYCLE * self.problem.operation_count, self.problem.rules.reorder
         first_plan: Ints | None = None
         for cycle in count(self._stream):
             if self._starts:
-                yield from self._cool(self._starts.pop(), _REHEATS[self._nests], length // (2 - self._nests))
+                yield from self._cool(self._starts.pop(), REHEATS[self._nests], length // (2 - self._nests))
             has_plan = self.session.incumbent.best is not None
             if has_plan and first_plan is None:
                 first_plan = self._best_runs()
             if not has_plan or (cycle % 2 == 0 and (reorders or cycle % 4 == 2)):
-                yield from self._cool(given_runs(self.problem), _REHEATS[-1], 3 * length, squeeze=True)
+                yield from self._cool(given_runs(self.problem), REHEATS[-1], 3 * length, squeeze=True)
             elif cycle % 4 == 0 and length > longest // 4 and first_plan is not None:
-                yield from self._cool(first_plan, _REHEATS[1], length)  # another walk finds other checkpoints
+                yield from self._cool(first_plan, REHEATS[1], length)  # another walk finds other checkpoints
             else:
-                hot = self._random.choice(_REHEATS) * (1 + self._nests)
+                hot = self._random.choice(REHEATS) * (1 + self._nests)
                 yield from self._cool(self._best_runs(), hot, length)
             length += length // 3 if reorders or length < longest else 0
 
@@ -102,7 +104,7 @@ class Search:
         best = self.session.incumbent.best
         if best is None:
             return not self.problem.rules.reorder
-        return bool(np.count_nonzero(best._runs > 2) > _NESTED * np.count_nonzero(best._runs > 1))
+        return bool(np.count_nonzero(best._runs > 2) > NESTED_SHARE * np.count_nonzero(best._runs > 1))
 
     def _best_runs(self) -> Ints:
         best = self.session.incumbent.best
@@ -128,9 +130,13 @@ class Search:
             progress = max((self.moves - first_move) / length, hurry)
             if progress >= 1:
                 break
-            pressure = gentle * 80 ** (progress / _SQUEEZING) if squeeze and progress < _SQUEEZING else None
+            pressure = (
+                gentle * 80 ** (progress / SQUEEZING_SHARE)
+                if squeeze and progress < SQUEEZING_SHARE
+                else None
+            )
             batch = _INTERPRETED_BATCH if self._interprets and not annealer.is_compiled else self._batch
-            annealer.walk(batch, hot * (_COLD / hot) ** progress, pressure)
+            annealer.walk(batch, hot * (COLD / hot) ** progress, pressure)
             self.moves += batch
             if annealer.is_stuck and incumbent.best is not None:
                 annealer.go_back_to(self._best_runs() if annealer.best is None else annealer.best)

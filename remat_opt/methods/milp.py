@@ -103,7 +103,7 @@ class Milp(Method):
             finally:
                 lender.lend()
         else:
-            lender = Lender(session, formulation, own and own.implied(), Milp)
+            lender = Lender(session, formulation, own.implied() if own else None, Milp)
             lender.run(as_it_goes=not session.customised)  # checking the user's rows takes time
             with enforcing(session.clock, strictly=False):
                 lender.lend(plan=takes_plans, bound=session.states_bound)

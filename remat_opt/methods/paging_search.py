@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator
 
 from remat_opt.core.graph import Ints
+from remat_opt.core.tuning import (
+    FIRST_PAGING_CYCLE,
+    LONGEST_PAGING_CYCLE,
+    PAGING_COLD,
+    PAGING_PATIENCE,
+    PAGING_REHEATS,
+    RUNS_PER_MOVE,
+)
 from remat_opt.encodings.runs import given_runs, runs_of, schedule_from_runs
 from remat_opt.heuristics.exchange import Exchanger
 from remat_opt.methods.cooling import BATCH, Search
-
-_RUNS_PER_MOVE = 25  # that it looks at in the time that the plain search takes for a move
-_HOT, _COLD = (0.02, 0.05, 0.15), 0.002
-_FIRST_CYCLE, _LONGEST_CYCLE = 10, 100  # exchanges for each operation
-_PATIENCE = 2_000  # exchanges without a gain, for each operation
 
 
 class PagingSearch(Search):
@@ -19,21 +22,23 @@ class PagingSearch(Search):
 
     @property
     def _patience(self) -> float:
-        return _PATIENCE * self.problem.operation_count * self._effort
+        return PAGING_PATIENCE * self.problem.operation_count * self._effort
 
     @property
     def _effort(self) -> int:
         """Of one exchange, in moves."""
-        return 1 + self.problem.operation_count // _RUNS_PER_MOVE
+        return 1 + self.problem.operation_count // RUNS_PER_MOVE
 
     def _cycles(self) -> Iterator[None]:
-        length, incumbent = _FIRST_CYCLE, self.session.incumbent
+        length, incumbent = FIRST_PAGING_CYCLE, self.session.incumbent
         while True:
             known = incumbent.best or incumbent.lowest
             start = given_runs(self.problem) if known is None else runs_of(self.problem, known.schedule)
             start = self._starts.pop() if self._starts else start
-            yield from self._exchange(start, self._random.choice(_HOT), length * self.problem.operation_count)
-            length = min(length + length // 2, _LONGEST_CYCLE)
+            yield from self._exchange(
+                start, self._random.choice(PAGING_REHEATS), length * self.problem.operation_count
+            )
+            length = min(length + length // 2, LONGEST_PAGING_CYCLE)
 
     def _exchange(self, start: Ints, hot: float, length: int) -> Iterator[None]:
         session, incumbent, clock = self.session, self.session.incumbent, self.session.clock
@@ -48,7 +53,7 @@ class PagingSearch(Search):
             if (progress := max(done / length, hurry)) >= 1:
                 break
             batch = max(1, min(BATCH // self._effort // (1 if exchanger.is_compiled else 100), length // 10))
-            exchanger.walk(batch, hot * (_COLD / hot) ** progress)
+            exchanger.walk(batch, hot * (PAGING_COLD / hot) ** progress)
             done, self.moves = done + batch, self.moves + batch * self._effort
             if exchanger.best is not None and exchanger.best_cost < min(offered, incumbent.cost) * (1 - 1e-9):
                 offered, self._last_gain = exchanger.best_cost, self.moves

@@ -11,17 +11,19 @@ import numpy as np
 
 from remat_opt._support.clock import OutOfTime
 from remat_opt.core.graph import Ints
+from remat_opt.core.tuning import (
+    MOST_POLISHED_OPERATIONS,
+    POLISHING_NODES,
+    POLISHING_ROWS_PER_WORK,
+    POLISHING_SECONDS,
+    POLISHING_WINDOWS,
+)
 from remat_opt.encodings.candidates import Reruns, reruns_in, reruns_of_idle_inputs, with_candidates
 from remat_opt.encodings.runs import first_runs, runs_of, schedule_from_runs
 from remat_opt.engine.session import Session
 from remat_opt.formulations.scale import scale_of
 from remat_opt.formulations.subsequence import Subsequence
 from remat_opt.solvers import Request, Solver
-
-_WINDOWS = ((20, 4), (40, 8))
-_SECONDS_EACH, _NODES_EACH = 1.5, 50
-_ROWS_PER_WORK = 3000
-_MOST_OPERATIONS = 3000
 
 
 class Polisher:
@@ -31,7 +33,7 @@ class Polisher:
         self.session, self.solver, self.problem = session, solver, session.problem
         self.work = 0.0
         self.rivals: list[tuple[float, Ints]] = []  # plans with their costs; another thread may add to it
-        self._windows: Iterator[tuple[range, int]] | None = None
+        self._windows: Iterator[tuple[range, int]] = iter(())
         self._swept = math.inf  # the cost of the plan for which the windows were listed
 
     @staticmethod
@@ -40,7 +42,7 @@ class Polisher:
         problem, target = session.problem, session.target
         is_plain = not (target.paging or problem.rules.constraints or problem.has_separate_deadline)
         is_plain &= not (problem.graph.stored or problem.rules.offloads)
-        return is_plain and target.reruns and problem.operation_count <= _MOST_OPERATIONS
+        return is_plain and target.reruns and problem.operation_count <= MOST_POLISHED_OPERATIONS
 
     def advance(self) -> bool:
         """Solve one model. Returns whether there was one to try."""
@@ -63,16 +65,16 @@ class Polisher:
         return None
 
     def _from_window(self, runs: Ints, cost: float) -> Reruns | None:
-        window = self._windows and next(self._windows, None)
+        window = next(self._windows, None)
         if window is None and cost < self._swept:
             self._windows, self._swept = self._sweep(runs), cost
             window = next(self._windows, None)
-        return window and reruns_of_idle_inputs(self.problem, runs, *window)
+        return None if window is None else reruns_of_idle_inputs(self.problem, runs, *window)
 
     def _sweep(self, runs: Ints) -> Iterator[tuple[range, int]]:
         """Windows that overlap by half, around the operations that are rerun."""
         rerun = np.unique(runs[~first_runs(self.problem, runs)])
-        for width, depth in _WINDOWS:
+        for width, depth in POLISHING_WINDOWS:
             for middle in (np.unique((2 * rerun / width).round()) * width // 2).astype(int).tolist():
                 yield range(middle - width // 2, middle + width // 2), depth
 
@@ -83,13 +85,13 @@ class Polisher:
         is_timed = settings.work_limit is None
         request = Request(
             clock=session.clock,
-            gap=1e-4,
-            seconds=_SECONDS_EACH if is_timed else math.inf,
-            nodes=None if is_timed else _NODES_EACH,
+            gap=settings.wanted_gap,
+            seconds=POLISHING_SECONDS if is_timed else math.inf,
+            nodes=None if is_timed else POLISHING_NODES,
             threads=1 if self.solver.honours("threads") else None,
             seed=settings.seed,
             warm_start=self.solver.honours("warm_start"),
         )
-        self.work += (len(longer) + model.block.nconstraints()) / _ROWS_PER_WORK
+        self.work += (len(longer) + model.block.nconstraints()) / POLISHING_ROWS_PER_WORK
         if self.solver.solve(model.block, request).has_solution:
             session.offer(schedule_from_runs(problem, model.decode()), "polishing")

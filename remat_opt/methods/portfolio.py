@@ -7,24 +7,27 @@ import math
 import time
 
 from remat_opt._support import jit
+from remat_opt.core.tuning import (
+    FIRST_HEAD_START_SECONDS,
+    FRUITLESS_GAIN,
+    GIVEN_ORDER_LEAD,
+    HEAD_START_SECONDS,
+    HEAD_START_WORK,
+    LONG_ROUND_SECONDS,
+    MOVES_PER_WORK,
+    POLISHING_SHARE,
+    REFUTING_DELAY,
+    ROUNDS_BEFORE_EXHAUSTIVE,
+)
 from remat_opt.formulations import Adaptive
 from remat_opt.formulations.any_order import AnyOrder
 from remat_opt.methods.assistance import offer_greedy, settle_exhaustively
-from remat_opt.methods.cooling import MOVES_PER_WORK, Search
+from remat_opt.methods.cooling import Search
 from remat_opt.methods.paging_search import PagingSearch
 from remat_opt.methods.polishing import Polisher
 from remat_opt.methods.pyomo_model import PyomoModel
 from remat_opt.methods.refuting import Refuter
 from remat_opt.methods.rounds import Rounds
-
-_HEAD_START_SECONDS = 0.3  # most solves end within it, and never load the search
-_FIRST_HEAD_START_SECONDS = 0.8  # where Numba has yet to be loaded
-_HEAD_START_WORK = 0.3
-_GIVEN_ORDER_LEAD = 3.0  # the work that it gets before the model in any order takes turns with it
-_LONG_ROUND, _FRUITLESS = 6.0, 0.02  # seconds; the share of the gap that it closed
-_POLISHING_SHARE = 0.25
-_REFUTING_DELAY = 0.5
-_ROUNDS_BEFORE_EXHAUSTIVE = 12
 
 
 def run_portfolio(given: Rounds) -> None:
@@ -39,7 +42,7 @@ def run_portfolio(given: Rounds) -> None:
     searches_paging = session.target.paging and (is_timed or bool(problem.graph.stored))
     kind = PagingSearch if searches_paging else Search
     # Where transfers block, a solution that overflows is further from a good plan than the best one is.
-    ends = loops.polisher and loops.polisher.rivals
+    ends = loops.polisher.rivals if loops.polisher else None
     search = kind(session, 0, None if searches_paging and not is_timed else given.overflowing, ends)
     if not (
         given.assistance.annealing
@@ -50,7 +53,7 @@ def run_portfolio(given: Rounds) -> None:
         _refine(loops, search, shares_core=True)
         search.run(loops.work_left(search) * MOVES_PER_WORK)
     else:
-        delay = _HEAD_START_SECONDS if jit.is_loaded() else _FIRST_HEAD_START_SECONDS
+        delay = HEAD_START_SECONDS if jit.is_loaded() else FIRST_HEAD_START_SECONDS
         with session.running_beside([search.run], delay=min(delay, session.clock.remaining / 5)):
             _refine(loops, second := kind(session, stream=1, ends=ends), shares_core=False)
             second.run()
@@ -76,7 +79,7 @@ class _Loops:
         if given.assistance.polishing and Polisher.suits(session):
             self.polisher = Polisher(session, given.solver)
             for rounds in self.rounds:
-                rounds.time_share = 1 - _POLISHING_SHARE
+                rounds.time_share = 1 - POLISHING_SHARE
 
     @property
     def count(self) -> int:
@@ -89,8 +92,8 @@ class _Loops:
     def next_due(self) -> Rounds | Refuter | None:
         def spent(loop: Rounds | Refuter) -> float:
             if isinstance(loop, Refuter):
-                return _REFUTING_DELAY - _GIVEN_ORDER_LEAD + loop.work / 2
-            return loop.work - _GIVEN_ORDER_LEAD * (loop is self.given)
+                return REFUTING_DELAY - GIVEN_ORDER_LEAD + loop.work / 2
+            return loop.work - GIVEN_ORDER_LEAD * (loop is self.given)
 
         return min((loop for loop in self.all if not loop.done), key=spent, default=None)
 
@@ -100,7 +103,7 @@ class _Loops:
         while polisher and self.given.is_hard and not clock.expired:
             spent = (self._polished, clock.elapsed)
             own, whole = spent if self.session.settings.work_limit is None else (polisher.work, self.work)
-            if own > _POLISHING_SHARE * whole or not polisher.advance():
+            if own > POLISHING_SHARE * whole or not polisher.advance():
                 return
             self._polished += clock.elapsed - spent[1]
 
@@ -118,16 +121,18 @@ def _refine(loops: _Loops, search: Search | None, *, shares_core: bool) -> None:
     while not session.clock.expired and (loop := loops.next_due()) and loops.work_left(search) > 0:
         started, bound = time.monotonic(), session.lower_bound
         loop.advance()
-        is_stuck = all(x.done for x in loops.rounds) or loops.count >= _ROUNDS_BEFORE_EXHAUSTIVE
+        is_stuck = all(x.done for x in loops.rounds) or loops.count >= ROUNDS_BEFORE_EXHAUSTIVE
         if may_exhaust and is_stuck and not session.clock.expired:
             may_exhaust = False
             settle_exhaustively(session)
         seconds, gain = time.monotonic() - started, session.lower_bound - bound
         loops.polish()
-        if search is None or loops.work <= _HEAD_START_WORK:
+        if search is None or loops.work <= HEAD_START_WORK:
             continue
         if session.settings.work_limit is not None:
             share = loops.work - search.moves / MOVES_PER_WORK
             search.run(min(share, loops.work_left(search)) * MOVES_PER_WORK)
-        elif shares_core or (seconds > _LONG_ROUND and gain < _FRUITLESS * (session.incumbent.cost - bound)):
+        elif shares_core or (
+            seconds > LONG_ROUND_SECONDS and gain < FRUITLESS_GAIN * (session.incumbent.cost - bound)
+        ):
             search.run(seconds * MOVES_PER_WORK, waits=False)

@@ -8,6 +8,14 @@ import numpy as np
 
 from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.bound import Bound, ScheduleClass
+from remat_opt.core.tuning import (
+    FIRST_REFUTING_STEPS,
+    HEAVY_THRESHOLDS,
+    MOST_REFUTED_OPERATIONS,
+    REFUTING_NODES,
+    REFUTING_SECONDS,
+    WORK_PER_REFUTING_STEP,
+)
 from remat_opt.engine.counting import name_of
 from remat_opt.engine.session import Session
 from remat_opt.engine.verdict import FIND_THE_LEAST, other_remedies
@@ -16,11 +24,6 @@ from remat_opt.heuristics.dead_ends import look_for_dead_end
 from remat_opt.solvers import Request, Solver
 
 _UNPAGED = ScheduleClass(paging=False)
-_MOST_OPERATIONS = 10_000  # for a model of the whole graph
-_THRESHOLDS = 6  # of what counts as heavy
-_SECONDS_EACH, _NODES_EACH = 2.0, 200
-_WORK_PER_STEP = 0.08
-_FIRST_STEPS = 5
 
 
 class Refuter:
@@ -37,7 +40,7 @@ class Refuter:
 
     def take_first_steps(self) -> None:
         """They take a few milliseconds each, and often find the proof."""
-        for _ in range(_FIRST_STEPS):
+        for _ in range(FIRST_REFUTING_STEPS):
             if not self.done:
                 self.advance()
         self.work = 0.0
@@ -45,7 +48,7 @@ class Refuter:
     def advance(self) -> None:
         assert self._steps is not None
         reason = next(self._steps, "")
-        self.work += _WORK_PER_STEP
+        self.work += WORK_PER_REFUTING_STEP
         if reason is not None:
             self._steps = None
         if reason:
@@ -57,9 +60,9 @@ class Refuter:
     def _reasons(self) -> Iterator[str | None]:
         problem, footprints = self.problem, self.problem.indexed.footprints[:-1]
         dead_ends = self._dead_ends()
-        yield from islice(dead_ends, _FIRST_STEPS)
-        if problem.indexed.footprints[-1] and problem.operation_count <= _MOST_OPERATIONS:
-            for least in np.unique(footprints)[::-1][:_THRESHOLDS].tolist():
+        yield from islice(dead_ends, FIRST_REFUTING_STEPS)
+        if problem.indexed.footprints[-1] and problem.operation_count <= MOST_REFUTED_OPERATIONS:
+            for least in np.unique(footprints)[::-1][:HEAVY_THRESHOLDS].tolist():
                 heavy = np.flatnonzero(footprints >= least).tolist()
                 is_stuck = (
                     self.solver.solve(last_heavy_run(problem, heavy), self._request()).bound == math.inf
@@ -89,6 +92,6 @@ class Refuter:
         return Request(
             clock=self.session.clock,
             gap=0.5,
-            seconds=_SECONDS_EACH if is_timed else math.inf,
-            nodes=None if is_timed else _NODES_EACH,
+            seconds=REFUTING_SECONDS if is_timed else math.inf,
+            nodes=None if is_timed else REFUTING_NODES,
         )

@@ -14,6 +14,7 @@ from pyomo.core.expr import identify_variables
 from remat_opt.core.graph import Bools
 from remat_opt.core.problem import Problem
 from remat_opt.core.schedule import Schedule
+from remat_opt.core.tuning import FIRST_RESTRICTED_WINDOW, MOST_FREE_RERUNS, RESTRICTED_SQUEEZE
 from remat_opt.encodings.stages import stages_of
 from remat_opt.formulations.base import Round
 from remat_opt.formulations.staged import StagedModel, layout
@@ -22,9 +23,6 @@ from remat_opt.heuristics.greedy import evict_greedily
 from remat_opt.methods.rounds import Rounds
 
 _ROUND = Round(proves=False, time_share=0.5)
-_MOST_FREE = 0.5  # of the reruns; past this the whole model is no harder
-_FIRST_WINDOW = 3  # stages
-_SQUEEZE = 0.9  # the budget of each round's new plan, as a share of the last one's
 
 
 def solve_restricted(rounds: Rounds, own: OwnRows, borrowed: Schedule | None) -> None:
@@ -35,13 +33,14 @@ def solve_restricted(rounds: Rounds, own: OwnRows, borrowed: Schedule | None) ->
     for level in range(problem.operation_count.bit_length()):
         if rounds.is_over or not (m := StagedModel.of(rounds.model.block)).frontier:
             return
-        budget = problem.graph.fixed_ram + int(problem.capacity * _SQUEEZE ** (level + 1))
-        plans += [evict_greedily(replace(problem, budget=budget)), incumbent.best and incumbent.best.schedule]
+        budget = problem.graph.fixed_ram + int(problem.capacity * RESTRICTED_SQUEEZE ** (level + 1))
+        plans.append(evict_greedily(replace(problem, budget=budget)))
+        plans.append(incumbent.best.schedule if incumbent.best else None)
         named = named or {id(x) for row in own.rows for x in identify_variables(row.body)}
         free = _nearby_reruns(problem, filter(None, plans), level)
         reruns = [(at, x) for at, x in m.R.items() if not x.fixed]
         barred = [x for at, x in reruns if not (free[at] or x.lb)]
-        if len(barred) <= (1 - _MOST_FREE) * len(reruns):
+        if len(barred) <= (1 - MOST_FREE_RERUNS) * len(reruns):
             return
         barred += _made_useless(m, free, named)
         try:
@@ -76,6 +75,6 @@ def _nearby_reruns(problem: Problem, plans: Iterable[Schedule], level: int) -> B
             for i in problem.inputs[k]:
                 runs[:, problem.producer[i]] |= runs[:, k]
     runs &= ~first_runs
-    for _ in range(_FIRST_WINDOW * 2**level):
+    for _ in range(FIRST_RESTRICTED_WINDOW * 2**level):
         runs[:-1] |= runs[1:].copy()  # an earlier rerun can do the work of a later one
     return runs

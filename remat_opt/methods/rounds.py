@@ -12,27 +12,29 @@ from remat_opt._support.clock import Clock, OutOfTime, enforcing
 from remat_opt.core.bound import Bound, relative_gap
 from remat_opt.core.graph import Ints
 from remat_opt.core.schedule import as_schedule
+from remat_opt.core.tuning import (
+    FIRST_SLICE,
+    FRUITFUL_GAIN,
+    HARD_AFTER,
+    HURRIED_GAP,
+    LP_ROWS_PER_WORK,
+    MOST_ROWS_TO_BRANCH,
+    NODES_PER_WORK,
+    ROWS_PER_WORK,
+    SLICE_IN_LPS,
+    WORK_PER_ROUND,
+)
 from remat_opt.encodings.runs import runs_of, tidy
 from remat_opt.engine.session import Session
 from remat_opt.errors import OptionError
 from remat_opt.formulations.base import Round
 from remat_opt.formulations.context import Hints
-from remat_opt.formulations.merged.tightening import MOST_ROWS_TO_BRANCH
 from remat_opt.methods.assistance import Assistance, offer_greedy
 from remat_opt.methods.pyomo_model import Changes, PyomoModel
 from remat_opt.simulator import Replay, replay
 from remat_opt.solvers import Outcome, Request, Solver, holds
 
-_FIRST_SLICE = 1.0  # a relaxation's time for one round, in seconds or in units of work
 _LAST_SLICE = 1e6
-_NODES_PER_WORK = 30
-_ROWS_PER_WORK = 10_000
-_LP_ROWS_PER_WORK = 12_000
-_FRUITFUL = 0.25  # the share of the gap that a round must close, if it runs out of its slice
-_HARD_AFTER = 2  # rounds that did not
-_SLICE_IN_LPS = 12
-_WORK_PER_ROUND = 0.01
-_HURRIED_GAP = 0.002  # the most that a hurried round may leave open
 
 
 class Rounds:
@@ -55,7 +57,7 @@ class Rounds:
         # The latest solution that was over the budget, for a search to start from.
         self.overflowing: deque[Ints] = deque(maxlen=1) if overflowing is None else overflowing
         # A solver that takes no warm start loses all its work when a slice ends.
-        self._slice = _FIRST_SLICE if solver.honours("warm_start") else 10 * _FIRST_SLICE
+        self._slice = FIRST_SLICE if solver.honours("warm_start") else 10 * FIRST_SLICE
         self._hurried = False  # a round ran out of its slice, so the next ones settle for a wider gap
         with self._timing("build_seconds"):
             self.changes = self._allowed_changes()
@@ -72,7 +74,7 @@ class Rounds:
     @property
     def is_hard(self) -> bool:
         """Whether rounds have run out of their slices with little to show."""
-        return self._fruitless >= _HARD_AFTER
+        return self._fruitless >= HARD_AFTER
 
     def run(self) -> None:
         while not (self.done or self.is_over):
@@ -110,7 +112,7 @@ class Rounds:
             outcome = self.solver.solve(block, request)
             self.count += 1
             session.stats["rounds"] += 1
-            self.work += _WORK_PER_ROUND + session.stats["constraints"] / _ROWS_PER_WORK
+            self.work += WORK_PER_ROUND + session.stats["constraints"] / ROWS_PER_WORK
             self.work += 0 if outcome.finished else self._slice
             if is_linear:
                 self._note_lp(time.monotonic() - started)
@@ -131,7 +133,7 @@ class Rounds:
         if session.clock.expired or (plan.proves and self._has_nothing_better()):
             return False
         still_open = session.incumbent.cost - bound_before
-        self._fruitless += not outcome.finished and self._bound - bound_before < _FRUITFUL * still_open
+        self._fruitless += not outcome.finished and self._bound - bound_before < FRUITFUL_GAIN * still_open
         model.context._hints = self._hints(outcome)
         with self._timing("build_seconds"):
             refined = self._refine(decoded, session.clock) if refined is None else refined
@@ -140,13 +142,13 @@ class Rounds:
 
     def _note_lp(self, seconds: float) -> None:
         """The MILP that follows needs a slice in which to get well past its LP."""
-        work = (self.session.stats["constraints"] / _LP_ROWS_PER_WORK) ** 2
+        work = (self.session.stats["constraints"] / LP_ROWS_PER_WORK) ** 2
         self.work += work
         if self.session.stats["constraints"] > MOST_ROWS_TO_BRANCH:
-            self._slice = min(self._slice, 2 * _FIRST_SLICE)
+            self._slice = min(self._slice, 2 * FIRST_SLICE)
             return
         self._slice = max(
-            self._slice, _SLICE_IN_LPS * (seconds if self.session.settings.work_limit is None else work)
+            self._slice, SLICE_IN_LPS * (seconds if self.session.settings.work_limit is None else work)
         )
 
     def _hints(self, outcome: Outcome) -> Hints:
@@ -195,12 +197,12 @@ class Rounds:
     def _gap(self) -> float:
         """While the model is still too coarse, proving its optimum to the last digit is wasted."""
         incumbent = self.session.incumbent
-        if self._slice == _FIRST_SLICE:
+        if self._slice == FIRST_SLICE:
             return self._final_gap / 10  # it is quick so far, and the last digits come cheap
         if not self._hurried or incumbent.best is None:
             return self._final_gap
         still_open = relative_gap(incumbent.cost, self._bound)
-        return max(self._final_gap, min(still_open / 6, _HURRIED_GAP))
+        return max(self._final_gap, min(still_open / 6, HURRIED_GAP))
 
     def _write_warm_start(self) -> bool:
         best = self.session.incumbent.best
@@ -217,7 +219,7 @@ class Rounds:
         seconds, nodes = time_share * clock.remaining, None
         if settings.work_limit is not None:
             work = self._slice if self.formulation.is_relaxation else settings.work_limit
-            nodes = max(1, min(int(work * time_share * _NODES_PER_WORK), 2**30))
+            nodes = max(1, min(int(work * time_share * NODES_PER_WORK), 2**30))
         elif self.formulation.is_relaxation:
             seconds = min(seconds * (self.time_share if self.is_hard else 1), self._slice)
         threads = settings.threads

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from remat_opt.core.tuning import MOVES_PER_WORK
 from remat_opt.encodings.runs import given_runs, schedule_from_runs
 from remat_opt.engine.method import Method
 from remat_opt.engine.session import Session
 from remat_opt.methods.assistance import offer_greedy
-from remat_opt.methods.cooling import MOVES_PER_WORK, Search
+from remat_opt.methods.cooling import Search
 from remat_opt.methods.paging_search import PagingSearch
 
 

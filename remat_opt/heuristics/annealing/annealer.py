@@ -13,6 +13,7 @@ import numpy as np
 from remat_opt._support.jit import inner, kernel
 from remat_opt.core.graph import Floats, GraphArrays, Ints
 from remat_opt.core.problem import Problem
+from remat_opt.core.tuning import GROUPING, PENALTY_FADE, PENALTY_RAISE, PENALTY_RELAX
 from remat_opt.heuristics.annealing.board import EDITS, MOST_EDITS, Board, gather, new_board, spread, undo
 from remat_opt.heuristics.annealing.caps import WEIGHT, Caps, are_kept, count_move, new_caps
 from remat_opt.heuristics.annealing.excess import (
@@ -27,8 +28,6 @@ from remat_opt.heuristics.annealing.moves import Mover, try_move
 from remat_opt.heuristics.chance import uniform
 
 _SLOTS_PER_RUN = 4
-_RAISE, _RELAX, _FADE = 1.01, 0.985, 0.9998  # a weight's step: it overflows; all fits; another part overflows
-_GROUPING = 0.8
 _STUCK, _WARY = 1e6, 1e3  # weights, as multiples of the first
 _COST, _BEST_COST = range(2)
 
@@ -52,7 +51,7 @@ class Annealer:
         self._mover = Mover(
             random=np.array([seed], np.uint64),
             reorder=problem.rules.reorder,
-            grouping=_GROUPING * long_bursts,
+            grouping=GROUPING * long_bursts,
             earlier=earlier,
             later=later,
             outputs=np.flatnonzero(graph.output),
@@ -224,14 +223,15 @@ def _judge(
 @inner
 def _adapt(profile: Profile, least: float, most: float) -> None:
     for block in range(len(profile.weight)):
-        step = _RELAX if profile.total[0] == 0 else _RAISE if profile.excess[block] > 0 else _FADE
+        step = PENALTY_RAISE if profile.excess[block] > 0 else PENALTY_FADE
+        step = PENALTY_RELAX if profile.total[0] == 0 else step
         profile.weight[block] = min(max(profile.weight[block] * step, least), most)
 
 
 @inner
 def _adapt_caps(caps: Caps | None, temperature: float) -> None:
     if caps is not None:
-        weight = caps.totals[WEIGHT] * (_RELAX if are_kept(caps) else _RAISE)
+        weight = caps.totals[WEIGHT] * (PENALTY_RELAX if are_kept(caps) else PENALTY_RAISE)
         caps.totals[WEIGHT] = min(max(weight, 1e-3 * temperature), 1e18 * temperature)
 
 

@@ -68,7 +68,7 @@ def _front_from(record: Any) -> Front:
     )
     if any(None in (x.budget, x.cost, x.peak_ram, x.schedule) or x.peak_ram > x.budget for x in plans):  # type: ignore[operator]
         raise PlanError(f"One of the front's plans has no cost, or is not within a budget. {_REMEDY}")
-    steps = [*pairwise(plans), *pairwise(values["bounds"])]
+    steps: list[tuple[Any, Any]] = [*pairwise(plans), *pairwise(values["bounds"])]
     if values["least"] > values["most"] or not all(a.budget < b.budget and a.cost > b.cost for a, b in steps):
         raise PlanError(f"The front's budgets do not rise as its costs fall. {_REMEDY}")
     return Front(_blank=result_from_dict(values.pop("without_plan")), **values)

@@ -15,16 +15,18 @@ from remat_opt.core.constraint import Constraint
 from remat_opt.core.problem import Problem, make_rules
 from remat_opt.core.result import PLAN_FIELDS, Result
 from remat_opt.core.storage import Storage
+from remat_opt.core.tuning import (
+    FIRST_FRONT_PIECES,
+    FIRST_FRONT_SLICE,
+    FRONT_SLICE_GROWTH,
+    FRONT_SOLVE_GAP,
+    LONGEST_FIRST_FRONT_SLICE,
+)
 from remat_opt.engine.settings import Settings
 from remat_opt.errors import BudgetError, OptionError
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.methods.table import Choice, method_for
 from remat_opt.studies.fronts.staircases import BoundStep, Front, Interval
-
-_SOLVE_GAP = 0.1  # of the front's; the rest is for the distance between two solves
-_FIRST_SLICE, _GROWTH = 1 / 100, 3  # a solve's share of the time in the first pass, and from pass to pass
-_LONGEST_FIRST_SLICE = 2.0  # seconds
-_FIRST_PIECES = 8  # how finely the first pass cuts a range in which solves leave a gap of their own
 
 
 @interruptible
@@ -86,8 +88,8 @@ class _Tracer:
         self, problem: Problem, least: int, method: Choice, settings: Settings, clock: Clock
     ) -> None:
         self._problem, self._method, self._clock = problem, method, clock
-        self._settings = replace(settings, gap=_SOLVE_GAP * settings.wanted_gap)
-        self._slice = min(_FIRST_SLICE * clock.remaining, _LONGEST_FIRST_SLICE)
+        self._settings = replace(settings, gap=FRONT_SOLVE_GAP * settings.wanted_gap)
+        self._slice = min(FIRST_FRONT_SLICE * clock.remaining, LONGEST_FIRST_FRONT_SLICE)
         self._level, self._halved = 0, Interval(0, 0, 0, 0)
         self._probes: dict[int, _Probe] = {}
         graph = problem.graph
@@ -103,7 +105,7 @@ class _Tracer:
 
     def solve(self, budget: int) -> None:
         front, method = self.front, method_for(self._method, self._problem.rules.offloads)
-        clock = Clock(min(self._slice * _GROWTH**self._level, self._clock.remaining))
+        clock = Clock(min(self._slice * FRONT_SLICE_GROWTH**self._level, self._clock.remaining))
         session = new_session(replace(self._problem, budget=budget), method, self._settings, clock)
         known, bound = front._plan_at(budget), front._bound_at(budget)
         if known is not None and known.covers == session.target:  # else there are rows that only it knows
@@ -154,7 +156,9 @@ class _Tracer:
         front, ends = self.front, self._ends(interval)
         own_gaps = {end: front._interval(end, end).gap for end in ends}
         inside = [end for end in ends if interval.least <= end <= interval.most]
-        is_long = (interval.most - interval.least) * _FIRST_PIECES * 2**self._level > front.most - front.least
+        is_long = (
+            interval.most - interval.least
+        ) * FIRST_FRONT_PIECES * 2**self._level > front.most - front.least
         if is_long or interval.gap > 1.5 * max(own_gaps.values()):
             edges = [interval.least - 1, *inside, interval.most + 1]
             first, last = max(pairwise(edges), key=lambda pair: pair[1] - pair[0])

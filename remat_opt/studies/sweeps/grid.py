@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from numbers import Real
 from typing import Any
 
@@ -48,8 +48,8 @@ def labels(methods: Sequence[Configured]) -> list[str]:
 
 
 def _label(method: Configured) -> str:
-    usual, options = METHODS.get(method.name), []
-    for spec in fields(method) if is_dataclass(method) else ():
+    usual, options = METHODS.get(method.name), list[str]()
+    for spec in fields(method) if is_dataclass(method) else list[Field[Any]]():
         value = getattr(method, spec.name)
         if spec.compare and repr(value) != repr(getattr(usual, spec.name, spec.default)):
             options.append(f"{spec.name}={value if isinstance(value, str | Real | None) else '...'}")
