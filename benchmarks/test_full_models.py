@@ -41,7 +41,7 @@ def cap_on_r(graph, block, reruns):
 
 def row_on_s(graph, block, reruns):
     """The largest tensor that the free optimum reruns stays until its last read."""
-    node = max(reruns, key=lambda x: graph.tensors[graph.tensor_index(x)].cost_ram)
+    node = max(reruns, key=lambda x: graph.node(x).cost_ram)
     last = max(graph.operation_index(v) for u, v in graph.edges if u == node)
     held = [x for (t, i), x in block.S.items() if i == graph.tensor_index(node) and t <= last]
     block.own = pyo.Constraint(expr=sum(held) >= len(held))

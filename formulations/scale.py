@@ -1,11 +1,13 @@
 """Bringing bytes and costs into the range where solvers are reliable.
 
-Every change made here relaxes the model, so its bounds stay true; the simulator catches the rest.
+No change made here excludes a valid schedule, so its bounds stay true; the simulator catches the rest.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from remat_opt.core.problem import Prices, Problem
 
@@ -39,10 +41,13 @@ class Scale:
         return min(capacity / self.size + self.margin, self.capacity)
 
 
-def scale_of(problem: Problem) -> Scale:
+def scale_of(problem: Problem, *, as_given: bool = False) -> Scale:
+    """`as_given` keeps the whole capacity, for a model in which a user's rows may count further bytes."""
     capacity = max(problem.capacity, 0)
     # Small whole numbers are left as they are, so that small models read like their graphs.
     exact = capacity <= 2**12
+    if not (as_given or exact):
+        capacity = max(usable_capacity(problem), 1)
     size = 1.0 if exact else _unit_for(capacity, 12)
     typical = (
         problem.base_cost
@@ -78,6 +83,20 @@ def scale_of(problem: Problem) -> Scale:
         margin=0.0 if exact else capacity / size * _NEGLIGIBLE_SIZE,
     )
     return scale if problem.rules.channels is None else _with_times(scale, problem)
+
+
+def usable_capacity(problem: Problem) -> int:
+    """No schedule peaks between this and the capacity, where large sizes are multiples of one unit.
+
+    A solver's tolerance would otherwise admit every plan that is a few bytes over the budget.
+    """
+    capacity = usable = problem.capacity
+    sizes, workspaces = problem.arrays.size, np.array(problem.workspace)
+    for unit in np.unique(np.gcd.accumulate(np.sort(sizes)[::-1])).tolist():
+        if unit:  # a rerun can hold a second copy of a result
+            odd = 2 * (sizes % unit).sum(dtype=float) + (workspaces % unit).max()
+            usable = min(usable, capacity - capacity % unit + math.ceil(odd))
+    return usable
 
 
 def _with_times(scale: Scale, problem: Problem) -> Scale:

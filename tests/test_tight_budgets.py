@@ -14,6 +14,7 @@ from remat_opt.core.problem import Problem
 from remat_opt.formulations import Adaptive
 from remat_opt.formulations.last_heavy_run import last_heavy_run
 from remat_opt.formulations.merged.strengthening import rounded_row
+from remat_opt.formulations.scale import usable_capacity
 from remat_opt.heuristics.dead_ends import look_for_dead_end
 from remat_opt.methods.assistance import Assistance
 from remat_opt.methods.milp import Milp
@@ -60,6 +61,21 @@ def test_every_solver_goes_through_the_lp_rounds(solver):
     result = model.solve(solver)
     assert (result.status, result.cost) == ("optimal", CHAIN_OPTIMA[8, 4])
     assert all(x.is_binary() for x in model.pyomo.S.values())
+
+
+def test_a_budget_a_byte_short_of_a_plan_is_rounded_down_to_one_with_the_same_optimum():
+    lowered = 0
+    for seed in range(40):
+        rng, chain = random.Random(seed), ro.examples.chain(4)
+        sizes = [rng.choice([1, 2, 2, 3]) * 3 * 2**25 + rng.choice([0, 0, 0, 64]) for _ in chain.nodes]
+        nodes = [ro.Node(x.id, rng.randint(1, 9), size) for x, size in zip(chain.nodes, sizes, strict=True)]
+        graph = ro.Graph(nodes, chain.edges)
+        budget = graph.base_peak - rng.choice([0, 1, 64, 65, 2**25])
+        usable, truth = usable_capacity(Problem(graph, budget)), optimum(graph, budget)
+        assert optimum(graph, usable) == truth, seed
+        assert_consistent(graph, ro.solve(graph, budget, Milp(Adaptive(), assistance=ALONE)), truth)
+        lowered += usable < budget - 2**25
+    assert lowered > 10
 
 
 @pytest.mark.usefixtures("tightened_at_once")

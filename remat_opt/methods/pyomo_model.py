@@ -45,7 +45,7 @@ class PyomoModel:
         self.is_closed = formulation.is_relaxation or not formulation.takes_constraints
         self.context = Context(
             problem,
-            scale_of(problem),
+            scale_of(problem, as_given=self.is_from_scratch or not formulation.is_relaxation),
             formulation.pages,
             formulation.recomputes,
             _tracks_changes=self._is_variant and self.is_closed,
