@@ -25,7 +25,7 @@ ROWS_PER_WORK = 10_000  # of a model that is built and solved
 LP_ROWS_PER_WORK = 12_000  # an LP costs the square of its rows over this
 WORK_PER_ROUND = 0.01
 POLISHING_ROWS_PER_WORK = 3000
-WORK_PER_REFUTING_STEP = 0.08
+WORK_PER_REFUTING_STEP = 0.01
 RUNS_PER_MOVE = 25  # that an exchange looks at in the time of one move
 
 # Rounds of a relaxation

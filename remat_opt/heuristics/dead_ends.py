@@ -15,7 +15,8 @@ from remat_opt.core.graph.node import MAX_BYTES
 from remat_opt.core.problem import Problem
 from remat_opt.core.tuning import DEAD_END_DEPTHS, DEAD_END_STATES
 
-_STATES_PER_STEP = 5_000
+_EFFORT_PER_STEP = 500_000  # elements of sets handled
+_EFFORT_PER_ANCESTOR = 30
 
 
 class DeadEnd(NamedTuple):
@@ -25,10 +26,20 @@ class DeadEnd(NamedTuple):
 
 def look_for_dead_end(problem: Problem) -> Iterator[DeadEnd | None]:
     """Yields None after each step of work, and stops after yielding a dead end."""
+    effort = 0
+    for found in _search(problem):
+        if isinstance(found, DeadEnd):
+            yield found
+        elif (effort := effort + found) > _EFFORT_PER_STEP:
+            effort = 0
+            yield None
+
+
+def _search(problem: Problem) -> Iterator[DeadEnd | int]:
+    """Yields its effort as it goes."""
     footprints = problem.indexed.footprints.tolist()
     # An operation that was hard to clear at one depth is the likeliest to be stuck at the next.
     queue = [(-float("inf"), 0, operation) for operation in range(problem.operation_count + 1)]
-    effort = 0
     while queue:
         _, level, operation = heapq.heappop(queue)
         ancestors, is_all = _ancestors(problem, operation, DEAD_END_DEPTHS[level])
@@ -44,9 +55,7 @@ def look_for_dead_end(problem: Problem) -> Iterator[DeadEnd | None]:
             heapq.heappush(
                 queue, (-heaviest * (1 + states) ** 0.1 / (2 + level) ** 0.5, level + 1, operation)
             )
-        if (effort := effort + len(ancestors) + states % _STATES_PER_STEP) > _STATES_PER_STEP:
-            effort = 0
-            yield None
+        yield _EFFORT_PER_ANCESTOR * len(ancestors)
 
 
 def _ancestors(problem: Problem, operation: int, depth: int) -> tuple[set[int], bool]:
@@ -60,7 +69,7 @@ def _ancestors(problem: Problem, operation: int, depth: int) -> tuple[set[int], 
 
 def _can_be_emptied(
     problem: Problem, operation: int, ancestors: set[int]
-) -> Generator[None, None, tuple[bool | None, int, int]]:
+) -> Generator[int, None, tuple[bool | None, int, int]]:
     """None if there are too many states to tell. Also the states, and the least capacity that allows more."""
     size, producer, inputs, results = problem.size, problem.producer, problem.inputs, problem.results
     followed = {
@@ -74,8 +83,8 @@ def _can_be_emptied(
         held, _, wanted = heapq.heappop(frontier)
         if not wanted:
             return True, states, needed
-        if (states := states + 1) % _STATES_PER_STEP == 0:
-            yield None
+        states += 1
+        yield (len(wanted) + 8) ** 2
         if any(wanted - {i} in seen for i in wanted):  # whatever can follow this can follow that
             continue
         earlier = []

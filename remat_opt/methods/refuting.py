@@ -39,7 +39,7 @@ class Refuter:
         return self._steps is None or self.session.incumbent.best is not None
 
     def take_first_steps(self) -> None:
-        """They take a few milliseconds each, and often find the proof."""
+        """They take a tenth of a second together, and often find the proof."""
         for _ in range(FIRST_REFUTING_STEPS):
             if not self.done:
                 self.advance()
