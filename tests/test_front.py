@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import remat_opt as ro
+from remat_opt._support.clock import Clock
+from remat_opt.api.solve import new_session
 from remat_opt.constraints import MaxReruns
 from remat_opt.formulations import Checkmate, staged
 from tests.support.checks import assert_consistent, assert_sound, need_module
@@ -135,6 +137,22 @@ def test_a_damaged_file_is_refused(change, cause, mobilenet, tmp_path):
     (tmp_path / "front.json").write_text(json.dumps(record))
     with pytest.raises(ro.PlanError, match=cause):
         ro.read_front(tmp_path / "front.json")
+
+
+def test_solves_that_run_out_get_longer_before_they_get_many(monkeypatch):
+    limits = []
+
+    def fruitless(problem, method, settings, clock):
+        limits.append(clock.remaining)
+        if len(limits) == 20:
+            raise RuntimeError("enough")
+        return new_session(problem, method, settings, Clock(0))
+
+    monkeypatch.setattr("remat_opt.studies.fronts.tracing.new_session", fruitless)
+    monkeypatch.setattr(Clock, "ran_out", True)
+    with pytest.raises(RuntimeError, match="enough"):
+        ro.front("example:mobilenet", method=Checkmate(bare=True), time_limit=100)
+    assert max(limits) > 2 * limits[0]
 
 
 def test_a_budget_outside_the_range_and_a_range_upside_down_are_refused(mobilenet):

@@ -118,6 +118,10 @@ def result_from_dict(record: Any) -> Result:
 
 
 def _require_known_format(record: Any) -> None:
+    if isinstance(record, dict) and record.get("format") == "remat-opt-front":
+        raise PlanError(
+            "It is a front, not one plan. Take one with read_front(path).at(budget), and save that."
+        )
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise PlanError(f'Not a plan file: it lacks "format": "{FORMAT}". Make one with `remat-opt solve`.')
     version = record.get("version")

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 from remat_opt._support.files import PathLike
 from remat_opt.core.problem import overhead
 from remat_opt.plot.canvas import BLUE, GREY, RED, finish, new_figure, ram_axis
-from remat_opt.studies.fronts import Front
+from remat_opt.studies.fronts import Front, read_front
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def front(front: Front, path: PathLike | None = None) -> "Figure":
+def front(front: Front | PathLike, path: PathLike | None = None) -> "Figure":
     """Overhead against budget: the plans, their bound, the knee, and the budgets that nothing fits."""
+    front = front if isinstance(front, Front) else read_front(front)
     blank, intervals = front._blank, front.intervals
     figure, (axis,) = new_figure("What each budget costs" + f": {blank.graph_name}" * bool(blank.graph_name))
     label, unit = ram_axis(front.most)

@@ -113,8 +113,8 @@ class Front:
             status = "optimal" if is_proven(cost, lower_bound, self.wanted_gap) else "feasible"
             answer = replace(plan, status=status, lower_bound=lower_bound)  # type: ignore[arg-type]
         elif bound.cost == math.inf:
-            message = f"The same holds up to {format_exact_bytes(bound.budget)}."
-            answer = replace(self._blank, message=f"{self._blank.message} {message}")
+            message = f"No budget up to {format_exact_bytes(bound.budget)} has a plan. One solve said:"
+            answer = replace(self._blank, message=f"{message} {self._blank.message}")
         else:
             message = "The front has no plan that fits, and no proof that there is none. Allow more time."
             answer = replace(self._blank, status="no_solution", lower_bound=lower_bound, message=message)
@@ -194,14 +194,16 @@ class Front:
             lines.append(("none fits in", f"{self._share(self.none_fits_in)} or less"))
         unknown = [x for x in self.intervals if x.cost == math.inf and x.gap]
         if unknown:
-            span = f"{self._share(unknown[0].least)} to {self._share(unknown[-1].most)}"
+            span = f"{self._share(unknown[0].least)} to just under {self._share(unknown[-1].most + 1)}"
             lines.append(("unknown", f"{span}: no plan, and no proof that there is none"))
         if knee is not None:
             gap = max(x.gap for x in self.intervals if x.cost < math.inf)
-            lines.append(("plans", f"{len(self.plans)}, within {gap:.3%} of the bound ({blank.covers})"))
+            within = "above that, within" if unknown else "within"
+            lines.append(("plans", f"{len(self.plans)}, {within} {gap:.3%} of the bound ({blank.covers})"))
             lines.append(("knee", f"{self._share(_BUDGET(knee))}, at an overhead of {knee.overhead:.3%}"))
         solver = f" on {blank.solver}" if blank.solver else ""
-        lines.append(("method", f"{blank.method}{solver}, {self.solves} solves in {self.seconds:.2f} s"))
+        solves = f"{self.solves} solve{'s' * (self.solves != 1)}"
+        lines.append(("method", f"{blank.method}{solver}, {solves} in {self.seconds:.2f} s"))
         return lines + [("note", "Interrupted.")] * self.interrupted
 
     def __str__(self) -> str:

@@ -156,14 +156,11 @@ class _Tracer:
         front, ends = self.front, self._ends(interval)
         own_gaps = {end: front._interval(end, end).gap for end in ends}
         inside = [end for end in ends if interval.least <= end <= interval.most]
-        is_long = (
-            interval.most - interval.least
-        ) * FIRST_FRONT_PIECES * 2**self._level > front.most - front.least
-        if is_long or interval.gap > 1.5 * max(own_gaps.values()):
-            edges = [interval.least - 1, *inside, interval.most + 1]
-            first, last = max(pairwise(edges), key=lambda pair: pair[1] - pair[0])
-            if last - first > 1:
-                return self._between(interval._replace(least=first + 1, most=last - 1))
+        edges = [interval.least - 1, *inside, interval.most + 1]
+        first, last = max(pairwise(edges), key=lambda pair: pair[1] - pair[0])
+        is_long = (last - first) * FIRST_FRONT_PIECES * 2**self._level > front.most - front.least
+        if last - first > 1 and (is_long or interval.gap > 1.5 * max(own_gaps.values())):
+            return self._between(interval._replace(least=first + 1, most=last - 1))
         again = [x for x in ends if self._probes[x].timed_out and self._probes[x].level < self._level]
         return max(again, key=lambda end: (own_gaps[end], end), default=None)
 
