@@ -2,8 +2,6 @@
 
 import random
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,29 +12,17 @@ from hypothesis import strategies as st
 import remat_opt as ro
 from remat_opt.placement.c_text import identifiers
 from tests.support.arena import random_plan
-from tests.support.checks import need
+from tests.support.compiling import LANGUAGES, compile_and_run
 from tests.support.graphs import random_graph, small
 from tests.support.twin import Plain
 
 FIRMWARE = (Path(__file__).parent / "support" / "firmware.c").read_text()
-LANGUAGES = {"c": ["cc", "-std=c99"], "c++": ["c++", "-std=c++11"]}
-STRICT = ["-Wall", "-Wextra", "-pedantic", "-Wconversion", "-Wshadow", "-Werror"]
 
 
 @pytest.fixture(params=LANGUAGES)
 def run(request, tmp_path, monkeypatch):
-    """Compile a program without a warning, and run it."""
-    command = [*LANGUAGES[request.param], *STRICT, "-x", request.param, "main.txt", "-o", "main"]
-    need(shutil.which(command[0]), command[0])
     monkeypatch.chdir(tmp_path)
-
-    def compile_and_run(source):
-        Path("main.txt").write_text(source)
-        built = subprocess.run(command, capture_output=True, text=True)
-        assert (built.returncode, built.stderr) == (0, "")
-        return subprocess.run(["./main"], capture_output=True, text=True, timeout=120)
-
-    return compile_and_run
+    return lambda source: compile_and_run(source, request.param)
 
 
 def run_firmware(run, graph, placement):

@@ -356,7 +356,6 @@ def test_a_saved_graph_keeps_its_extras_as_they_were(read, tmp_path):
         (document() | {"Graph": {}}, "differ only in spelling"),
         (document() | {"Directed": "false"}, "undirected"),
         (graphml('<data key="FixedRAM">1</data><data key="FixedRAM">2</data>'), "twice"),
-        (b"\x08\0\0\0TFL3" + bytes(20), "TensorFlow Lite"),
         (b"\x89HDF\r\n\x1a\n" + bytes(20), "HDF5"),
         ("HloModule jit_f, entry_computation_layout={()->f32[]}", "HLO"),
         ("module @jit_f attributes {}", "MLIR"),

@@ -19,24 +19,16 @@ from tests.support.checks import assert_sound, need_module
 
 need_module("onnx")
 
-import onnx  # noqa: E402
-import onnx.parser  # noqa: E402
-from onnx import TensorProto, numpy_helper  # noqa: E402
+import onnx
+import onnx.parser
+from onnx import TensorProto, numpy_helper
+
+from tests.support.onnx_models import build
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 MLP = """(float[batch, 8] x) => (y) {
     h = MatMul(x, w) r = Relu(h) y = MatMul(r, v) }"""
 WEIGHTS = {"w": (8, 16), "v": (16, 4)}
-
-
-def build(text, opset=18, functions="", **weights):
-    """From ONNX's text format. Each weight is a shape of floats, or an array."""
-    header = f'<ir_version: 9, opset_import: ["" : {opset}, "mine" : 1]>'
-    model = onnx.parser.parse_model(f"{header} g {text.replace('=> (y)', '=> (float[] y)')} {functions}")
-    for name, weight in weights.items():
-        array = np.ones(weight, np.float32) if isinstance(weight, tuple) else np.asarray(weight)
-        model.graph.initializer.append(numpy_helper.from_array(array, name))
-    return model
 
 
 @pytest.fixture
@@ -199,6 +191,37 @@ def test_functions_are_inlined(save):
     )
     with pytest.raises(GraphError, match="'f' calls itself"):
         ro.read_graph(save(text, functions=function % "mine.f", w=(8,)))
+
+
+def test_a_function_keeps_its_own_opset(save):
+    function = '<domain: "mine", opset_import: ["" : 13]> f (a) => (c) { c = ReduceMean<axes=[0]>(a) }'
+    text = "(float[8, 3] x) => (y) { h = Add(x, w) k = mine.f(h) y = ReduceMean(k, axes) }"
+    graph = ro.read_graph(save(text, functions=function, w=(3,), axes=np.array([1])))
+    assert sizes(graph) == {"h": 96, "k": 12, "y": 4}
+
+
+def test_an_axis_of_size_zero_is_empty_unless_every_input_would_be(save):
+    path = save("(float[2, 0] past, float[2, 3] x) => (y) { y = Concat<axis=1>(past, x) }")
+    assert sizes(ro.read_graph(path)) == {"y": 24}
+    assert sizes(ro.read_graph(path, dimensions={"past:1": 5})) == {"y": 64}
+    with pytest.raises(GraphError, match="batch_size"):
+        ro.read_graph(save("(float[0, 3] x) => (y) { y = Relu(x) }"))
+
+
+@pytest.mark.parametrize(
+    ("step", "reads"),
+    [
+        ("AveragePool<kernel_shape=[2]>(h)", True),
+        ('Pad<mode="reflect">(h, pads)', True),
+        ('Pad<mode="edge">(h, pads)', True),
+        ("Pad(h, pads)", False),
+        ("GatherElements<axis=2>(h, picks)", True),
+    ],
+)
+def test_gradients_that_read_their_input_as_in_pytorch(save, step, reads):
+    text = f"(float[1, 1, 4] x) => (y) {{ h = Add(x, w) y = {step} }}"
+    path = save(text, w=(4,), pads=np.array([0, 0, 1, 0, 0, 1]), picks=np.zeros((1, 1, 2), int))
+    assert ("h" in saved(ro.read_graph(path, training=True))) == reads
 
 
 def test_external_data_is_read_only_for_a_shape(tmp_path):

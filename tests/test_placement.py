@@ -257,7 +257,7 @@ def test_nothing_over_the_budget_is_returned(budget, options, words):
         ro.place(odd_chain(), ro.solve(odd_chain(), budget), **options)
 
 
-@pytest.mark.parametrize("alignment", [0, -8, 48, 8.0, True, "64", None, 2**31])
+@pytest.mark.parametrize("alignment", [0, -8, 48, 8.0, True, "64", 2**31])
 def test_a_bad_alignment(alignment):
     with pytest.raises(ro.OptionError, match="power of two"):
         ro.place(odd_chain(), ro.solve(odd_chain(), 240), alignment)

@@ -40,7 +40,7 @@ def trace(
 
 
 def convert(
-    source: Annotated[Path, Argument(metavar="FILE", help="JSON, GraphML, CSV, TSV or ONNX.")],
+    source: Annotated[Path, Argument(metavar="FILE", help="JSON, GraphML, CSV, TSV, ONNX or TFLite.")],
     output: Annotated[Path, Option(metavar="GRAPH", help="Write node-link JSON here.")] = Path("graph.json"),
     attribute: Annotated[
         list[str] | None,
@@ -62,8 +62,16 @@ def convert(
     dimension: Annotated[
         list[str] | None, Option(metavar="NAME=N", help="An open axis of an ONNX model: sequence=128.")
     ] = None,
+    weights_in_flash: Annotated[
+        bool | None,
+        Option(
+            "--weights-in-flash/--weights-in-ram",
+            help="Whether a model's weights lie outside the budget. [default: only a TFLite model's]",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
-    """Write the graph of an ONNX model, or of a file that needs help to be read."""
+    """Write the graph of a model, or of a file that needs help to be read."""
     from remat_opt.io.formats import read_graph, require_graph_path
 
     require_graph_path(output)
@@ -84,6 +92,7 @@ def convert(
             training=training,
             batch_size=batch_size,
             dimensions=_dimensions_from(dimension or []),
+            weights_in_flash=weights_in_flash,
         ),
         output,
     )

@@ -18,7 +18,6 @@ from remat_opt.io.names import Names, Parsed
 
 _ONNX_START = b"\x08"  # the tag of a model's first field, and in text a backspace
 _OTHER_FORMATS = {  # by how they begin
-    rb"(?s:....)TFL3": "a TensorFlow Lite model",
     rb"\x89HDF\r\n": "an HDF5 file, such as a Keras model",
     rb"\s*HloModule ": "an XLA HLO dump",
     rb"\s*(#loc|module (@|attributes|\{))": "an MLIR module, such as StableHLO",
@@ -38,8 +37,9 @@ def read_graph(
     training: bool = False,
     batch_size: int | None = None,
     dimensions: Mapping[str, int] | None = None,
+    weights_in_flash: bool | None = None,
 ) -> Graph:
-    """Read node-link JSON, GraphML, a node table as CSV or TSV, or an ONNX model; any may be gzipped.
+    """Read node-link JSON, GraphML, a node table (CSV, TSV), or a model (ONNX, TFLite), gzipped or not.
 
     attributes: the file's own names for node attributes, as in {"cost_cpu": "time"}.
     extras: attributes to keep unused, although they look as if they counted.
@@ -50,7 +50,12 @@ def read_graph(
     training: add a backward pass to an ONNX model.
     batch_size: the size of an ONNX model's batch axis, whether that is open or fixed.
     dimensions: the sizes of its other open axes, as in {"sequence": 128}.
+    weights_in_flash: whether a model's weights lie outside the budget. By default, a TFLite model's do.
     """
+    if weights_in_flash not in (None, True, False):
+        raise OptionError(f"weights_in_flash is {weights_in_flash!r}. Give True or False.")
+    if isinstance(path, str) and path.startswith("example:"):
+        raise OptionError(f"{path} is built in, and no file. Call examples.load({path.partition(':')[2]!r}).")
     require_number("seconds_per_cost", seconds_per_cost, least=1e-30)
     if decimal not in (None, ".", ","):
         raise OptionError(f"decimal is {decimal!r}. Give '.' or ','.")
@@ -59,28 +64,35 @@ def read_graph(
     extras = {extras} if isinstance(extras, str) else set(extras)
     try:
         for name in (name for signature, name in _OTHER_FORMATS.items() if re.match(signature, _start(path))):
-            raise GraphError(f"It is {name}, which is not read. Export a model as ONNX, or a table as CSV.")
-        if not _is_onnx(path):
-            text = decode(read_bytes(path), encoding)
+            raise GraphError(
+                f"It is {name}, which is not read. Export a model as ONNX or TFLite, or a table as CSV."
+            )
+        if (kind := _model_format(path)) != "ONNX":
             unfit = {"training": training, "batch_size": batch_size is not None, "dimensions": dimensions}
             _refuse(unfit, f"is for ONNX models, and {path} is not one")
+        if kind is None:
+            text = decode(read_bytes(path), encoding)
+            _refuse({"weights_in_flash": weights_in_flash}, f"is for models, and {path} is a graph")
             records, edges, shared = _parse(text, Path(path).name, attributes or {}, extras, decimal, given)
             return Graph._from_records(records, edges, shared | given)
         _refuse(
             {"attributes": attributes, "extras": extras, "decimal": decimal, "encoding": encoding},
-            f"is for text files, and {path} is an ONNX model",
+            f"is for text files, and {path} is {'an' if kind == 'ONNX' else 'a'} {kind} model",
         )
-        from remat_opt.io.onnx import read_model
+        if kind == "TFLite":
+            from remat_opt.io import tflite
 
-        graph = read_model(path, training, batch_size, dimensions)
-        return Graph(graph.nodes, graph.edges, **graph._attributes() | given) if given else graph
+            return tflite.read_model(path, weights_in_flash is not False, given)
+        from remat_opt.io import onnx
+
+        return onnx.read_model(path, training, batch_size, dimensions, bool(weights_in_flash), given)
     except (GraphError, Unreadable) as error:
         raise GraphError(f"{path}: {error}") from None
 
 
 def files_named_in(path: PathLike) -> set[Path]:
     """The external data of an ONNX model. Nothing for any other file, or for one that will be refused."""
-    if _is_onnx(path) and Path(path).is_file():
+    if _model_format(path) == "ONNX" and Path(path).is_file():
         from remat_opt.io.onnx import external_files
 
         with suppress(GraphError, Unreadable):
@@ -88,8 +100,11 @@ def files_named_in(path: PathLike) -> set[Path]:
     return set()
 
 
-def _is_onnx(path: PathLike) -> bool:
-    return Path(path).name.lower().removesuffix(".gz").endswith(".onnx") or _start(path)[:1] == _ONNX_START
+def _model_format(path: PathLike) -> str | None:
+    name, start = Path(path).name.lower().removesuffix(".gz"), _start(path)
+    if start[4:8] == b"TFL3" or name.endswith(".tflite"):
+        return "TFLite"
+    return "ONNX" if name.endswith(".onnx") or start[:1] == _ONNX_START else None
 
 
 def _start(path: PathLike) -> bytes:
@@ -134,7 +149,7 @@ def _parse(
 def require_graph_path(path: PathLike) -> None:
     """Fail now, rather than after long work, if a graph cannot be written there."""
     name = Path(path).name.lower()
-    if name.removesuffix(".gz").endswith((".csv", ".tsv", ".graphml", ".onnx")):
+    if name.removesuffix(".gz").endswith((".csv", ".tsv", ".graphml", ".onnx", ".tflite")):
         raise OptionError(f"Graphs are written as JSON, not as {name}. End the name in .json.")
     require_writable(path)
 

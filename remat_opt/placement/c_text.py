@@ -1,9 +1,9 @@
 """Users' names as C identifiers and strings, in plain ASCII that no name can break out of."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-LONGEST_STRING = 4095  # bytes that C99 allows in a literal
+_LONGEST_STRING = 4095  # bytes that C99 allows in a literal
 _LONGEST_IDENTIFIER = 48
 
 
@@ -28,16 +28,27 @@ def identifiers(names: Sequence[str]) -> list[str]:
     return chosen
 
 
-def encoded(text: str) -> bytes:
-    return text.encode("utf-8", "backslashreplace")  # JSON can hold half a surrogate pair
+class Strings:
+    """Texts as C strings. One too long for a literal gets an array of its own, in `definitions`."""
+
+    def __init__(self, stem: str) -> None:
+        self.definitions, self._stem = "", stem
+        self._arrays: dict[bytes, str] = {}
+
+    def literal(self, text: str) -> str:
+        data = text.encode("utf-8", "backslashreplace")  # JSON can hold half a surrogate pair
+        if len(data) <= _LONGEST_STRING:
+            # An octal escape ends after three digits, and `?` is escaped because of trigraphs.
+            plain = (chr(x) if 32 <= x < 127 and x not in b'"\\?' else f"\\{x:03o}" for x in data)
+            return f'"{"".join(plain)}"'
+        if data not in self._arrays:
+            name = self._arrays[data] = f"{self._stem}_{len(self._arrays)}"
+            characters = "".join(f"'\\{x:03o}', " for x in data)
+            self.definitions += f"static const char {name}[] = {{{characters}0}};\n"
+        return self._arrays[data]
 
 
-def string(data: bytes) -> str:
-    """A literal. An octal escape ends after three digits, and `?` is escaped because of trigraphs."""
-    plain = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}" for byte in data)
-    return f'"{"".join(plain)}"'
-
-
-def characters(data: bytes) -> str:
-    """An initialiser, for a string too long for a literal."""
-    return "{" + "".join(f"'\\{byte:03o}', " for byte in data) + "0}"
+def rows(cells: Iterable[str], width: int = 1) -> str:
+    """The body of an array's initialiser, with `width` cells on a line."""
+    cells = list(cells)
+    return ",\n".join(f"    {', '.join(cells[k : k + width])}" for k in range(0, len(cells), width))

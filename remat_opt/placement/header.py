@@ -2,12 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from string import Template
 
 from remat_opt.core.schedule import ACTIONS
 from remat_opt.errors import OptionError
+from remat_opt.io.program import Program
 from remat_opt.placement import c_text
+from remat_opt.placement.c_text import rows
+from remat_opt.placement.calls import CallTables, blocks_of
 from remat_opt.placement.layout import Layout, Operand
 
 _BODY = Template("""\
@@ -97,7 +100,9 @@ def require_prefix(prefix: str) -> None:
         )
 
 
-def header_text(layout: Layout, prefix: str) -> str:
+def header_text(
+    layout: Layout, prefix: str, program: Program | None, weights: Mapping[str, bytes] | None
+) -> str:
     lower, upper, nodes = prefix.lower(), prefix.upper(), layout.graph.nodes
     ids = [f"{upper}_ID_{word}" for word in c_text.identifiers([node.label for node in nodes])]
     actions = [f"{upper}_{action.upper()}" for action in ACTIONS]
@@ -108,23 +113,17 @@ def header_text(layout: Layout, prefix: str) -> str:
         steps.append(f"{{{places}, {ids[step.tensor]}, {counts}, {actions[step.action]}}}")
         operands += step.inputs + step.results
 
-    names, long_names = [], ""
-    for number, node in enumerate(nodes):
-        name = c_text.encoded(node.label)
-        if len(name) <= c_text.LONGEST_STRING:
-            names.append(c_text.string(name))
-        else:
-            names.append(f"{lower}_name_{number}")
-            long_names += f"static const char {names[-1]}[] = {c_text.characters(name)};\n"
-
+    strings = c_text.Strings(f"{lower}_name")
+    names = [strings.literal(node.label) for node in nodes]
     resident = layout.resident
     homes = [
         f"{{{layout.storage_offsets[x]}u, {resident.get(x, 0)}u, {ids[x]}, {int(x in resident)}}}"
         for x in range(len(layout.graph.stored))
     ]
+    outside = [blocks_of(program, home)[1] for home in ("weights", "fixed")] if program else []
     body = _BODY.substitute(
         contents="activations and stored tensors" if homes else "activations only",
-        stored=_STORED.substitute(p=lower, P=upper, count=len(homes), homes=_rows(homes)) if homes else "",
+        stored=_STORED.substitute(p=lower, P=upper, count=len(homes), homes=rows(homes)) if homes else "",
         p=lower,
         P=upper,
         size=layout.size,
@@ -132,22 +131,19 @@ def header_text(layout: Layout, prefix: str) -> str:
         storage_size=layout.storage_size,
         step_count=len(steps),
         tensor_count=len(nodes),
-        bytes_type="uint32_t" if max(layout.size, layout.storage_size) < 2**32 else "uint64_t",
+        bytes_type="uint32_t" if max(layout.size, layout.storage_size, *outside) < 2**32 else "uint64_t",
         index_type="uint16_t" if max(len(operands), len(steps)) < 2**16 else "uint32_t",
         actions=", ".join(actions),
-        numbers=_rows(ids),
-        steps=_rows(steps),
-        operands=_rows(f"{{{offset}u, {ids[tensor]}}}" for tensor, offset in operands),
-        sizes=_rows(f"{node.cost_ram}u" for node in nodes),
-        long_names=long_names,
-        names=_rows(names),
+        numbers=rows(ids),
+        steps=rows(steps),
+        operands=rows(f"{{{offset}u, {ids[tensor]}}}" for tensor, offset in operands),
+        sizes=rows(f"{node.cost_ram}u" for node in nodes),
+        long_names=strings.definitions,
+        names=rows(names),
     )
+    body += CallTables(layout, program, weights, prefix).text() if program else ""
     # Two plans under one prefix then fail to compile, where a shared guard would hide the second.
     guard = f"{upper}_H_{hashlib.sha256(body.encode()).hexdigest()[:8].upper()}"
     title = "/* Steps and addresses, written by remat-opt place. Do not edit. */"
     title += f"\n/* {caveat} */" if (caveat := layout.replay._caveat) else ""
     return f"{title}\n#ifndef {guard}\n#define {guard}\n\n{body}\n#endif\n"
-
-
-def _rows(cells: Iterable[str]) -> str:
-    return ",\n".join(f"    {cell}" for cell in cells)

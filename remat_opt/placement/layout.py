@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from remat_opt._support.clock import Clock
 from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.schedule import COMPUTE, FREE, PAGE_IN, PAGE_OUT
+from remat_opt.placement.packing import Effort
 from remat_opt.placement.spans import Span, arena_size, spans_of
 from remat_opt.placement.ties import pack_tied
 from remat_opt.simulator import Replay
@@ -104,10 +104,10 @@ class Layout:
         return zip(actions.tolist(), tensors.tolist(), strict=True)
 
 
-def lay_out(judged: Replay, alignment: int, room: int, clock: Clock) -> Layout:
-    """The smallest arena found for a schedule that runs to its end. It may exceed `room`."""
+def lay_out(judged: Replay, alignment: int, effort: Effort) -> Layout:
+    """The smallest arena found for a schedule that runs to its end. It may exceed the room."""
     spans = spans_of(judged)
-    return Layout(judged, alignment, spans, pack_tied(judged, spans, alignment, room, clock))
+    return Layout(judged, alignment, spans, pack_tied(judged, spans, alignment, effort))
 
 
 def over_budget(graph: Graph, size: int, alignment: int, budget: int) -> str:

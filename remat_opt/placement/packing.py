@@ -4,6 +4,8 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
+from itertools import count
+from typing import NamedTuple
 
 from remat_opt._support.clock import Clock
 from remat_opt.placement.best_fit import best_fit
@@ -20,8 +22,16 @@ _NO_LIBRARY = (
 )
 
 
-def pack(spans: Sequence[Span], alignment: int, room: int, clock: Clock) -> list[int]:
-    """The lowest packing found, checked. It may exceed `room`, which only says when to try harder."""
+class Effort(NamedTuple):
+    """An arena over `room` gets a longer search: a few seconds or, if it `persists`, all that `clock` has."""
+
+    room: int
+    clock: Clock
+    persists: bool = False
+
+
+def pack(spans: Sequence[Span], alignment: int, effort: Effort) -> list[int]:
+    """The lowest packing found, checked. It may exceed the room."""
     # In units of the alignment, every offset is aligned. An empty tensor stays at offset 0.
     filled = [number for number, span in enumerate(spans) if span.size]
     units = [spans[n]._replace(size=padded(spans[n].size, alignment) // alignment) for n in filled]
@@ -31,9 +41,9 @@ def pack(spans: Sequence[Span], alignment: int, room: int, clock: Clock) -> list
     least, size = padded_peak(units, 1), None
 
     def is_worth_more() -> bool:
-        return size is not None and size > room > (least - 1) * alignment
+        return size is not None and size > effort.room > (least - 1) * alignment
 
-    for packing in _packings(units, clock, is_worth_more):
+    for packing in _packings(units, effort, is_worth_more):
         found = [0] * len(spans)
         for number, unit in zip(filled, packing, strict=True):
             found[number] = unit * alignment
@@ -45,7 +55,10 @@ def pack(spans: Sequence[Span], alignment: int, room: int, clock: Clock) -> list
     return offsets
 
 
-def _packings(spans: Sequence[Span], clock: Clock, is_worth_more: Callable[[], bool]) -> Iterator[list[int]]:
+def _packings(
+    spans: Sequence[Span], effort: Effort, is_worth_more: Callable[[], bool]
+) -> Iterator[list[int]]:
+    clock = effort.clock
     yield best_fit(spans)
     area = sum(span.size * (span.stop - span.start) for span in spans)
     if clock.expired or area > _MOST_AREA or _live_pairs(spans) > _MOST_PAIRS:
@@ -57,11 +70,15 @@ def _packings(spans: Sequence[Span], clock: Clock, is_worth_more: Callable[[], b
     from remat_opt.placement import allocator
 
     yield allocator.largest_first(spans)
-    seconds = min(
-        _TO_FIT if is_worth_more() else _TO_SHRINK, clock.remaining / 4
-    )  # the rest is to plan again
-    if seconds > 0 and len(spans) <= _MOST_BLOCKS_TO_SEARCH:
-        yield allocator.search(spans, seconds)
+    # The library cannot be stopped, so a long search is many short ones.
+    for attempt in count() if len(spans) <= _MOST_BLOCKS_TO_SEARCH else ():
+        seconds = clock.remaining / (1 if effort.persists else 4)  # the rest is to plan again
+        if (seconds := min(_TO_FIT if is_worth_more() else _TO_SHRINK, seconds)) <= 0:
+            return
+        offsets, is_lowest = allocator.search(spans, seconds, attempt)
+        yield offsets
+        if is_lowest or not (effort.persists and is_worth_more()):
+            return
 
 
 def _live_pairs(spans: Sequence[Span]) -> int:

@@ -6,25 +6,28 @@ from remat_opt._support.clock import Clock
 from remat_opt._support.signals import interruptible
 from remat_opt._support.units import Budget
 from remat_opt.analysis.simulate import simulate
+from remat_opt.constraints import MaxReruns
 from remat_opt.constraints.records import Own
 from remat_opt.core.graph import Graph
 from remat_opt.core.problem import NO_BUDGET
 from remat_opt.core.result import Result
 from remat_opt.engine.settings import Settings
 from remat_opt.errors import NoPlanError, OptionError, PlanError
+from remat_opt.io.program import MICRO_ALIGNMENT, is_from_tflite
 from remat_opt.io.sources import GraphSource, as_graph
 from remat_opt.placement.layout import lay_out, over_budget
+from remat_opt.placement.packing import Effort
 from remat_opt.placement.result import Placement
 from remat_opt.simulator import Replay
 
-_MOST_ALIGNMENT = 2**30
+_ALIGNMENT, _MOST_ALIGNMENT = 64, 2**30
 
 
 @interruptible
 def place(
     graph: GraphSource,
-    plan: Result,
-    alignment: int = 64,
+    plan: Result | None = None,
+    alignment: int | None = None,
     *,
     budget: Budget | None = None,
     replan: bool = True,
@@ -32,20 +35,25 @@ def place(
 ) -> Placement:
     """Give every tensor and workspace of a plan an offset in one arena, or raise `NoPlanError`.
 
-    alignment: a power of two that divides every offset.
+    plan: by default, the one that needs least RAM and runs each operation once, in any order.
+    alignment: a power of two that divides every offset; by default 64, or 16 for a TFLite model.
     budget: for the arena and `fixed_ram` together; by default the plan's own.
     replan: if the arena is over the budget, plan again with less, under the plan's rules and constraints.
     time_limit: seconds for packing and planning again; 60 by default.
     """
+    graph = as_graph(graph)
+    if alignment is None:
+        alignment = MICRO_ALIGNMENT if is_from_tflite(graph) else _ALIGNMENT
     is_whole = isinstance(alignment, Integral) and not isinstance(alignment, bool)
     if not (is_whole and 1 <= alignment <= _MOST_ALIGNMENT and int(alignment).bit_count() == 1):
         raise OptionError(f"The alignment is {alignment!r}. Give a power of two from 1 to 2**30, such as 16.")
     alignment, clock = int(alignment), Clock(Settings(time_limit=time_limit).seconds)
-    graph = as_graph(graph)
+    if plan is None:
+        return _least_arena(graph, alignment, None if budget is None else graph.budget_bytes(budget), clock)
     judged = _valid_replay(graph, plan)
     limit = plan.budget if budget is None else graph.budget_bytes(budget)
     room = NO_BUDGET if limit is None else limit - graph.fixed_ram
-    layout = lay_out(judged, alignment, room, clock)
+    layout = lay_out(judged, alignment, Effort(room, clock, persists=not replan))
     if limit is None or layout.size <= room:
         return Placement(plan=plan, budget=limit, replanned=False, _layout=layout)
     if not replan:
@@ -54,8 +62,34 @@ def place(
         )
     from remat_opt.placement.replanning import Replanner  # only this needs Pyomo
 
-    plan, layout = Replanner(plan, layout, limit, clock).run()
-    return Placement(plan=plan, budget=limit, replanned=True, _layout=layout)
+    placed, layout = Replanner(plan, layout, limit, clock).run()
+    return Placement(plan=placed, budget=limit, replanned=placed is not plan, _layout=layout)
+
+
+def _least_arena(graph: Graph, alignment: int, budget: int | None, clock: Clock) -> Placement:
+    from remat_opt.api.solve import solve
+    from remat_opt.studies.least_memory import min_memory
+
+    plans = [solve(graph, graph.base_peak, "keep-all")]
+    if not graph.stored:  # else the order is fixed
+        once = [MaxReruns(0)]
+        lowest = min_memory(graph, reorder=True, constraints=once, time_limit=clock.remaining / 2).plan
+        plans[:0] = [lowest] * (lowest.peak_ram != graph.base_peak)
+    room = NO_BUDGET if budget is None else budget - graph.fixed_ram
+    # A lower peak can pack worse, so the given order has its turn too, and wins a tie.
+    layouts = [lay_out(simulate(graph, plan), alignment, Effort(room, clock)) for plan in plans]
+    plan, layout = min(zip(plans[::-1], layouts[::-1], strict=True), key=lambda pair: pair[1].size)
+    if layout.size > room:
+        plan, layout = plans[0], lay_out(layouts[0].replay, alignment, Effort(room, clock, persists=True))
+    if budget is not None and layout.size > room:
+        raise NoPlanError(
+            f"{over_budget(graph, layout.size, alignment, budget)} Raise the budget, or solve for it and "
+            "place that plan, which may rerun or page."
+        )
+    order = "in the given order" if plan is plans[-1] else "in a better order"
+    return Placement(
+        plan=plan, budget=budget, replanned=False, _layout=layout, _origin=f"each operation once, {order}"
+    )
 
 
 def _valid_replay(graph: Graph, plan: Result) -> Replay:

@@ -1,6 +1,6 @@
 """Planning again with less, when a plan's arena is over the budget."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from remat_opt._support.clock import Clock
@@ -17,6 +17,7 @@ from remat_opt.errors import NoPlanError
 from remat_opt.formulations import AdaptiveOffload
 from remat_opt.methods.table import METHODS, Choice, method_for
 from remat_opt.placement.layout import Layout, lay_out, over_budget
+from remat_opt.placement.packing import Effort
 from remat_opt.placement.spans import padded, padded_peak
 from remat_opt.simulator import replay
 
@@ -35,11 +36,18 @@ class Replanner:
         self.smallest, self.timed_out = first.size, False
 
     def run(self) -> tuple[Result, Layout]:
-        self._require_known_rules()
-        for found, layout in self._attempts():
+        """The plan is the given one, if a longer search packs that."""
+        unknown = self._unknown_rules()
+        for found, layout in self._packed_longer(() if unknown else self._attempts()):
             if layout.size <= self.room:
-                return self._restated(found, layout), layout
+                return found if found is self.plan else self._restated(found, layout), layout
             self.smallest = min(self.smallest, layout.size)
+        if unknown:
+            raise NoPlanError(
+                f"{over_budget(self.graph, self.smallest, self.alignment, self.budget)} It cannot be planned "
+                f"again here, as it was made under {unknown[0]}, which the plan does not hold. Solve with a "
+                f"smaller budget, and place that plan with budget={self.budget} (--budget)."
+            )
         if self.clock.interrupted:
             cause, remedy = "The search was interrupted before a plan fitted", ""
         elif self.timed_out or self.clock.ran_out:
@@ -50,6 +58,17 @@ class Replanner:
             f"{over_budget(self.graph, self.smallest, self.alignment, self.budget)} {cause}. "
             f"Raise the budget{remedy}{', or lower the alignment' * (self.alignment > 1)}."
         )
+
+    def _packed_longer(self, attempts: Iterable[tuple[Result, Layout]]) -> Iterator[tuple[Result, Layout]]:
+        """Each attempt, and then each again, lowest first, with the time that is left for its packing."""
+        tried = [(self.plan, self.first)]
+        for attempt in attempts:
+            tried.append(attempt)
+            yield attempt
+        for found, layout in sorted(tried, key=lambda attempt: attempt[1].size):
+            is_roomy = padded_peak(layout.spans, self.alignment) < self.room + self.alignment
+            if is_roomy and not self.clock.expired:
+                yield found, lay_out(layout.replay, self.alignment, Effort(self.room, self.clock, True))
 
     def _attempts(self) -> Iterator[tuple[Result, Layout]]:
         # With padded sizes the solver sees at which steps alignment costs bytes. They overstate what
@@ -75,7 +94,7 @@ class Replanner:
             if judged is None or found.peak_ram is None or not judged.valid:
                 low, wanted = wanted, (wanted + high) // 2
                 continue
-            layout = lay_out(judged, self.alignment, self.room, self.clock)
+            layout = lay_out(judged, self.alignment, Effort(self.room, self.clock))
             yield found, layout
             high, margin = found.peak_ram - sized.fixed_ram, 2 * margin
             wanted = high - margin * (layout.size - self.room)
@@ -101,18 +120,13 @@ class Replanner:
             return "adaptive"
         return AdaptiveOffload(paging=pages, recompute=reruns)
 
-    def _require_known_rules(self) -> None:
+    def _unknown_rules(self) -> list[str]:
         plan = self.plan
         unknown = [f"your own {rule.name}" for rule in plan.constraints if isinstance(rule, Own)]
         is_constrained = plan.covers is not None and plan.covers.constrained
         if (is_constrained and not plan.constraints) or "changes made to the model" in plan.message:
             unknown.append("your changes to the model")
-        if unknown:
-            raise NoPlanError(
-                f"{over_budget(self.graph, self.smallest, self.alignment, self.budget)} It cannot be planned "
-                f"again here, as it was made under {unknown[0]}, which the plan does not hold. Solve with a "
-                f"smaller budget, and place that plan with budget={self.budget} (--budget)."
-            )
+        return unknown
 
     def _restated(self, found: Result, layout: Layout) -> Result:
         """The new plan, for the true sizes and the whole budget. Its own bound was for neither."""

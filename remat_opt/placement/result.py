@@ -6,14 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from remat_opt._support.files import PathLike, write_text
+from remat_opt._support.files import PathLike, replacing
 from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.graph import NodeId, numbered
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import ACTIONS, COMPUTE
 from remat_opt.errors import OptionError
+from remat_opt.io.program import program_of
 from remat_opt.placement.header import header_text, require_prefix
 from remat_opt.placement.layout import Layout, PlacedStep
+from remat_opt.placement.models import planned_tflite, weights_for_header
 
 FORMAT = "remat-opt-placement"
 
@@ -45,6 +47,7 @@ class Placement:
     budget: int | None
     replanned: bool
     _layout: Layout = field(repr=False)
+    _origin: str = "as given"  # of the plan, for the summary
 
     @property
     def size(self) -> int:
@@ -99,15 +102,25 @@ class Placement:
             "steps": [_step_record(step, ids) for step in layout.steps()],
         }
 
-    def save(self, path: PathLike, *, prefix: str = "remat") -> None:
-        """Write `.json`, or a C header `.h` whose names start with `prefix`, whole or not at all."""
-        write_text(path, self._text_for(path, prefix))
+    def save(self, path: PathLike, *, prefix: str = "remat", model: PathLike | None = None) -> None:
+        """Write `.json`, a C header `.h`, or the `.tflite` model with this plan in it, whole or not at all.
 
-    def _text_for(self, path: PathLike, prefix: str) -> str:
-        require_format(path, prefix)
-        if Path(path).suffix.lower() == ".h":
-            return header_text(self._layout, prefix)
-        return json.dumps(self.to_dict(), allow_nan=False) + "\n"
+        prefix: starts every name in a header.
+        model: where the weights come from, if the graph was not read straight from its model.
+        """
+        content = self._content_for(path, prefix, model)
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+
+    def _content_for(self, path: PathLike, prefix: str, model: PathLike | None) -> bytes:
+        layout, suffix = self._layout, require_format(path, prefix)
+        if suffix == ".json":
+            return f"{json.dumps(self.to_dict(), allow_nan=False)}\n".encode()
+        program = program_of(layout.graph)
+        if suffix == ".tflite":
+            return planned_tflite(layout, program, model)
+        weights = None if program is None else weights_for_header(layout, program, model)
+        return header_text(layout, prefix, program, weights).encode()
 
     def _summary(self) -> list[tuple[str, str]]:
         """Labelled lines in human units."""
@@ -126,7 +139,7 @@ class Placement:
         lines.append(("overhead", f"{judged.overhead:.3%}"))
         if self.replanned:
             return [*lines, ("plan", self.plan.message)]
-        return [*lines, ("plan", "as given"), *[("note", judged._caveat)] * bool(judged._caveat)]
+        return [*lines, ("plan", self._origin), *[("note", judged._caveat)] * bool(judged._caveat)]
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<14}{text}" for label, text in self._summary())
@@ -135,10 +148,14 @@ class Placement:
         return f"<Placement of {len(self._layout.spans):,} blocks in {format_exact_bytes(self.size)}>"
 
 
-def require_format(path: PathLike, prefix: str) -> None:
-    if Path(path).suffix.lower() not in (".json", ".h"):
-        raise OptionError(f"Cannot tell a format from the name {path}. End it in .json, or .h for C.")
+def require_format(path: PathLike, prefix: str) -> str:
+    """Returns the suffix that tells it."""
+    if (suffix := Path(path).suffix.lower()) not in (".json", ".h", ".tflite"):
+        raise OptionError(
+            f"Cannot tell a format from the name {path}. End it in .json, .tflite, or .h for C."
+        )
     require_prefix(prefix)
+    return suffix
 
 
 def _step_record(step: PlacedStep, ids: tuple[NodeId, ...]) -> dict[str, Any]:

@@ -8,17 +8,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from remat_opt._support.clock import Clock
 from remat_opt.placement.checking import require_sound
-from remat_opt.placement.packing import pack
+from remat_opt.placement.packing import Effort, pack
 from remat_opt.placement.spans import Span, arena_size, padded
 from remat_opt.simulator import Replay
 
 
-def pack_tied(judged: Replay, spans: Sequence[Span], alignment: int, room: int, clock: Clock) -> list[int]:
+def pack_tied(judged: Replay, spans: Sequence[Span], alignment: int, effort: Effort) -> list[int]:
     """Like `pack`, for all the spans of a schedule."""
     if not judged._problem.indexed.stored_count:
-        return pack(spans, alignment, room, clock)
+        return pack(spans, alignment, effort)
     joined, number_of = _joined_at_updates(judged, spans)
     wraps = _wraps(judged, joined)
     if wraps:
@@ -31,7 +30,7 @@ def pack_tied(judged: Replay, spans: Sequence[Span], alignment: int, room: int, 
         offsets = min(packings, key=lambda found: arena_size(joined, found))
         require_sound(joined, offsets, alignment)
     else:
-        offsets = pack(joined, alignment, room, clock)
+        offsets = pack(joined, alignment, effort)
     return [offsets[number] for number in number_of]
 
 

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remat_opt._support.units import Budget, budget_bytes
@@ -45,6 +46,7 @@ class Graph:
     extra: Mapping[str, Any]
     _indexed: IndexedGraph
     _whole: "Graph | None" = None  # the graph whose stored tensors this one counts as `fixed_ram`
+    _model_path: Path | None = None  # of the model that it was read from; it is never saved
 
     def __init__(
         self,
@@ -138,7 +140,9 @@ class Graph:
     def with_order(self, order: Sequence[NodeId]) -> "Graph":
         """The same graph with another given order."""
         own: dict[str, Any] = {name: getattr(self, name) for name in ATTRIBUTES}
-        return Graph(self.nodes, self.edges, **{**own, "order": order}, extra=self.extra)
+        graph = Graph(self.nodes, self.edges, **{**own, "order": order}, extra=self.extra)
+        vars(graph)["_model_path"] = self._model_path
+        return graph
 
     def _with_unit(self, seconds_per_cost: float | None) -> "Graph":
         graph = object.__new__(Graph)

@@ -4,7 +4,7 @@ from remat_opt._support.extras import require_extra
 
 require_extra("onnx", "onnx")
 
-from remat_opt.io.onnx.importer import read_model  # noqa: E402
+from remat_opt.io.onnx.importer import read_constants, read_model  # noqa: E402
 from remat_opt.io.onnx.loading import external_files  # noqa: E402
 
-__all__ = ["external_files", "read_model"]
+__all__ = ["external_files", "read_constants", "read_model"]

@@ -4,8 +4,9 @@ from collections import Counter
 
 from remat_opt.core.graph.roofline import estimate_seconds
 from remat_opt.errors import GraphError
+from remat_opt.io.draft import DraftCall
 from remat_opt.io.onnx import costs, gradients
-from remat_opt.io.onnx.forward import ForwardPass, labels
+from remat_opt.io.onnx.forward import ForwardPass, layer_of
 from remat_opt.io.onnx.model import Operation
 
 _SUMS = {"Add", "Sum"}  # an input of the result's size takes the result's gradient as it is
@@ -44,6 +45,7 @@ class _BackwardPass:
             self._mark_trained(operation)
         self._uses = Counter(name for operation in self._operations for name in self._wanted(operation))
         self._gradients: dict[str, str] = {}  # by activation, the id of its gradient so far
+        self._fixed_gradients: dict[str, str] = {}  # the same for what lies in fixed_ram
         self._reached: set[str] = set()  # the tensors in fixed_ram that take a gradient
 
     def add(self) -> None:
@@ -94,10 +96,13 @@ class _BackwardPass:
         inputs = gradients.differentiable_inputs(operation, self._tensors)
         return [self._storage[name] for name in inputs if self._storage[name] in self._trained]
 
+    def _new_gradient(self, name: str) -> str:
+        return self._forward.new_tensor(f"{name}_grad", self._tensors[name])
+
     def _add_loss(self, output: str) -> None:
-        gradient, size = self._draft.new_id(f"{output}_grad"), self._tensors[output].size
-        seconds = estimate_seconds(0, 2 * size)
-        self._draft.add({gradient: size}, [output], seconds, backward=True, extra={"op": "LossGrad"})
+        gradient, size = self._new_gradient(output), self._tensors[output].size
+        call = DraftCall("LossGrad", [output], [gradient], {})
+        self._draft.add({gradient: size}, [output], estimate_seconds(0, 2 * size), call, backward=True)
         self._gradients[output] = gradient
 
     def _add_gradient(self, operation: Operation, arriving: list[str]) -> None:
@@ -105,21 +110,30 @@ class _BackwardPass:
         fixed = [name for name in wanted if name not in self._draft.nodes]
         activations = [name for name in wanted if name in self._draft.nodes]
         passed = [x for x in activations if operation.kind in _SUMS and self._tensors[x].size == made.size]
-        computed = {x: self._draft.new_id(f"{x}_grad") for x in dict.fromkeys(activations) if x not in passed}
+        computed = {x: self._new_gradient(x) for x in dict.fromkeys(activations) if x not in passed}
         self._reached.update(fixed)
         if computed or fixed:
             sizes = {gradient: self._tensors[name].size for name, gradient in computed.items()}
             # These cannot be written straight into a weight's gradient, but are added to one.
             added = [name for name in fixed if name not in self._weights or self._uses[name] > 1]
             scratch = sum(self._tensors[name].size for name in added)
+            results = sizes or {self._draft.new_id(f"{fixed[0]}_grad"): 0}
+            for name in (x for x in fixed if x not in self._fixed_gradients):
+                self._fixed_gradients[name] = self._forward.new_tensor(
+                    f"{name}_gradient", self._tensors[name]
+                )
+            inputs = [self._storage.get(name, name) for name in operation.inputs]
+            outputs = [computed.get(x) or self._fixed_gradients.get(x) for x in inputs]
+            reads = [*arriving, *self._reads(operation, wanted)]
             self._draft.add(
-                sizes or {self._draft.new_id(f"{fixed[0]}_grad"): 0},
-                [*arriving, *self._reads(operation, wanted)],
+                results,
+                reads,
                 costs.seconds(operation, self._tensors) * self._passes(operation, wanted),
+                DraftCall(f"{operation.kind}Grad", reads, outputs, self._forward.attributes_of(operation)),
+                layer_of(operation),
                 workspace=scratch + costs.workspace(operation, self._tensors),
                 backward=True,
                 recomputable=not added,
-                extra=labels(operation, "Grad"),
             )
         for name, gradient in (*computed.items(), *((name, arriving[0]) for name in passed)):
             self._accumulate(name, gradient)
@@ -139,7 +153,13 @@ class _BackwardPass:
     def _accumulate(self, name: str, gradient: str) -> None:
         if name in self._gradients:
             terms, size = [self._gradients[name], gradient], self._tensors[name].size
-            gradient = self._draft.new_id(f"{name}_grad")
+            gradient = self._new_gradient(name)
             seconds = estimate_seconds(self._tensors[name].count, 3 * size)
-            self._draft.add({gradient: size}, terms, seconds, backward=True, extra={"op": "SumOfGrads"})
+            self._draft.add(
+                {gradient: size},
+                terms,
+                seconds,
+                DraftCall("SumOfGrads", terms, [gradient], {}),
+                backward=True,
+            )
         self._gradients[name] = gradient

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from remat_opt.core.graph.roofline import estimate_seconds
 from remat_opt.io.onnx.model import Operation, Tensor, Tensors
@@ -10,9 +11,12 @@ from remat_opt.io.onnx.operators import RECURRENT_GATES
 _PICKERS = {"Gather", "GatherElements", "GatherND", "Slice"}  # they touch only what they return
 
 
-def seconds(operation: Operation, tensors: Tensors) -> float:
-    made = sum(tensors[name].size for name in operation.results)
-    read = made if operation.kind in _PICKERS else sum(tensors[name].size for name in operation.reads)
+def seconds(
+    operation: Operation, tensors: Tensors, reads: Sequence[str] = (), results: Sequence[str] = ()
+) -> float:
+    """`reads` and `results` are the tensors that it truly touches, where those are not its own."""
+    made = sum(tensors[name].size for name in results or operation.results)
+    read = made if operation.kind in _PICKERS else sum(tensors[x].size for x in reads or operation.reads)
     return estimate_seconds(flops(operation, tensors), read + made)
 
 
@@ -24,7 +28,7 @@ def flops(operation: Operation, tensors: Tensors) -> int:
         return 2 * made.count * math.prod(read[3 if kind == "QLinearConv" else 1].shape[1:])
     if kind == "ConvTranspose":
         return 2 * read[0].count * math.prod(read[1].shape[1:])
-    if kind in ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"):
+    if "Gemm" in kind or "MatMul" in kind:
         return 2 * made.count * read[0].shape[0 if operation.attribute("transA") else -1]
     if kind in RECURRENT_GATES:
         return 2 * math.prod(read[0].shape[:2]) * (read[1].count + read[2].count)
@@ -38,12 +42,14 @@ def flops(operation: Operation, tensors: Tensors) -> int:
 
 
 def workspace(operation: Operation, tensors: Tensors) -> int:
-    """Bytes of what a fused operator makes inside itself: attention scores, or the gates of every step."""
+    """Bytes of what a fused operator makes inside itself: attention scores, gates, a quantised input."""
     if operation.kind == "Attention":
         query = tensors[operation.inputs[0]]
         heads = operation.attribute("q_num_heads", 1) if len(query.shape) == 3 else 1
         scores = (*query.shape[:-1], heads, _key_length(operation, tensors))
         return Tensor(query.element, scores).size
+    if operation.kind == "DynamicQuantizeMatMul":
+        return tensors[operation.inputs[0]].count
     if operation.kind in RECURRENT_GATES:
         steps, weights = (tensors[name] for name in operation.inputs[:2])
         return Tensor(steps.element, (*steps.shape[:2], *weights.shape[:2])).size

@@ -22,6 +22,7 @@ class Dimensions:
         self._axes = {name: _axes_of(name, kind) for name, kind in model.inputs.items()}
         self._open = {x: None for axes in self._axes.values() for x in axes if isinstance(x, str)}
         self._batch = self._batch_names()
+        self._empty = self._empty_axes()
         if batch_size is not None:
             self._set_batch(_size("batch_size", batch_size, 1))
 
@@ -30,6 +31,7 @@ class Dimensions:
         return bool(self._batch)
 
     def inputs(self) -> Tensors:
+        self._sizes = dict.fromkeys(self._empty, 0) | self._sizes
         if unset := [name for name in self._open if name not in self._sizes]:
             self.require_all_used()  # a misspelt name is the likelier cause
             owner = next(name for name, axes in self._axes.items() if unset[0] in axes)
@@ -65,6 +67,18 @@ class Dimensions:
                 f"The model has no dimension {name!r}: all its shapes are fixed. Leave it out, or export "
                 "the model with dynamic axes."
             )
+
+    def _empty_axes(self) -> list[str]:
+        """Those written as 0. If no input would then have an element, an exporter has meant them as open."""
+        empty = [
+            [
+                f"{name}:{k}"
+                for k, x in enumerate(kind.tensor_type.shape.dim)
+                if x.WhichOneof("value") == "dim_value" and not x.dim_value
+            ]
+            for name, kind in self._model.inputs.items()
+        ]
+        return [name for names in empty for name in names] if not all(empty) else []
 
     def _batch_names(self) -> list[str]:
         """Those that are called a batch, wherever they are; or else each input's first."""

@@ -14,8 +14,8 @@ def _kinds(names: str) -> set[str]:
 
 # Each gradient also reads its operator's integer and boolean inputs, such as indices and conditions.
 _READ_NOTHING = VIEWS | _kinds(
-    "Add AveragePool Cast CastLike Ceil CenterCropPad Col2Im Compress Concat CumSum DepthToSpace Dropout "
-    "Expand Floor Gather GatherElements GatherND GlobalAveragePool MaxUnpool Mean Neg Pad ReduceMean "
+    "Add Cast CastLike Ceil CenterCropPad Col2Im Compress Concat CumSum DepthToSpace Dropout "
+    "Expand Floor Gather GatherND GlobalAveragePool MaxUnpool Mean Neg Pad ReduceMean "
     "ReduceSum Resize ReverseSequence Round Sign Slice SpaceToDepth Split Sub Sum Tile TopK Transpose Trilu "
     "Upsample Where"
 )
@@ -23,7 +23,8 @@ _READ_RESULT = _kinds("Exp LogSoftmax Reciprocal Relu Sigmoid Softmax Sqrt Tan T
 _READ_INPUTS = _kinds(
     "Abs Acos Acosh Asin Asinh Atan Atanh BatchNormalization Celu Clip Cos Cosh Div Elu Erf Gelu GridSample "
     "GroupNormalization HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu Log Max "
-    "MaxPool Min Mish PRelu RMSNormalization Selu Sin Sinh Softplus Softsign Swish ThresholdedRelu"
+    "MaxPool Min Mish PRelu RMSNormalization Selu Sin Sinh Softplus Softsign Swish ThresholdedRelu "
+    "AveragePool GatherElements"  # PyTorch saves the input of these for its shape
 )
 PRODUCTS = _kinds("Conv ConvTranspose Einsum Gemm MatMul Mul")  # each factor's gradient reads the others
 _SCATTERS = _kinds("ScatterElements ScatterND")
@@ -48,6 +49,8 @@ def reads(operation: Operation, wanted: Collection[str], tensors: Tensors) -> li
     found = [name for name in operation.reads if not tensors[name].is_float]
     if kind in _MASKED and operation.output(1):
         found.append(operation.output(1))
+    if kind == "Pad" and operation.attribute("mode") in (b"reflect", b"edge"):
+        return [*found, operation.inputs[0]]
     if kind in _READ_NOTHING or (kind in _SCATTERS and operation.attribute("reduction") in (None, b"none")):
         return found
     if kind in _READ_RESULT:

@@ -13,30 +13,32 @@ from remat_opt._support.files import PathLike
 from remat_opt._support.reading import read_bytes, require_node_count
 from remat_opt.errors import GraphError
 from remat_opt.io.onnx.model import Model, Operation, Tensor, bits_of
+from remat_opt.io.onnx.runtime_operators import is_runtime_operator
+from remat_opt.io.program import MAX_MODEL_BYTES, digest_of
 
 CUT_REMEDY = "cut the model there with onnx.utils.extract_model"
-_MAX_BYTES = 2**31  # protobuf's own limit
 
 
 def load(path: PathLike) -> Model:
-    proto = _read(path)
+    proto, digest = _read(path)
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     initializers = {name: _tensor(name, x.data_type, x.dims) for name, x in stored.items()}
     for sparse in proto.graph.sparse_initializer:  # runtimes make them dense
         initializers[sparse.values.name] = _tensor(sparse.values.name, sparse.values.data_type, sparse.dims)
-    imports = [opset for owner in (*proto.functions, proto) for opset in owner.opset_import]
+    opsets = _mark_opsets(proto)
     graph = (_inlined(proto) if proto.functions else proto).graph
     require_node_count(len(graph.node))
     for node in graph.node:
         node.domain = _domain(node.domain)
     model = Model(
-        operations=[Operation(node) for node in graph.node],
+        operations=[Operation(node, opsets[int(node.doc_string)]) for node in graph.node],
         inputs={value.name: value.type for value in graph.input if value.name not in initializers},
         outputs=[value.name for value in graph.output],
         initializers=initializers,
         stored=stored,
-        opsets={_domain(opset.domain): opset.version for opset in imports},
+        opset=opsets[0].get("", 0),
         folder=Path(path).parent,
+        digest=digest,
     )
     _require_known_operators(model)
     _require_dataflow(model)
@@ -45,7 +47,7 @@ def load(path: PathLike) -> Model:
 
 def external_files(path: PathLike) -> set[Path]:
     """The files in which the model keeps the data of its tensors."""
-    return {Path(path).parent / location for location in _locations(_read(path))}
+    return {Path(path).parent / location for location in _locations(_read(path)[0])}
 
 
 def _locations(message: Any) -> Iterator[str]:
@@ -59,8 +61,8 @@ def _locations(message: Any) -> Iterator[str]:
                 yield from _locations(inner)
 
 
-def _read(path: PathLike) -> Any:
-    data = read_bytes(path, _MAX_BYTES, "Save the weights as external data.")
+def _read(path: PathLike) -> tuple[Any, str]:
+    data = read_bytes(path, MAX_MODEL_BYTES, "Save the weights as external data.")
     if not data:
         raise GraphError("It is empty. Export it again.")
     if data.startswith(b"version https://git-lfs"):
@@ -71,7 +73,7 @@ def _read(path: PathLike) -> Any:
         proto = None
     if proto is None or not (proto.HasField("graph") and proto.opset_import and _has_text_names(proto)):
         raise GraphError("It is not an ONNX model, or is cut short or damaged. Export it again.")
-    return proto
+    return proto, digest_of(data)
 
 
 def _has_text_names(proto: Any) -> bool:
@@ -84,6 +86,22 @@ def _has_text_names(proto: Any) -> bool:
     for value in proto.graph.input:
         names += [value.name, *(axis.dim_param for axis in value.type.tensor_type.shape.dim)]
     return all(isinstance(name, str) for name in names)
+
+
+def _mark_opsets(proto: Any) -> list[dict[str, int]]:
+    """Those of the graph and of each function, whose number each node takes along when it is inlined.
+
+    The inliner wants one version, and can convert a function to it only where all the types are stated.
+    """
+    owners = [(proto, proto.graph), *((function, function) for function in proto.functions)]
+    opsets = [{_domain(x.domain): x.version for x in owner.opset_import} for owner, _ in owners]
+    shared = {domain: version for own in reversed(opsets) for domain, version in own.items()}
+    for number, (owner, body) in enumerate(owners):
+        for node in body.node:
+            node.doc_string = str(number)
+        for opset in owner.opset_import:
+            opset.version = shared[_domain(opset.domain)]
+    return [shared | own for own in opsets]
 
 
 def _domain(name: str) -> str:
@@ -113,9 +131,9 @@ def _inlined(proto: Any) -> Any:
 
 
 def _require_known_operators(model: Model) -> None:
-    if model.opsets.get("", 0) > onnx.defs.onnx_opset_version():
+    if model.opset > onnx.defs.onnx_opset_version():
         raise GraphError(
-            f"It uses opset {model.opsets['']}, and onnx {onnx.__version__} knows up to "
+            f"It uses opset {model.opset}, and onnx {onnx.__version__} knows up to "
             f"{onnx.defs.onnx_opset_version()}. Upgrade onnx, or export with an older opset."
         )
     for operation in model.operations:
@@ -125,10 +143,12 @@ def _require_known_operators(model: Model) -> None:
                 f"Node {operation} is control flow, so what runs depends on the data. Export the model with "
                 "one branch taken and its loops unrolled, or with fixed shapes if it tests a shape."
             )
+        if is_runtime_operator(operation):
+            continue
         try:
-            onnx.defs.get_schema(operation.kind, model.opsets[domain], domain)
+            operation.schema()
         except (KeyError, TypeError, onnx.defs.SchemaError):
-            where = f"the domain {domain!r}" if domain else f"opset {model.opsets.get('')}"
+            where = f"the domain {domain!r}" if domain else f"opset {operation.opsets.get('')}"
             raise GraphError(
                 f"Node {operation} is in {where}, where onnx {onnx.__version__} has no such operator, so its "
                 "memory is unknown. Export with standard operators, before a runtime optimises the model."

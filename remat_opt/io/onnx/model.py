@@ -38,6 +38,11 @@ class Tensor:
         return (self.count * (bits_of(self.element) or 0) + 7) // 8
 
     @property
+    def type_name(self) -> str:
+        name = onnx.TensorProto.DataType.Name(self.element).lower()
+        return str({"float": "float32", "double": "float64"}.get(name, name))
+
+    @property
     def is_float(self) -> bool:
         return not re.match("U?INT|BOOL", onnx.TensorProto.DataType.Name(self.element))
 
@@ -48,13 +53,16 @@ Tensors = dict[str, Tensor]
 class Operation:
     """An ONNX node. In `inputs` and `outputs`, an optional one that is left out is an empty name."""
 
-    def __init__(self, proto: Any) -> None:
-        self.proto = proto
+    def __init__(self, proto: Any, opsets: dict[str, int]) -> None:
+        self.proto, self.opsets = proto, opsets
         self.kind: str = proto.op_type
         self.inputs: list[str] = list(proto.input)
         self.outputs: list[str] = list(proto.output)
         self.reads = [name for name in self.inputs if name]
         self.results = [name for name in self.outputs if name]
+
+    def schema(self) -> Any:
+        return onnx.defs.get_schema(self.kind, self.opsets[self.proto.domain], self.proto.domain)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (onnx.helper.get_attribute_value(x) for x in self.proto.attribute if x.name == name)
@@ -77,5 +85,6 @@ class Model:
     outputs: list[str]
     initializers: Tensors
     stored: dict[str, Any]  # the TensorProto of each dense initializer
-    opsets: dict[str, int]
+    opset: int  # of the standard operators
     folder: Path  # where external data lies
+    digest: str

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from remat_opt.errors import GraphError
@@ -16,6 +15,7 @@ from remat_opt.io.onnx.dimensions import Dimensions
 from remat_opt.io.onnx.loading import CUT_REMEDY
 from remat_opt.io.onnx.model import Model, Operation, Tensor, Tensors, bits_of
 from remat_opt.io.onnx.operators import SHAPED_LIKE_INPUT, VIEWS
+from remat_opt.io.onnx.runtime_operators import is_runtime_operator, result_of
 from remat_opt.io.onnx.values import Absent, Unknown, Values
 
 _MAX_ARGUMENT = 2**16  # elements in a list of sizes, axes or scales
@@ -30,7 +30,6 @@ class Shapes:
         self._model, self._dimensions = model, dimensions
         self.tensors = model.initializers | inputs
         self.values = Values(model, self.tensors)
-        self._opsets = [helper.make_opsetid(*opset) for opset in model.opsets.items()]
 
     def infer(self) -> Tensors:
         for operation in self._model.operations:
@@ -38,6 +37,11 @@ class Shapes:
         return self.tensors
 
     def results_of(self, operation: Operation) -> Tensors:
+        if is_runtime_operator(operation):
+            try:
+                return dict.fromkeys(operation.results, result_of(operation, self.tensors))
+            except Exception as cause:  # the C++ library raises several unrelated types
+                raise self._mismatch(operation, cause) from None
         arguments = [x for x in operation.reads if self._is_argument(self.tensors[x])]
         # Most lists of floats are weights, so they are read only if the integers do not settle it.
         types = self._types(operation, [x for x in arguments if not self.tensors[x].is_float])
@@ -48,7 +52,22 @@ class Shapes:
             is_resized = operation.kind in VIEWS and tensor.count != self.tensors[operation.inputs[0]].count
             if is_resized or min(tensor.shape, default=0) < 0:
                 raise self._mismatch(operation, f"{name!r} would have the shape {list(tensor.shape)}")
+        if operation.kind in ("Resize", "Upsample"):
+            return {name: self._resized(operation, tensor) for name, tensor in results.items()}
         return results
+
+    def _resized(self, operation: Operation, inferred: Tensor) -> Tensor:
+        """onnxruntime scales in single precision, where 10 times 0.7 is 7 and not just under it."""
+        name, scales = (
+            operation.input(1 if len(operation.inputs) == 2 else 2),
+            operation.attribute("scales", ()),
+        )
+        with suppress(Unknown):
+            scales = self.values.of(name) if name else scales
+        shape, before = list(inferred.shape), self.tensors[operation.inputs[0]].shape
+        for axis, scale in zip(operation.attribute("axes", range(len(shape))), scales, strict=False):
+            shape[axis] = max(shape[axis], int(np.float32(scale) * np.float32(before[axis])))
+        return Tensor(inferred.element, tuple(shape))
 
     @staticmethod
     def _is_argument(tensor: Tensor) -> bool:
@@ -63,19 +82,19 @@ class Shapes:
             name: helper.make_tensor_type_proto(self.tensors[name].element, self.tensors[name].shape)
             for name in operation.reads
         }
-        node, domain = operation.proto, operation.proto.domain
-        schema = onnx.defs.get_schema(operation.kind, self._model.opsets[domain], domain)
+        node, schema = operation.proto, operation.schema()
+        opsets = [helper.make_opsetid(*opset) for opset in operation.opsets.items()]
         try:
             if schema.has_type_and_shape_inference_function:
                 return dict(
-                    shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=self._opsets)
+                    shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
                 )
             # An operator that is defined by other operators is only inferred as part of a model.
             graph = helper.make_graph([node], "node", [helper.make_value_info(*x) for x in types.items()], [])
-            whole = helper.make_model(graph, opset_imports=self._opsets)
+            whole = helper.make_model(graph, opset_imports=opsets)
             return {x.name: x.type for x in shape_inference.infer_shapes(whole).graph.value_info}
         except Exception as cause:  # the C++ library raises several unrelated types
-            raise self._mismatch(operation, " ".join(str(cause).split())[:300]) from None
+            raise self._mismatch(operation, cause) from None
 
     def _tensor(self, operation: Operation, name: str, kind: Any) -> Tensor:
         if kind is not None and kind.WhichOneof("value") and not _has_sized_elements(kind):
@@ -118,7 +137,8 @@ class Shapes:
             return unknown
         return None
 
-    def _mismatch(self, operation: Operation, detail: str) -> Mismatch:
+    def _mismatch(self, operation: Operation, cause: object) -> Mismatch:
+        detail = " ".join(str(cause).split())[:300]
         shapes = ", ".join(str(list(self.tensors[name].shape)) for name in operation.reads)
         return Mismatch(
             f"Node {operation} cannot take inputs of the shapes {shapes}: {detail.rstrip('.')}. "

@@ -35,6 +35,14 @@ class Values:
             if causes and operation.kind not in SHAPE_READERS:
                 self._causes |= dict.fromkeys(operation.results, causes[0])
 
+    def is_constant(self, name: str) -> bool:
+        return name not in self._causes
+
+    def as_bytes(self, name: str) -> bytes:
+        """Little-endian, with elements of under a byte packed."""
+        value = self._load(name, self._model.stored[name]) if name in self._model.stored else self.of(name)
+        return bytes(numpy_helper.from_array(value).raw_data)
+
     def of(self, wanted: str) -> np.ndarray:
         if wanted in self._causes:
             raise Unknown(self._causes[wanted])
@@ -83,7 +91,7 @@ class Values:
         )
         try:
             with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(graph, opsets=self._model.opsets).run(None, feeds)
+                results = ReferenceEvaluator(graph, opsets=operation.opsets).run(None, feeds)
             return dict(zip(operation.results, map(np.asarray, results), strict=True))
         except Exception as cause:  # its operators raise whatever NumPy does
             raise Unknown(f"node {operation}, which onnx cannot compute ({cause!s:.200})") from None
