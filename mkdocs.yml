@@ -53,8 +53,10 @@ nav:
       - Sweeps and plots: sweeps.md
       - Comparing formulations: bench.md
   - Edge devices:
-      - From a model to a C header: edge.md
+      - Running on a small device: edge.md
+      - TFLite Micro: tflite.md
       - ONNX: onnx.md
+      - The C header: header.md
       - Paging: formulations/offload.md
       - Addresses: addresses.md
   - Reference:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.targets import DEFAULT_GRAPHS, DEFAULT_TARGETS, read_targets, warm_up
+from benchmarks.targets import DEFAULT_GRAPHS, DEFAULT_TARGETS, SHARED, read_targets, warm_up
 
 _FIGURES = []
 
@@ -12,6 +12,7 @@ _FIGURES = []
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=Path, default=DEFAULT_GRAPHS, help="the folder of graph files")
     parser.addoption("--targets", type=Path, default=DEFAULT_TARGETS, help="the CSV file of targets")
+    parser.addoption("--models", type=Path, default=SHARED / "edge", help="a folder of .tflite models")
     parser.addoption("--plot", type=Path, help="where to draw the Llama's peak against its step time")
 
 

@@ -118,14 +118,16 @@ def test_weights_are_never_taken_from_another_model():
     assert "define REMAT_HAS_WEIGHTS" not in Path("plan.h").read_text()
 
 
-def test_an_edited_graph_is_refused_where_its_operators_would_read_freed_bytes():
+def test_an_edited_graph_has_no_operators_where_they_would_read_freed_bytes():
     onnx.save(build(NETWORK, **WEIGHTS), "model.onnx")
     edited = ro.read_graph("model.onnx").to_networkx()
     edited.nodes["a"]["cost_cpu"] = 5
     ro.place(edited).save("plan.h")
+    assert "remat_calls" in Path("plan.h").read_text()
     edited.remove_edge("skip", "d")
-    with pytest.raises(ro.GraphError, match="has been changed"):
+    with pytest.warns(UserWarning, match="has been changed"):
         ro.place(edited).save("plan.h")
+    assert "remat_calls" not in Path("plan.h").read_text()
 
 
 @pytest.mark.parametrize("language", compiling.LANGUAGES)

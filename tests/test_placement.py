@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from tests.support import twin
 from tests.support.arena import as_plan, assert_runs_in_arena, random_plan
 from tests.support.checks import assert_sound
 from tests.support.graphs import altered, random_case, random_graph, small
+from tests.support.oracle import least_budget, optimum
 
 SEEDS = st.integers(0, 10**6)
 SPANS = st.lists(
@@ -173,6 +175,32 @@ def test_holes_over_the_budget_are_planned_away(monkeypatch):
     assert placement.replanned
     assert placement.plan.peak_ram < plan.peak_ram
     assert_runs_in_arena(graph, placement)
+
+
+@pytest.mark.parametrize("replan", [False, True])
+def test_the_search_goes_on_while_the_arena_is_over_the_budget(replan, monkeypatch):
+    graph, search = ro.examples.vgg16(), allocator.search
+    plan = ro.solve(graph, "100%", constraints=[ro.constraints.MaxReruns(0)])
+
+    def late(spans, seconds, attempt):
+        return search(spans, seconds) if attempt == 5 else (best_fit(spans), False)
+
+    monkeypatch.setattr(allocator, "largest_first", best_fit)
+    monkeypatch.setattr(allocator, "search", late)
+    placement = ro.place(graph, plan, 1, replan=replan)
+    assert (placement.replanned, placement.size + graph.fixed_ram) == (False, plan.budget)
+    assert_runs_in_arena(graph, placement)
+
+
+def test_with_no_plan_the_order_with_the_least_peak_is_placed():
+    for seed in range(20):
+        graph = random_graph(seed, operations=(5, 7))
+        least = least_budget(
+            graph, lambda x, g=graph: optimum(g, x, reorder=True, recompute=False) < math.inf
+        )
+        placement = ro.place(graph, alignment=1)
+        assert (placement.plan.peak_ram, ro.simulate(graph, placement.plan).reruns) == (least, {}), seed
+        assert_runs_in_arena(graph, placement)
 
 
 def test_a_larger_budget_keeps_the_plan_and_voids_the_bound_of_a_new_one():

@@ -82,7 +82,7 @@ def program_of(graph: Graph) -> Program | None:
         pass
     raise GraphError(
         f"The graph has been changed since it was read from its model, so its attribute {ATTRIBUTE!r} no "
-        "longer says what it computes. Read the model again, or remove that attribute."
+        "longer says what it computes. Read the model again, and change only costs and the order."
     )
 
 

@@ -1,6 +1,7 @@
 """The result of `place`, and its files."""
 
 import json
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from remat_opt._support.units import format_exact_bytes
 from remat_opt.core.graph import NodeId, numbered
 from remat_opt.core.result import Result
 from remat_opt.core.schedule import ACTIONS, COMPUTE
-from remat_opt.errors import OptionError
+from remat_opt.errors import GraphError, OptionError
 from remat_opt.io.program import program_of
 from remat_opt.placement.header import header_text, require_prefix
 from remat_opt.placement.layout import Layout, PlacedStep
@@ -116,9 +117,13 @@ class Placement:
         layout, suffix = self._layout, require_format(path, prefix)
         if suffix == ".json":
             return f"{json.dumps(self.to_dict(), allow_nan=False)}\n".encode()
-        program = program_of(layout.graph)
         if suffix == ".tflite":
-            return planned_tflite(layout, program, model)
+            return planned_tflite(layout, program_of(layout.graph), model)
+        try:
+            program = program_of(layout.graph)
+        except GraphError as error:
+            warnings.warn(f"The header has addresses, but no operators. {error}", stacklevel=3)
+            program = None
         weights = None if program is None else weights_for_header(layout, program, model)
         return header_text(layout, prefix, program, weights).encode()
 
