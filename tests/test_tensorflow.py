@@ -62,6 +62,84 @@ def test_layers_count_what_they_hold_inside(kind):
     assert by_layer == pytest.approx(by_operation, rel=0.25)
 
 
+def test_the_graph_of_inference(nested):
+    graph = rtf.from_keras(nested, batch_size=10, training=False)
+    assert [(x.id, x.cost_ram, x.output) for x in graph.nodes] == [
+        ("in/d", 320, False),
+        ("in#2/d", 320, False),
+        ("join", 320, True),
+    ]
+    assert set(graph.edges) == {("in/d", "join"), ("in#2/d", "join")}  # dropout passes its input on
+    assert graph.fixed_ram == 2 * 320 + 4 * (64 + 8)
+    assert rtf.from_keras(nested, 10, training=False, weights_in_flash=True).fixed_ram == 2 * 320
+
+
+def test_inference_keeps_an_early_output_and_counts_what_a_layer_holds():
+    layers, inputs = keras.layers, keras.Input((100, 4))
+    early = layers.BatchNormalization(name="norm")(layers.Dense(4, "relu", name="dense")(inputs))
+    late = layers.Flatten()(layers.MultiHeadAttention(1, 4, dropout=0.5, name="attention")(early, early))
+    model = keras.Model(inputs, [early, layers.Dense(1, name="head")(late)])
+    graph = rtf.from_keras(model, 10, training=False, weights_in_flash=True)
+    outputs = model(np.ones((10, 100, 4)), training=False)
+    assert [x.cost_ram for x in graph.nodes if x.output] == [x.numpy().nbytes for x in outputs]
+    assert graph.order == ("dense", "norm", "attention", "head")
+    assert all(x.recomputable and not x.backward for x in graph.nodes)
+    assert graph.node("dense").workspace == 0
+    assert graph.node("norm").workspace < 100  # a few numbers for each channel
+    scores = 4 * 10 * 100 * 100
+    assert scores <= graph.node("attention").workspace < 2.2 * scores  # Keras transposes them
+    assert ro.solve(graph, "100%").peak_ram == graph.base_peak
+
+
+def test_only_what_is_never_written_stays_in_flash(nested):
+    weight, count = tf.Variable(tf.ones((8, 8))), tf.Variable(tf.zeros(8))
+
+    def infer(x):
+        count.assign_add(x[0])
+        return x @ weight @ np.ones((8, 8), "float32")
+
+    assert rtf.from_function(infer, tf.TensorSpec((2, 8)), weights_in_flash=True).fixed_ram == 4 * (16 + 8)
+    with pytest.raises(ro.OptionError, match="training=False"):
+        rtf.from_keras(nested, weights_in_flash=True)
+    with pytest.raises(ro.OptionError, match="True or False"):
+        rtf.from_keras(nested, training="no")
+    with pytest.raises(ro.TraceError, match="nothing to plan"):
+        rtf.from_keras(keras.Sequential([keras.Input((2, 2)), keras.layers.Flatten()]), training=False)
+
+
+def test_silu_takes_what_its_formula_does():
+    spec = tf.TensorSpec((1000,))
+    silu = rtf.from_function(lambda x: tf.nn.silu(x + 1), spec)
+    assert [x.cost_ram for x in silu.nodes if x.cost_ram > 4] == [
+        4000
+    ] * 4  # x + 1, by beta, sigmoid, product
+    assert not any("IdentityN" in str(x.id) for x in silu.nodes)
+
+
+def test_a_custom_gradient_is_kept_inside_and_around_a_wrapped_function():
+    @tf.custom_gradient
+    def rounded(x):
+        return tf.round(x), lambda gradient: 3 * gradient
+
+    def forward(x):
+        for _ in range(6):
+            x = tf.nn.silu(x + 1)
+        return tf.reduce_sum(rounded(x))
+
+    def gradient_of(function, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            result = function(x)
+        return tape.gradient(result, x)
+
+    x = tf.linspace(-2.0, 2.0, 1000)
+    inside = rtf.wrap(lambda x: gradient_of(forward, x), "70%", [x], gap=0.5)
+    assert inside.plan.overhead > 0
+    np.testing.assert_allclose(inside(x), gradient_of(forward, x), rtol=1e-4, atol=1e-6)
+    around = rtf.wrap(lambda x: rounded(x * x), "100%", [x])
+    np.testing.assert_allclose(gradient_of(around, x), 6 * x, rtol=1e-6)
+
+
 def test_importing_leaves_the_model_as_it_was():
     lstm = keras.layers.LSTM(4, dropout=0.5, activity_regularizer="l2")
     model = keras.Sequential([keras.Input((1000, 4)), keras.layers.BatchNormalization(), lstm])

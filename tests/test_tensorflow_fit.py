@@ -1,5 +1,8 @@
 """A wrapped Keras model, against a plain one with the same seeds."""
 
+import gc
+import sys
+
 import numpy as np
 import pytest
 
@@ -11,9 +14,16 @@ need_module("tensorflow")
 import keras
 import tensorflow as tf
 from keras import layers
+from tensorflow.python.eager import context
 
 import remat_opt.tensorflow as rtf
-from tests.support.keras_models import compare_fits, in_fresh_process
+from tests.support.keras_models import (
+    compare_fits,
+    growth_in_fit,
+    in_fresh_process,
+    pointwise,
+    with_default_settings,
+)
 
 RANDOM = np.random.default_rng(0)
 X, LABELS = RANDOM.normal(size=(100, 8)).astype("float32"), RANDOM.integers(3, size=100)
@@ -157,9 +167,61 @@ def test_a_saved_plan_is_followed_and_a_smaller_batch_stays_within_it(tmp_path, 
     assert list(second.plan.schedule) == list(first.plan.schedule)
 
 
-def test_the_measured_peak_falls():
-    (plain, _), (requested, predicted) = in_fresh_process(False, compare_fits, ["60%"])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_measured_peak_falls(onednn):
+    (plain, _), (requested, predicted) = in_fresh_process(onednn, compare_fits, ["60%"])
     assert requested < 1.03 * predicted < 0.7 * plain
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_the_process_stays_within_a_budget_in_bytes():
+    run = with_default_settings(growth_in_fit, pointwise, 32, "320MiB")
+    assert 0.85 * run.planned < run.grown < 320 * 2**20
+
+
+def test_a_large_budget_counts_the_runtime_and_its_saved_plan_is_followed():
+    def trained(*budget, **options):
+        keras.backend.clear_session()
+        model = rtf.wrap(deep(), *budget, **options)
+        on_batches(model)
+        return model
+
+    small, large, huge = map(trained, ("1MiB", "1GiB", "8GiB"))
+    assert small.graph.fixed_ram < 2**20 < large.graph.fixed_ram < huge.graph.fixed_ram  # which counts Numba
+    for model in (small, large, huge):
+        assert trained("1GiB", plan=model.plan).plan.peak_ram == model.plan.peak_ram
+
+
+def test_a_budget_that_holds_only_the_tensors_gives_a_warning(monkeypatch):
+    monkeypatch.setattr("remat_opt.tensorflow.process._LIBRARY_BYTES", 2**31)
+    model = rtf.wrap(deep(), "1GiB")
+    with pytest.warns(RuntimeWarning, match="may exceed it"):
+        on_batches(model)
+    assert model.plan.peak_ram < 2**20
+
+
+def test_a_step_keeps_no_graph_in_python_and_leaves_the_runtime_with_its_model():
+    def held():
+        gc.collect(), gc.collect()
+        graphs = [x.name for x in gc.get_objects() if type(x).__name__ == "FuncGraph"]
+        functions = [x for x in context.context().list_function_names() if x.startswith("planned_step")]
+        return graphs.count("train_step") + graphs.count("planned_step"), len(functions)
+
+    graphs, functions = held()
+    model = rtf.wrap(deep(), "80%", **QUICK)
+    on_batches(model)
+    assert held() == (graphs, functions + 1)
+    del model
+    assert held() == (graphs, functions)
+
+
+def test_silu_and_convolutions_train_alike():
+    def build():
+        blocks = [layers.Conv1D(8, 3, padding="same", activation="silu") for _ in range(5)]
+        head = [layers.Flatten(), layers.Dense(3, "softmax")]
+        return keras.Sequential([keras.Input((8,)), layers.Reshape((8, 1)), *blocks, *head])
+
+    assert assert_trains_alike(build, on_batches, "70%").plan.overhead > 0
 
 
 @pytest.mark.parametrize("setting", ["run_eagerly", "jit_compile"])

@@ -2,18 +2,22 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from remat_opt._support.jit import saving_memory
+from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
 from remat_opt.errors import NoPlanError, TraceError
 from remat_opt.frontends.planner import Planner, carried_over
-from remat_opt.tensorflow.executor import PlannedFunction
+from remat_opt.tensorflow.executor import SealedFunction
 from remat_opt.tensorflow.functions import GRADIENT, Traced, read, viewed
+from remat_opt.tensorflow.process import counts_real_ram, has_room_for_numba, keep_heap_within, with_runtime
 from remat_opt.tensorflow.shares import of_activations
 
 _MANY_SHAPES = 10
@@ -23,12 +27,13 @@ class PlannedSteps:
     """Called like `step`. `largest` is the planned step of the batch that needs most."""
 
     def __init__(self, step: Callable[[Any], Any], planner: Planner) -> None:
-        self.largest: PlannedFunction | None = None
+        self.largest: SealedFunction | None = None
         # A step that is a tf.function would be a single operation, so its Python is traced instead.
         self._step = getattr(step, "python_function", step)
         self._autograph = self._step is not step
         self._planner = planner
-        self._planned: dict[str, PlannedFunction] = {}
+        self._planned: dict[str, SealedFunction] = {}
+        self._counts_runtime = self._counts_numba = False
 
     def __call__(self, batch: Any) -> Any:
         leaves = [_converted(leaf) for leaf in keras.tree.flatten(batch)]
@@ -37,9 +42,10 @@ class PlannedSteps:
         signature = keras.tree.pack_sequence_as(batch, specs)
         if (key := repr(signature)) not in self._planned:
             self._planned[key] = self._prepare(signature)
+            keep_heap_within(self._planned[key].plan)
         return self._planned[key](*tensors)
 
-    def _prepare(self, signature: Any) -> PlannedFunction:
+    def _prepare(self, signature: Any) -> SealedFunction:
         leaves = keras.tree.flatten(signature)
         specs = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
 
@@ -51,7 +57,8 @@ class PlannedSteps:
         concrete = tf.function(train_step, autograph=self._autograph).get_concrete_function(*specs)
         traced = self._as_budgeted(read(concrete, lenient=True))
         _refuse_guessed_activations(traced)
-        planned = PlannedFunction(traced, self._plan(traced.graph), specs)
+        graph, plan = self._plan_for_process(traced.graph)
+        planned = SealedFunction(replace(traced, graph=graph), plan, specs)
         if self.largest is None or planned.graph.base_peak > self.largest.graph.base_peak:
             self.largest = planned
         if len(self._planned) + 1 == _MANY_SHAPES:
@@ -68,6 +75,46 @@ class PlannedSteps:
         saved = self._planner.saved
         is_exact = self._planner.is_in_bytes if saved is None else saved.graph_name == traced.graph.name
         return traced if is_exact else replace(traced, graph=of_activations(traced.graph))
+
+    def _plan_for_process(self, graph: Graph) -> tuple[Graph, Result]:
+        """The graph that is planned counts the runtime too, if the budget is one for the whole process."""
+        self._choose_what_counts(graph)
+        if not self._counts_runtime:
+            return graph, self._plan(graph)
+        if not self._counts_numba:
+            lean = with_runtime(graph, numba=False)
+            with suppress(NoPlanError), saving_memory(True):
+                return lean, self._plan(lean)
+        whole = with_runtime(graph, numba=True)  # a hard budget needs the compiled search
+        try:
+            plan = self._plan(whole)
+        except NoPlanError:
+            if not self._planner.is_in_bytes:  # a share leaves the tensors the same room either way
+                raise
+        else:
+            self._counts_numba = True
+            return whole, plan
+        plan = self._plan(graph)
+        warnings.warn(
+            f"The budget holds the tensors, but not the {format_bytes(whole.fixed_ram - graph.fixed_ram)} "
+            "that TensorFlow and the planner take beside them, so the process may exceed it by that much. "
+            "Raise the budget, or use a smaller batch.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return graph, plan
+
+    def _choose_what_counts(self, graph: Graph) -> None:
+        """A saved plan keeps its choice, and what one batch has counted stays for the others."""
+        planner = self._planner
+        if planner.saved is not None:
+            if self.largest is None:
+                self._counts_runtime = planner.saved.fingerprint != graph.fingerprint
+                self._counts_numba = planner.saved.fingerprint == with_runtime(graph, numba=True).fingerprint
+        elif planner.budget is not None:
+            budget = graph.budget_bytes(planner.budget)
+            self._counts_runtime |= counts_real_ram(budget)
+            self._counts_numba |= has_room_for_numba(budget) or "method" in planner.options
 
     def _plan(self, graph: Graph) -> Result:
         planner = self._planner

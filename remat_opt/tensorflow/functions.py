@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
 
 from remat_opt.core.graph import Graph, Node
 from remat_opt.core.graph.roofline import LAUNCH_SECONDS, estimate_seconds
-from remat_opt.errors import TraceError
+from remat_opt.errors import OptionError, TraceError
 from remat_opt.tensorflow.kernels import flops, workspace
 
-# Their result shares the buffer of their first input.
-VIEWS = frozenset({"Bitcast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"})
+# Each result shares the buffer of the input in its position.
+VIEWS = frozenset(
+    {"Bitcast", "EnsureShape", "ExpandDims", "Identity", "IdentityN", "Reshape", "Squeeze", "StopGradient"}
+)
 GRADIENT = "gradient_tape/"  # in the name of an operation that a tape adds
 GIVEN = frozenset({"Const", "Placeholder"})
 _LOOPS = frozenset({"StatelessWhile", "While"})
@@ -28,9 +31,32 @@ class Traced:
     graph: Graph
 
 
-def from_function(fn: Callable[..., Any], *specs: Any) -> Graph:
-    """The graph of a function that computes gradients, for arguments like `specs` (specs or tensors)."""
-    return trace(fn, specs).graph
+def from_function(fn: Callable[..., Any], *specs: Any, weights_in_flash: bool = False) -> Graph:
+    """The graph of a function, for arguments like `specs` (specs or tensors).
+
+    weights_in_flash: leave constants, and the variables that the function only reads, out of `fixed_ram`.
+    """
+    require_flag("weights_in_flash", weights_in_flash)
+    traced = trace(fn, specs)
+    graph = traced.graph
+    if not weights_in_flash:
+        return graph
+    fixed_ram = graph.fixed_ram - _constant_bytes(traced.concrete)
+    return Graph(graph.nodes, graph.edges, name=graph.name, fixed_ram=fixed_ram, seconds_per_cost=1)
+
+
+def require_flag(name: str, value: object) -> None:
+    if value not in (True, False):
+        raise OptionError(f"{name} is {value!r}. Give True or False.")
+
+
+def _constant_bytes(concrete: Any) -> int:
+    source = concrete.graph
+    read_only = {source.inputs[index].name for index in get_read_only_resource_input_indices_graph(source)}
+    handles = {id(outer) for outer, inner in source.captures if inner.name in read_only}
+    captured = {inner.op for inner in source.internal_captures}
+    constants = [x.outputs[0] for x in _needed(source) if x.type == "Const" or x in captured]
+    return sum(map(_bytes, [*constants, *(x for x in concrete.variables if id(x.handle) in handles)]))
 
 
 def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Traced:
@@ -95,7 +121,7 @@ def _nodes_and_edges(source: Any, size: Callable[[Any], int]) -> tuple[list[Node
 def viewed(tensor: Any) -> Any:
     """The tensor whose buffer this one uses."""
     while tensor.op.type in VIEWS:
-        tensor = tensor.op.inputs[0]
+        tensor = tensor.op.inputs[tensor.value_index]
     return tensor
 
 

@@ -1,6 +1,6 @@
-"""What a Keras layer holds and computes inside, found by tracing it alone with its gradient."""
+"""What a Keras layer holds and computes inside, found by tracing it alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ import tensorflow as tf
 from remat_opt.core.graph import Graph
 from remat_opt.errors import TraceError
 from remat_opt.tensorflow.functions import GIVEN, VIEWS, Traced, owner, read, viewed
-from remat_opt.tensorflow.kernels import flops
+from remat_opt.tensorflow.kernels import IN_PLACE, flops
 
 _STEPS = 4  # a long recurrence is traced for this many steps and for twice as many, and then extended
 
@@ -27,12 +27,14 @@ class Inside:
     saves_inputs: bool = True
     saves_result: bool = True
     is_random: bool = False
+    views: tuple[int, ...] | None = None  # in inference, the input that each output is, if it makes none
 
 
 class Insides:
     """Traces each of Keras's own layers once for each config and shape."""
 
-    def __init__(self) -> None:
+    def __init__(self, training: bool) -> None:
+        self._trace = _in_training if training else _in_inference
         self._known: dict[str, Inside] = {}
 
     def of(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inside:
@@ -43,7 +45,7 @@ class Insides:
         try:
             key = repr((_identity(operation), call))
             if key not in self._known:
-                self._known[key] = _extended(operation, call)
+                self._known[key] = _extended(self._trace, operation, call)
             return self._known[key]
         except Exception as error:  # a layer is the user's code, and may need real data
             cause = " ".join(str(error).split())[:200]
@@ -66,19 +68,19 @@ def _layers(operation: Any) -> list[Any]:
     return operation._flatten_layers() if isinstance(operation, keras.Layer) else []
 
 
-def _extended(operation: Any, call: Any) -> Inside:
+def _extended(trace: Callable[[Any, Any], Inside], operation: Any, call: Any) -> Inside:
     """Each step of a recurrence adds the same, and unrolling thousands would take minutes."""
     args, kwargs = call
     is_recurrent = isinstance(operation, keras.layers.RNN | keras.layers.Bidirectional)
     if not (is_recurrent and args and isinstance(args[0], tf.TensorSpec) and args[0].shape[1] > 2 * _STEPS):
-        return _traced(operation, call)
+        return trace(operation, call)
 
     def cut_to(steps: int) -> Inside:
         def cut(x: Any) -> Any:
             return None if x is None else tf.TensorSpec((x.shape[0], steps, *x.shape[2:]), x.dtype)
 
         mask = {"mask": keras.tree.map_structure(cut, kwargs["mask"])} if "mask" in kwargs else {}
-        return _traced(operation, ((cut(args[0]), *args[1:]), {**kwargs, **mask}))
+        return trace(operation, ((cut(args[0]), *args[1:]), {**kwargs, **mask}))
 
     short, long = cut_to(_STEPS), cut_to(2 * _STEPS)
     amounts: dict[str, Any] = {}
@@ -103,22 +105,67 @@ def _unrolled(operation: Any) -> Iterator[None]:
             layer.unroll = False
 
 
-def _traced(operation: Any, call: Any) -> Inside:
-    leaves = keras.tree.flatten(call)
+def _results(operation: Any, call: Any, inputs: Any, training: bool) -> list[Any]:
+    given = iter(inputs)
+    filled = [next(given) if isinstance(leaf, tf.TensorSpec) else leaf for leaf in keras.tree.flatten(call)]
+    args, kwargs = keras.tree.pack_sequence_as(call, filled)
+    if isinstance(operation, keras.Layer):
+        kwargs = {**kwargs, "training": training}
+    with keras.StatelessScope():  # which keeps updates and losses away from the model
+        return [x for x in keras.tree.flatten(operation(*args, **kwargs)) if tf.is_tensor(x)]
+
+
+def _concrete(step: Callable[..., Any], operation: Any, call: Any) -> Any:
+    specs = [leaf for leaf in keras.tree.flatten(call) if isinstance(leaf, tf.TensorSpec)]
+    with _unrolled(operation):
+        return tf.function(step, autograph=False).get_concrete_function(*specs)
+
+
+def _in_inference(operation: Any, call: Any) -> Inside:
+    concrete = _concrete(lambda *inputs: _results(operation, call, inputs, False), operation, call)
+    source = concrete.graph
+    arguments = [x.name for x in source.inputs[: len(source.inputs) - len(source.internal_captures)]]
+    buffers = [viewed(x).name for x in source.outputs]
+    if set(buffers) <= set(arguments):
+        return Inside(views=tuple(map(arguments.index, buffers)))
+    if not any(map(owner, source.outputs)):  # it returns constants
+        return Inside()
+    graph = read(concrete, lenient=True).graph
+    operations = [source.get_operation_by_name(name) for name in graph.order]
+    made = sum(node.cost_ram for node in graph.nodes if node.output)
+    return Inside(
+        flops=sum(map(flops, operations)),
+        workspace=max(0, _peak_in_place(graph, operations) - made),
+        is_random=any("Random" in operation.type for operation in operations),
+    )
+
+
+def _peak_in_place(graph: Graph, operations: list[Any]) -> int:
+    """With no gradient to keep them for, most of a layer's steps write over the one before."""
+    last_reader = dict(graph.edges)
+    live = peak = 0
+    for operation in operations:
+        names = [operation.name, *(x.name for x in operation.outputs[1:])]
+        first, *further = map(graph.node, names)
+        read_here = map(graph.node, {name for x in operation.inputs if (name := owner(x)) is not None})
+        ending = [x.cost_ram for x in read_here if last_reader[x.id] == first.id and not x.output]
+        reused = first.cost_ram if operation.type in IN_PLACE and first.cost_ram in ending else 0
+        live += sum(x.cost_ram for x in (first, *further))
+        peak = max(peak, live - reused + first.workspace)
+        unread = [x.cost_ram for x in (first, *further) if x.id not in last_reader and not x.output]
+        live -= sum(ending) + sum(unread)
+    return peak
+
+
+def _in_training(operation: Any, call: Any) -> Inside:
     seen: dict[str, Any] = {}
 
     def step(*inputs: Any) -> Any:
-        given = iter(inputs)
-        filled = [next(given) if isinstance(leaf, tf.TensorSpec) else leaf for leaf in leaves]
-        args, kwargs = keras.tree.pack_sequence_as(call, filled)
-        if isinstance(operation, keras.Layer):
-            kwargs = {**kwargs, "training": True}
         floats = [x for x in inputs if x.dtype.is_floating]
         weights = [weight.value for weight in getattr(operation, "trainable_weights", ())]
-        # The scope keeps updates and losses away from the model.
-        with tf.GradientTape() as tape, keras.StatelessScope():
+        with tf.GradientTape() as tape:
             tape.watch(floats)
-            results = [x for x in keras.tree.flatten(operation(*args, **kwargs)) if tf.is_tensor(x)]
+            results = _results(operation, call, inputs, True)
         seen.update(inputs=inputs, results=results, forward=tf.compat.v1.get_default_graph().get_operations())
         targets = [x for x in results if x.dtype.is_floating]
         # Placeholders stand for the gradients that arrive, which are not this layer's to count.
@@ -127,9 +174,7 @@ def _traced(operation: Any, call: Any) -> Inside:
         seen["gradients"] = [x for x in tf.nest.flatten(gradients, expand_composites=True) if x is not None]
         return results, seen["gradients"]
 
-    specs = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
-    with _unrolled(operation):
-        concrete = tf.function(step, autograph=False).get_concrete_function(*specs)
+    concrete = _concrete(step, operation, call)
     if all(op.type in VIEWS or op.type in GIVEN for op in seen["forward"]):
         return Inside(saves_inputs=False, saves_result=False)
     return _measured(read(concrete, lenient=True), **seen)

@@ -7,6 +7,14 @@ from typing import Any
 _CACHE_BYTES = 30 * 2**20  # what its convolutions assume, on any machine
 _INDEX_BYTES = 8
 
+# Each writes over an input of its result's shape and type, if nothing else reads that input.
+_IN_PLACE_TYPES = """
+    Abs Add AddN AddV2 BiasAdd Cos Elu Erf Erfc Exp LeakyRelu Log LogSoftmax Maximum Minimum Mul Neg Pow
+    RealDiv Relu Relu6 Rsqrt SelectV2 Selu Sigmoid Sin Softmax Softplus Softsign Sqrt Square
+    SquaredDifference Sub Tanh
+"""
+IN_PLACE = frozenset(_IN_PLACE_TYPES.split())
+
 # The leading term for a matrix whose longer side is m and shorter side n, in units of m * n * n.
 _FACTORINGS = {
     "Cholesky": 1 / 3,

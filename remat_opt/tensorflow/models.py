@@ -9,49 +9,86 @@ import keras
 import tensorflow as tf
 
 from remat_opt._support.units import require_number
-from remat_opt.core.graph import Graph
+from remat_opt.core.graph import Graph, Node
 from remat_opt.core.graph.layers import Layer, training_graph
 from remat_opt.core.graph.roofline import estimate_seconds
 from remat_opt.errors import OptionError, TraceError, unknown
+from remat_opt.tensorflow.functions import require_flag
 from remat_opt.tensorflow.insides import Insides
 
 Times = Mapping[str, float | tuple[float, float]]
 
 
-def from_keras(model: keras.Model, batch_size: int = 1, *, layer_times: Times | None = None) -> Graph:
-    """The training graph of a functional or sequential model: a node for each layer and for its gradient.
+def from_keras(
+    model: keras.Model,
+    batch_size: int = 1,
+    *,
+    training: bool = True,
+    weights_in_flash: bool = False,
+    layer_times: Times | None = None,
+) -> Graph:
+    """The graph of a functional or sequential model: a node for each layer and for its gradient.
 
+    training: False gives the graph of inference, which has no gradients and keeps its outputs to the end.
+    weights_in_flash: in inference, leave the weights out of `fixed_ram`.
     layer_times: measured times by layer name, each a number or (forward, backward); a backward pass
         takes twice the forward one unless given. By default, seconds are estimated from FLOPs and bytes.
     """
     require_number("batch_size", batch_size, least=1, whole=True)
+    require_flag("training", training)
+    require_flag("weights_in_flash", weights_in_flash)
+    if training and weights_in_flash:
+        raise OptionError(
+            "Training writes the weights, so they cannot stay in flash. Give training=False, or leave out "
+            "weights_in_flash."
+        )
     function = _functional(model)
     if function is None:
         raise TraceError(
             "Only a functional or sequential model with a known input shape has a graph of layers. Start "
-            "it with keras.Input, or use from_function on its training step."
+            "it with keras.Input, or use from_function on a function that calls it."
         )
     inputs = [keras.KerasTensor((batch_size, *x.shape[1:]), x.dtype, name=x.name) for x in function.inputs]
     fixed_ram = sum(_bytes(x, x.name) for x in inputs)
-    fixed_ram += sum(_bytes(weight, weight.path) for weight in [*model.weights, *model.trainable_weights])
-    walk = _Walk(layer_times)
+    weights = [] if weights_in_flash else model.weights
+    gradients = model.trainable_weights if training else []
+    fixed_ram += sum(_bytes(weight, weight.path) for weight in [*weights, *gradients])
+    walk = _Walk(layer_times, training)
     outputs = walk.through(function, inputs, "")
     for name in (layer_times or {}).keys() - walk.timed:
         raise OptionError(unknown("layer", name, sorted(walk.timed)))
+    if not training:
+        return _inference_graph(walk.layers, walk.makers(outputs), model.name, fixed_ram)
     loss = Layer(
         name="<loss>", size=4 * batch_size, seconds=0, backward_seconds=0, inputs=walk.makers(outputs)
     )
     return training_graph([*walk.layers, loss], model.name, fixed_ram)
 
 
+def _inference_graph(layers: list[Layer], outputs: tuple[Layer, ...], name: str, fixed_ram: int) -> Graph:
+    if not layers:
+        raise TraceError(
+            f"In inference, {name!r} only reshapes or passes on its inputs, so there is nothing to plan. "
+            "Give the model that it is a part of."
+        )
+    nodes = [
+        Node(
+            x.name, x.seconds, x.size, workspace=x.workspace, output=x in outputs, recomputable=x.recomputable
+        )
+        for x in layers
+    ]
+    edges = [(source.name, layer.name) for layer in layers for source in layer.inputs]
+    return Graph(nodes, edges, name=name, fixed_ram=fixed_ram, seconds_per_cost=1)
+
+
 class _Walk:
     """Follows a model's own graph with the batch size filled in, entering nested models."""
 
-    def __init__(self, times: Times | None) -> None:
+    def __init__(self, times: Times | None, training: bool) -> None:
         self.times = times
         self.timed: set[str] = set()
         self.layers: list[Layer] = []
-        self._insides = Insides()
+        self._insides = Insides(training)
         self._calls: Counter[str] = Counter()
         self._maker: dict[int, tuple[Any, Layer]] = {}  # holds each tensor, so that its id stays its own
 
@@ -81,6 +118,10 @@ class _Walk:
         forward, backward = self._seconds(
             operation, name, estimate_seconds(inside.flops, moved + inside.held)
         )
+        if inside.views is not None:
+            for view, position in zip(made, inside.views, strict=True):
+                self._maker.update((id(view), (view, maker)) for maker in self.makers(read[position]))
+            return outputs
         layer = Layer(
             name=name,
             size=size,

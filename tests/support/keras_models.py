@@ -3,12 +3,14 @@
 import multiprocessing
 import os
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
@@ -26,11 +28,57 @@ class Run(NamedTuple):
 def in_fresh_process(onednn, function, *arguments):
     """TensorFlow chooses its kernels as it starts: by default, oneDNN's on some processors only."""
     # Its default CPU allocator keeps no statistics.
-    with (
-        mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS=str(int(onednn)), TF_CPU_ALLOCATOR_USE_BFC="true"),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
+    with mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS=str(int(onednn)), TF_CPU_ALLOCATOR_USE_BFC="true"):
+        return with_default_settings(function, *arguments)
+
+
+def with_default_settings(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+class Growth(NamedTuple):
+    grown: int
+    planned: int | None
+    first_seconds: float
+    seconds: float  # of the quickest later step
+    loss: float  # of the first step
+
+
+def growth_in_fit(build, batch, budget):
+    """How far four steps of `fit` raise the peak RSS, from before the model is built. Linux only."""
+    keras.utils.set_random_seed(0)
+    images = np.random.default_rng(0).random((2 * batch, 96, 96, 3), dtype="float32")
+    before = _resident_bytes("VmRSS")
+    model = wrap(build(), budget) if budget else build()
+    model.compile("adam", "sparse_categorical_crossentropy")
+    times, losses = [time.perf_counter()], []
+
+    def note(batch, logs):
+        times.append(time.perf_counter())
+        losses.append(logs["loss"])
+
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=note)]
+    model.fit(images, np.arange(2 * batch) % 10, batch, epochs=2, verbose=0, callbacks=callbacks)
+    first, *later = np.diff(times)
+    planned = model.plan.peak_ram if budget else None
+    return Growth(_resident_bytes("VmHWM") - before, planned, first, min(later), losses[0])
+
+
+def _resident_bytes(key):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(key))
+
+
+def pointwise():
+    """Activations of many sizes, which fragment a heap, and little arithmetic."""
+    hidden = [keras.layers.Dense(width, "relu", use_bias=False) for width in [*range(8, 24, 2)] * 2]
+    head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10, "softmax")]
+    return keras.Sequential([keras.Input((96, 96, 3)), *hidden, *head])
+
+
+def application(name):
+    return getattr(keras.applications, name)(weights=None, input_shape=(96, 96, 3), classes=10)
 
 
 def compare_steps(budgets):
