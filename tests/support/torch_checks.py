@@ -64,14 +64,26 @@ def bytes_for(share, model, x, run=train_step):
     return fixed + int(share * (step_peak(copy.deepcopy(model), x, run) - fixed))
 
 
-def compare(model, budget, script, **options):
-    """Run `script(model)` on a wrapped copy and on a plain one, from one seed. Returns the wrapped one."""
-    wrapped, results = rt.wrap(copy.deepcopy(model), budget, **options), []
-    for each in (wrapped, copy.deepcopy(model)):
+def assert_like_eager(wrapped, model, run, *, steps=1, rtol=0, atol=0):
+    """From one seed, both give the same results, gradients, buffers and random state. Returns `wrapped`.
+
+    Each step is `run(model)`. It takes three to reach both the first recording and a known step.
+    """
+    results = [[], []]
+    for each, found in zip((wrapped, model), results, strict=True):
         torch.manual_seed(1)
-        results.append([script(each), gradients(each), [*each.buffers()], torch.rand(1)])
-    assert_identical(*results)
+        for _ in range(steps):
+            each.zero_grad()
+            result = run(each)
+            state = [x if x is None else x.clone() for x in (*gradients(each), *each.buffers())]
+            found.append([result, state, torch.get_rng_state()])
+    torch.testing.assert_close(*results, rtol=rtol, atol=atol, equal_nan=True)
     return wrapped
+
+
+def compare(model, budget, script, **options):
+    """`assert_like_eager` for a wrapped copy and a plain one."""
+    return assert_like_eager(rt.wrap(copy.deepcopy(model), budget, **options), copy.deepcopy(model), script)
 
 
 def steps(count=3, run=train_step):
