@@ -12,7 +12,7 @@ from remat_opt._support.signals import interruptible
 from remat_opt.cli import options
 from remat_opt.cli.output import live_progress, print_error, print_fields, print_json
 from remat_opt.cli.overwriting import require_new_files
-from remat_opt.errors import NoPlanError
+from remat_opt.errors import NoPlanError, OptionError
 
 
 @interruptible
@@ -52,6 +52,11 @@ def place(
     from remat_opt.placement.models import require_tflite
     from remat_opt.placement.result import require_format
 
+    if plan is not None and plan.suffix.lower() in (".h", ".onnx", ".tflite"):
+        raise OptionError(
+            f"{plan} is where the plan belongs. Give the graph or model first, then a plan if you have one, "
+            "and name what to write with --output."
+        )
     outputs = output or []
     for path in outputs:
         require_format(path, prefix)

@@ -1,6 +1,7 @@
 """Reading a graph in any format, which the content decides, and writing one."""
 
 import gzip
+import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -63,6 +64,8 @@ def read_graph(
     given: dict[str, Any] = {name: value for name, value in overrides.items() if value is not None}
     extras = {extras} if isinstance(extras, str) else set(extras)
     try:
+        if os.path.isfile(os.path.join(path, "saved_model.pb")):
+            raise GraphError("It is a SavedModel, which is not read. Convert it to TFLite or ONNX.")
         for name in (name for signature, name in _OTHER_FORMATS.items() if re.match(signature, _start(path))):
             raise GraphError(
                 f"It is {name}, which is not read. Export a model as ONNX or TFLite, or a table as CSV."
@@ -102,7 +105,7 @@ def files_named_in(path: PathLike) -> set[Path]:
 
 def _model_format(path: PathLike) -> str | None:
     name, start = Path(path).name.lower().removesuffix(".gz"), _start(path)
-    if start[4:8] == b"TFL3" or name.endswith(".tflite"):
+    if start[4:8] == b"TFL3" or (name.endswith(".tflite") and start[:1] != _ONNX_START):
         return "TFLite"
     return "ONNX" if name.endswith(".onnx") or start[:1] == _ONNX_START else None
 

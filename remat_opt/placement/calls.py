@@ -259,8 +259,10 @@ class CallTables:
 
     def _pool(self, table: str, content: list[str], cells: list[str]) -> str:
         """A pointer to these cells in a table, where equal runs of cells are written once."""
+        if not cells:
+            return "0"
         if (key := (table, *cells)) not in self._pooled:
-            self._pooled[key] = len(content) if cells else 0
+            self._pooled[key] = len(content)
             content += cells
         return f"&{self._p}_{table}[{self._pooled[key]}]"
 

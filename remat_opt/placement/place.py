@@ -8,7 +8,7 @@ from remat_opt._support.units import Budget
 from remat_opt.analysis.simulate import simulate
 from remat_opt.constraints import MaxReruns
 from remat_opt.constraints.records import Own
-from remat_opt.core.graph import Graph
+from remat_opt.core.graph import Graph, numbered
 from remat_opt.core.problem import NO_BUDGET
 from remat_opt.core.result import Result
 from remat_opt.engine.settings import Settings
@@ -82,10 +82,10 @@ def _least_arena(graph: Graph, alignment: int, budget: int | None, clock: Clock)
     if layout.size > room:
         plan, layout = plans[0], lay_out(layouts[0].replay, alignment, Effort(room, clock, persists=True))
     if budget is not None and layout.size > room:
-        raise NoPlanError(
-            f"{over_budget(graph, layout.size, alignment, budget)} Raise the budget, or solve for it and "
-            "place that plan, which may rerun or page."
-        )
+        remedy = ", or solve for it and place that plan, whose reruns or paging a C header can hold"
+        if numbered(graph).least_ram > room:
+            remedy = ": a single operation needs more, so no reruns or paging can help"
+        raise NoPlanError(f"{over_budget(graph, layout.size, alignment, budget)} Raise the budget{remedy}.")
     order = "in the given order" if plan is plans[-1] else "in a better order"
     return Placement(
         plan=plan, budget=budget, replanned=False, _layout=layout, _origin=f"each operation once, {order}"

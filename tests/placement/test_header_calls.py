@@ -65,6 +65,9 @@ def test_any_schedule_with_paging_and_second_copies(seed):
 def test_the_quantised_network(per_channel):
     onnx.save(build(NETWORK, **WEIGHTS), "model.onnx")
     model = onnx.load(quantise(Path("model.onnx"), network_inputs(), per_channel=per_channel))
+    onnx.save(model, "model.onnx")
+    ro.place("model.onnx").save("plan.h")
+    assert_runs_like_onnxruntime(model, network_inputs(), tolerance=0.1)
     made = run(model, **network_inputs())
     onnx.save(with_integer_ends(model), "model.onnx")
     ro.place("model.onnx").save("plan.h")

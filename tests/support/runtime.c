@@ -48,8 +48,8 @@ static const remat_attribute *attribute(const char *name) {
     return NULL;
 }
 
-static long integer(const char *name, int k, long otherwise) {
-    return attribute(name) ? (long)attribute(name)->integers[k] : otherwise;
+static long integer(const char *name, int k) {
+    return (long)attribute(name)->integers[k];
 }
 
 static void put(const remat_argument *y, long i, double number) {
@@ -73,8 +73,8 @@ static double convolved(long i) {
     long out = i / span(y, 2);
     double sum = has_input(2) ? get(x + 2, out) : 0;
     for (long k = 0; k < span(w, 1); k++) {
-        long row = i / dim(y, 3) % dim(y, 2) * integer("strides", 0, 1) - integer("pads", 0, 0);
-        long column = i % dim(y, 3) * integer("strides", 1, 1) - integer("pads", 1, 0);
+        long row = i / dim(y, 3) % dim(y, 2) * integer("strides", 0) - integer("pads", 0);
+        long column = i % dim(y, 3) * integer("strides", 1) - integer("pads", 1);
         row += k / dim(w, 3) % dim(w, 2);
         column += k % dim(w, 3);
         if (row >= 0 && row < dim(x, 2) && column >= 0 && column < dim(x, 3))
@@ -86,9 +86,10 @@ static double convolved(long i) {
 static double multiplied(long i) {
     const remat_argument *x = call->inputs, *w = x + 1;
     long width = dim(call->outputs, -1), depth = dim(x, -1), column = i % width;
+    int is_transposed = attribute("transB") && integer("transB", 0);
     double sum = has_input(2) ? get(x + 2, column) : 0;
     for (long k = 0; k < depth; k++)
-        sum += get(x, i / width * depth + k) * get(w, integer("transB", 0, 0) ? column * depth + k : k * width + column);
+        sum += get(x, i / width * depth + k) * get(w, is_transposed ? column * depth + k : k * width + column);
     return sum;
 }
 
@@ -108,7 +109,7 @@ static double element(long i) {
     if (is("Add")) return get(x, i) + get(x + 1, i % span(x + 1, 0));
     if (is("Sub")) return get(x, i) - get(x + 1, i % span(x + 1, 0));
     if (is("Mul")) return get(x, i) * get(x + 1, i % span(x + 1, 0));
-    if (is("Split") || is("Identity")) return get(x, i);
+    if (is("Split") || is("Identity") || is("QuantizeLinear") || is("DequantizeLinear")) return get(x, i);
     if (!is("Concat")) exit(2);
     for (; i >= span(x, 0); x++) i -= span(x, 0);
     return get(x, i);

@@ -22,13 +22,14 @@ class ForwardPass:
         self.model, self.tensors, self._training = model, tensors, training
         self.draft = Draft(tensors)
         self.draft.fixed_ram = sum(tensors[name].size for name in model.inputs)
-        self.constant_bytes = sum(tensors[name].size for name in model.initializers)
         self.storage = {name: name for name in tensors}  # the tensor that owns a view's bytes
         self.constants = set(model.initializers)
         self.saved: dict[Operation, str] = {}  # the further result that is made only for the gradient
         self._sizes: set[str] = set()  # arithmetic on shapes, which is settled before the model runs
         self.values = Values(model, tensors)
         self.groups = Groups(model, tensors, self.values)
+        weights = (name for name in model.initializers if not self.groups.is_superseded(name))
+        self.constant_bytes = sum(tensors[name].size for name in weights)
         fused, absorbed = ({}, set()) if training else (self.groups.by_operator, self.groups.absorbed)
         for operation in model.operations:
             if operation in fused:
@@ -58,7 +59,25 @@ class ForwardPass:
         given = list(operation.proto.attribute)
         if not is_runtime_operator(operation):
             given[:0] = [x.default_value for _, x in sorted(operation.schema().attributes.items())]
-        return {str(x.name): value for x in given if (value := _plain(x)) is not None}
+        found = {str(x.name): value for x in given if (value := _plain(x)) is not None}
+        return self._defaults_by_rank(operation, found.get("auto_pad")) | found
+
+    def _defaults_by_rank(self, operation: Operation, auto_pad: object) -> Attributes:
+        """Those that the schema gives only in words."""
+        if is_runtime_operator(operation) or not operation.reads:
+            return {}
+        rank = len(self.tensors[operation.reads[0]].shape)
+        defaults: Attributes = {
+            "perm": [*range(rank)][::-1],
+            "strides": [1] * (rank - 2),
+            "dilations": [1] * (rank - 2),
+        }
+        if auto_pad in ("NOTSET", "VALID"):
+            defaults["pads"] = [0] * 2 * (rank - 2)
+        if "Conv" in operation.kind:
+            weights = operation.inputs[3 if operation.kind == "QLinearConv" else 1]
+            defaults["kernel_shape"] = [*self.tensors[weights].shape[2:]]
+        return {name: value for name, value in defaults.items() if name in operation.schema().attributes}
 
     def _add(self, operation: Operation) -> None:
         made = [self.tensors[name] for name in operation.results]
@@ -76,6 +95,10 @@ class ForwardPass:
             self.constant_bytes += sum(tensor.size for tensor in made)
         else:
             group = Group([*operation.inputs], [*operation.outputs], {})
+            if ends := {"DequantizeLinear": group.inputs, "QuantizeLinear": group.outputs}.get(
+                operation.kind
+            ):
+                ends[0] = self.groups.quantised(operation, name_of(ends[0])) or ends[0]
             if self._training and (size := gradients.saved_bytes(operation, self.tensors)):
                 saved = Tensor(onnx.TensorProto.UINT8, (size,))
                 self.saved[operation] = self.new_tensor(f"{operation.results[0]}_saved", saved)

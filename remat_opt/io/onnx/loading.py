@@ -151,7 +151,8 @@ def _require_known_operators(model: Model) -> None:
             where = f"the domain {domain!r}" if domain else f"opset {operation.opsets.get('')}"
             raise GraphError(
                 f"Node {operation} is in {where}, where onnx {onnx.__version__} has no such operator, so its "
-                "memory is unknown. Export with standard operators, before a runtime optimises the model."
+                "memory is unknown. Export with standard operators. If a runtime's optimiser or "
+                "quantiser added this one, have it leave that node alone."
             ) from None
 
 

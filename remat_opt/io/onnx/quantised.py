@@ -71,16 +71,22 @@ class Groups:
         found = (x for x in arguments if isinstance(x, Quantised) and x.name == name)
         return next((x._replace(shape=self._tensors[name].shape) for x in found), name)
 
+    def is_superseded(self, weight: str) -> bool:
+        """Whether only its quantised copy is used, as after training for quantisation."""
+        readers = self._readers.get(weight, []) if self.by_operator else []
+        return bool(readers) and all(x.kind == _QUANTISE and x.inputs[0] == weight for x in readers)
+
     def _note_dequantised(self, operation: Operation) -> None:
         found, result = self._dequantised.get(operation.input(0)), operation.output(0)
         if operation.kind == _DEQUANTISE:
-            found = self._quantised(operation, operation.input(0))
+            found = self.quantised(operation, operation.input(0))
         elif operation.kind not in VIEWS or (found and len(found.scales) > 1):
             return
         if found and result:
             self._dequantised[result] = found._replace(shape=self._tensors[result].shape)
 
-    def _quantised(self, conversion: Operation, integers: str) -> Quantised | None:
+    def quantised(self, conversion: Operation, integers: str) -> Quantised | None:
+        """The integers that a node converts from or to, if their scale is a constant."""
         if conversion.attribute("block_size") or not all(map(self._values.is_constant, conversion.reads[1:])):
             return None
         shape, scales, zero_points = self._tensors[integers].shape, [], []
@@ -105,7 +111,7 @@ class Groups:
         group, tails = Group([known.get(name, name) for name in operation.inputs], [], {}), []
         if operation.kind == _QUANTISE:  # integers to integers
             group.inputs[1:] = []
-            group.outputs.append(self._quantised(operation, operation.output(0)) or "")
+            group.outputs.append(self.quantised(operation, operation.output(0)) or "")
         else:
             for name in operation.outputs:
                 output, tail = self._follow(operation, name, group)
@@ -126,7 +132,7 @@ class Groups:
             others = [x for x in reader.reads if x != name]
             if not all(map(self._values.is_constant, others)):
                 break
-            if reader.kind == _QUANTISE and (found := self._quantised(reader, reader.output(0))):
+            if reader.kind == _QUANTISE and (found := self.quantised(reader, reader.output(0))):
                 if len(found.scales) <= 1 or found.shape == shape:
                     return found._replace(shape=shape), tail
                 break

@@ -10,7 +10,7 @@ from remat_opt.core.graph import Graph
 from remat_opt.core.graph.roofline import estimate_seconds
 from remat_opt.errors import GraphError
 from remat_opt.io.draft import Draft, DraftCall
-from remat_opt.io.program import MAX_MODEL_BYTES, MICRO_ALIGNMENT, Home, Source, Value, digest_of
+from remat_opt.io.program import MAX_MODEL_BYTES, Home, Source, Value, digest_of
 from remat_opt.io.tflite.model import (
     DAMAGED,
     attributes_of,
@@ -22,6 +22,7 @@ from remat_opt.io.tflite.model import (
     text,
     type_of,
 )
+from remat_opt.io.tflite.scratch import aligned, scratch_bytes
 
 _CONTROL_FLOW = {"IF", "WHILE", "STABLEHLO_WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE"}
 _STATEFUL = {
@@ -81,6 +82,12 @@ class MainGraph:
         for number in self.outputs:
             self._require_made(number, "The model returns")
             self.draft.keep_to_the_end(self.storage.get(number, ""))
+        starts = {getattr(x.builtinOptions, "initSubgraphIndex", 0) for x in graph.operators or ()}
+        if len(starts | {0}) < len(model.subgraphs):
+            raise GraphError(
+                "It has several subgraphs, as a model with several signatures does. TFLite Micro runs the "
+                "first, and keeps room for them all. Convert it with one signature (signature_keys=)."
+            )
 
     def describe(self, number: int) -> Value:
         tensor, name = self.tensors[number], self.names[number]
@@ -119,10 +126,14 @@ class MainGraph:
         moved = sum(size_of(self.tensors[number]) for number in (*reads, *outputs))
         seconds = estimate_seconds(self._flops(kind, reads, outputs), moved)
         call = DraftCall(kind, [x if x >= 0 else None for x in inputs], outputs, attributes_of(operator))
-        self._add(reads, outputs, call, seconds, recomputable=not has_state).append(operator)
+        arguments = [self.tensors[x] if x >= 0 else None for x in inputs]
+        scratch = scratch_bytes(kind, arguments, [self.tensors[x] for x in outputs])
+        self._add(reads, outputs, call, seconds, workspace=scratch, recomputable=not has_state).append(
+            operator
+        )
 
     def _add(
-        self, reads: list[int], outputs: list[int], call: DraftCall, seconds: float, recomputable: bool
+        self, reads: list[int], outputs: list[int], call: DraftCall, seconds: float, **attributes: Any
     ) -> list[Any]:
         results = {}
         for number in outputs:
@@ -130,14 +141,12 @@ class MainGraph:
                 raise GraphError(DAMAGED)
             if number not in self._variables:
                 self.storage[number] = self.names[number]
-                results[self.names[number]] = (
-                    -(-size_of(self.tensors[number]) // MICRO_ALIGNMENT) * MICRO_ALIGNMENT
-                )
+                results[self.names[number]] = aligned(size_of(self.tensors[number]))
         if not self.runs:
             results[self._start] = 0
         results = results or {self.draft.new_id(call.operator.lower()): 0}
         nodes = [self.storage[number] for number in reads if number in self.storage]
-        self.draft.add(results, nodes or [self._start], seconds, call, recomputable=recomputable)
+        self.draft.add(results, nodes or [self._start], seconds, call, **attributes)
         self._operation_of |= dict.fromkeys(results, first := next(iter(results)))
         return self.runs.setdefault(first, [])
 

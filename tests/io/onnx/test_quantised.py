@@ -106,6 +106,12 @@ def test_floats_count_only_where_a_runtime_needs_them(read, middle, expected):
     assert sizes(graph) == expected | {"y": 1}
 
 
+def test_a_float_weight_that_is_only_quantised_counts_as_integers(read):
+    text = """(uint8[1, 100] x) => (y) { k = QuantizeLinear(w, s, z)  v = DequantizeLinear(k, s, z)
+        a = DequantizeLinear(x, s, z)  b = MatMul(a, v)  y = QuantizeLinear(b, s, z) }"""
+    assert read(build(text, w=(100, 50), **SCALES)).fixed_ram == 100 + 100 * 50 + 4 + 1
+
+
 def test_a_float_that_is_also_an_output_is_made(read):
     text = """(uint8[8] x) => (float[8] a, uint8[8] y) {
         a = DequantizeLinear(x, s, z)  b = Tanh(a)  y = QuantizeLinear(b, s, z) }"""

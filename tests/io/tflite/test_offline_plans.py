@@ -49,23 +49,91 @@ def test_a_better_order_is_found_and_written(path, assert_planned):
     assert_planned(path, ro.place(graph, ro.solve(graph, "40%", reorder=True)))
 
 
-def test_an_int8_network_from_keras(path, assert_planned):
+def convert(path, layers, bits=8):
+    """A Keras network on a small image, quantised by TensorFlow's converter."""
     need_module("tensorflow")
     import keras
     import tensorflow as tf
 
     keras.utils.set_random_seed(0)
     image = keras.Input((24, 24, 3), batch_size=1)
-    x = keras.layers.Conv2D(8, 3, strides=2, activation="relu", padding="same")(image)
-    x = keras.layers.Conv2D(16, 1)(keras.layers.DepthwiseConv2D(3, padding="same")(x))
-    x = keras.layers.Dense(4)(keras.layers.Flatten()(keras.layers.MaxPool2D()(x)))
-    converter = tf.lite.TFLiteConverter.from_keras_model(keras.Model(image, x))
+    converter = tf.lite.TFLiteConverter.from_keras_model(keras.Model(image, layers(keras.layers, image)))
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: [[np.random.default_rng(0).random((1, 24, 24, 3), "f4")]]
-    converter.inference_input_type = converter.inference_output_type = tf.int8
+    converter.inference_input_type = converter.inference_output_type = getattr(tf, f"int{bits}")
+    if bits == 16:
+        converter.target_spec.supported_ops = [
+            tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8
+        ]
     path.write_bytes(converter.convert())
-    placement = ro.place(path)
+    return path
+
+
+def test_an_int8_network_from_keras(path, assert_planned):
+    def layers(k, image):
+        x = k.Conv2D(8, 3, strides=2, activation="relu", padding="same")(image)
+        x = k.Conv2D(16, 1)(k.DepthwiseConv2D(3, padding="same")(x))
+        return k.Dense(4)(k.Flatten()(k.MaxPool2D()(x)))
+
+    placement = ro.place(convert(path, layers))
     assert placement.size == 12 * 12 * (8 + 16) <= assert_planned(path, placement)
+
+
+def unet(k, image):
+    skip = k.Conv2D(4, 3, padding="same")(image)
+    up = k.Conv2DTranspose(4, 2, strides=2)(k.Conv2D(8, 3, padding="same")(k.MaxPool2D()(skip)))
+    return k.Conv2D(1, 1)(k.Concatenate()([skip, up]))
+
+
+def pooled(k, image):
+    return k.GlobalAveragePooling2D()(k.Conv2D(400, 3, strides=12)(image))
+
+
+@pytest.mark.parametrize(("layers", "bits"), [(unet, 8), (unet, 16), (pooled, 8)])
+def test_the_arena_has_room_for_a_quantised_kernels_sums(path, layers, bits, assert_planned):
+    placement = ro.place(convert(path, layers, bits))
+    assert placement.size <= assert_planned(path, placement)
+
+
+def lstm(b, x):
+    weights = [b.constant(np.full(shape, 0.01, "f4")) for shape in [(20, 8)] * 4 + [(20, 20)] * 4 + [20] * 4]
+    states = [b.tensor([1, 20], isVariable=True) for _ in range(2)]
+    inputs = [b.reshaped(x, [1, 3, 8]), *weights[:8], *[-1] * 3, *weights[8:], -1, -1, *states, *[-1] * 4]
+    options = {"options": "UnidirectionalSequenceLSTMOptions", "fusedActivationFunction": 4}
+    return b.run("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [1, 3, 20], **options)
+
+
+def svdf(b, x):
+    weights = [b.constant(np.full(shape, 0.1, "f4")) for shape in [(40, 24), (40, 3), 20]]
+    return b.run(
+        "SVDF", [x, *weights, b.tensor([1, 120], isVariable=True)], [1, 20], options="SVDFOptions", rank=2
+    )
+
+
+def reduced(kind):
+    return lambda b, x: b.run(kind, [x, b.constant(np.array([1], "i4"))], [1], options="ReducerOptions")
+
+
+def mirrored(b, x):
+    return b.run(
+        "MIRROR_PAD", [x, b.constant(np.array([[0, 0], [1, 1]], "i4"))], [1, 26], options="MirrorPadOptions"
+    )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lstm,
+        svdf,
+        mirrored,
+        *map(reduced, ["MEAN", "SUM", "REDUCE_MAX"]),
+        lambda b, x: b.run("ADD_N", [x] * 3, [1, 24]),
+    ],
+)
+def test_and_for_the_scratch_of_other_kernels(path, layer, assert_planned):
+    b = Builder()
+    placement = ro.place(b.save(path, layer(b, b.input(24))))
+    assert placement.size <= assert_planned(path, placement)
 
 
 def test_state_between_runs_is_outside_the_arena_and_keeps_its_order(path, assert_planned):
@@ -148,7 +216,12 @@ def test_commands(path, cli):
     assert (status, "in a better order" in out) == (0, True)
     assert cli("place", path, "--output", path)[0] == 2
     status, _, error = cli("place", path, "--budget", 1000)
-    assert (status, "664 B over the budget" in error) == (1, True)
+    assert (status, "664 B over the budget" in error, "no reruns or paging can help" in error) == (
+        1,
+        True,
+        True,
+    )
+    assert "--output" in cli("place", path, "b.tflite")[2]
     assert cli("convert", path)[0] == 0
     assert "--model" in cli("place", "graph.json", "--output", "b.tflite")[2]
     assert cli("place", "graph.json", "--model", path, "--output", "b.tflite")[0] == 0
@@ -167,6 +240,10 @@ def test_refusals(path):
     y = b.run("WHILE", [b.input(2)], [1, 2], options="WhileOptions")
     with pytest.raises(ro.GraphError, match="WHILE, so what runs depends on the data"):
         ro.read_graph(b.save(path, y))
+    b = Builder()
+    b.model.subgraphs *= 2
+    with pytest.raises(ro.GraphError, match="several signatures"):
+        ro.read_graph(b.save(path, b.dense(b.input(2), 2)))
     with pytest.raises(ro.OptionError, match="is for ONNX models"):
         ro.read_graph(branches(path), training=True)
     b = Builder()
