@@ -117,7 +117,7 @@ class _Copier:
     def _run(self, operation: Any) -> None:
         copy = self._copy(operation, self._previous)
         self._latest.update((old.name, new) for old, new in zip(operation.outputs, copy.outputs, strict=True))
-        self._previous = [copy if self._is_sealed else self._gate_after(copy)]
+        self._previous = [self._gate_after(copy)]
 
     def _finished(self, tensor: Any) -> Any:
         with tf.control_dependencies(self._previous):

@@ -13,7 +13,7 @@ _LEAST_REAL_BUDGET = 256 * 2**20  # a smaller one is lost beside the libraries
 _FRAGMENTATION = 3  # a heap can take so many times what is in use
 # Measured. They are constants since a saved plan must find the same graph again.
 _LIBRARY_BYTES = 40 * 2**20  # the code and the threads that a first step starts
-_OPERATION_BYTES = 19 * 2**10  # its kernels, its part of the plan, and what tracing it leaves behind
+_OPERATION_BYTES = 23 * 2**10  # its kernels, its part of the plan, and what tracing it leaves behind
 _FOR_NUMBA = 0.05  # the part of a budget that a quicker search is worth
 
 

@@ -143,6 +143,22 @@ def compare_fits(budgets):
     return peaks
 
 
+def padded_losses(budget):
+    """Plain, then wrapped. oneDNN fuses a padding with its convolution, and that with its bias."""
+    losses, layers = [], keras.layers
+    for is_wrapped in (False, True):
+        keras.utils.set_random_seed(0)
+        blocks = [
+            x for _ in range(4) for x in (layers.ZeroPadding2D(), layers.Conv2D(4, 3, activation="silu"))
+        ]
+        model = keras.Sequential([keras.Input((8, 8, 3)), *blocks, layers.Flatten(), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        if is_wrapped:
+            wrap(model, budget, gap=0.5)
+        losses.append([model.train_on_batch(np.ones((8, 8, 8, 3)), np.ones(8)) for _ in range(3)])
+    return losses
+
+
 def _transformer(x, unroll):
     layers = keras.layers
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 16)(x, x))
