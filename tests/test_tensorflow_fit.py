@@ -21,6 +21,7 @@ from tests.support.keras_models import (
     compare_fits,
     growth_in_fit,
     in_fresh_process,
+    padded_losses,
     pointwise,
     with_default_settings,
 )
@@ -167,9 +168,12 @@ def test_a_saved_plan_is_followed_and_a_smaller_batch_stays_within_it(tmp_path, 
     assert list(second.plan.schedule) == list(first.plan.schedule)
 
 
-@pytest.mark.parametrize("onednn", [False, True])
-def test_the_measured_peak_falls(onednn):
-    (plain, _), (requested, predicted) = in_fresh_process(onednn, compare_fits, ["60%"])
+def test_convolutions_that_onednn_would_fuse_train_alike():
+    np.testing.assert_allclose(*in_fresh_process(True, padded_losses, "70%"), rtol=1e-4)
+
+
+def test_the_measured_peak_falls():
+    (plain, _), (requested, predicted) = in_fresh_process(False, compare_fits, ["60%"])
     assert requested < 1.03 * predicted < 0.7 * plain
 
 
