@@ -12,6 +12,7 @@ import numpy as np
 from remat_opt.core.problem import Prices, Problem
 
 _NEGLIGIBLE_SIZE = 1e-7  # of the capacity
+_TOLERANCE = 1e-5  # of the capacity; more than any solver lets a row be broken by
 _NEGLIGIBLE_COST = 1e-10  # of the base cost
 _LEAST_EXPONENT = -1074  # of a float
 _LONGEST = 2.0**28  # of a step in the model's unit of time
@@ -86,14 +87,15 @@ def scale_of(problem: Problem, *, as_given: bool = False) -> Scale:
 
 
 def usable_capacity(problem: Problem) -> int:
-    """No schedule peaks between this and the capacity, where large sizes are multiples of one unit.
+    """Less than the capacity where that is just short of a multiple of the large sizes' common unit.
 
-    A solver's tolerance would otherwise admit every plan that is a few bytes over the budget.
+    No schedule peaks between the two, and a solver's tolerance would admit every plan at that multiple.
     """
     capacity = usable = problem.capacity
     sizes, workspaces = problem.arrays.size, np.array(problem.workspace)
     for unit in np.unique(np.gcd.accumulate(np.sort(sizes)[::-1])).tolist():
-        if unit:  # a rerun can hold a second copy of a result
+        if unit and unit - capacity % unit <= _TOLERANCE * capacity:
+            # Twice, since a rerun can hold a second copy of a result.
             odd = 2 * (sizes % unit).sum(dtype=float) + (workspaces % unit).max()
             usable = min(usable, capacity - capacity % unit + math.ceil(odd))
     return usable
