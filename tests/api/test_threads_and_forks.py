@@ -1,25 +1,12 @@
 """Solving from several threads, and after a fork."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import remat_opt as ro
-from tests.support.checks import need_solver
-
-
-def python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        check=True,
-        timeout=300,
-    )
+from tests.support.checks import need_solver, python
 
 
 @pytest.mark.parametrize("solver", ["highs", "scip", "cbc"])

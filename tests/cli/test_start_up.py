@@ -1,19 +1,6 @@
 """A quick start."""
 
-import os
-import subprocess
-import sys
-
-
-def python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        check=True,
-        timeout=300,
-    )
+from tests.support.checks import python
 
 
 def test_help_loads_nothing_heavy():

@@ -23,6 +23,8 @@ from tests.support.checks import assert_consistent
 from tests.support.graphs import altered, random_case, small
 from tests.support.oracle import optimum, staged_optimum
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 CHAIN = altered(ro.examples.chain(4), page_in_time=0.75, page_out_time=0.75)
 
 

@@ -22,6 +22,8 @@ from remat_opt.solvers.highs import Highs
 from tests.support.checks import need_solver
 from tests.support.graphs import altered
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 CHAIN = altered(ro.examples.chain(4), page_in_time=0.75, page_out_time=0.75)
 
 

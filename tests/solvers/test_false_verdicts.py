@@ -16,6 +16,8 @@ from tests.support.checks import assert_consistent, need_solver
 from tests.support.graphs import small, wide_case
 from tests.support.oracle import staged_optimum
 
+pytestmark = pytest.mark.usefixtures("nothing_to_borrow")
+
 
 @pytest.fixture(params=SOLVERS)
 def solver(request):

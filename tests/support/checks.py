@@ -3,6 +3,8 @@
 import importlib.util
 import math
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -26,6 +28,18 @@ def need_module(name):
 
 def need_solver(name):
     need(SOLVERS[name].installed, name)
+
+
+def python(code, **environment):
+    """Run code in a new process."""
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=300,
+    )
 
 
 def wait_for_kernels():
