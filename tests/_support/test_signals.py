@@ -21,14 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 HARD = "example:chain:200", 12  # far from proven after minutes
 
 
-@pytest.fixture(autouse=True)
-def usual_handlers():
-    """A background job, as CI may be, ignores SIGINT."""
-    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
+pytestmark = pytest.mark.usefixtures("usual_handlers")
 
 
 def in_session(leader):

@@ -63,7 +63,7 @@ def test_the_relaxation_alone_settles_small_graphs():
 
 
 def test_an_impossible_budget_that_the_relaxation_accepts(monkeypatch):
-    monkeypatch.setattr("remat_opt.methods.refuting._FIRST_STEPS", 0)
+    monkeypatch.setattr("remat_opt.methods.refuting.FIRST_REFUTING_STEPS", 0)
     result = ro.solve(small({"a": 2, "b": 1, "c": 2, "d": 1}, {"b": "a", "c": "a", "d": "bc"}), 4)
     assert (result.status, result.schedule, result.cost) == ("infeasible", None, None)
     assert "lowest peak reached is 5 B" in result.message

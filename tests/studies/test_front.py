@@ -95,6 +95,7 @@ def test_with_no_time_it_claims_nothing():
     assert "unknown" in str(front)
 
 
+@pytest.mark.usefixtures("usual_handlers")
 def test_progress_narrows_and_an_interrupt_keeps_the_front():
     gaps = []
 
