@@ -10,6 +10,8 @@ import os
 import platform
 from functools import cache
 
+LEAST_REAL_BUDGET = 256 * 2**20  # a smaller one is lost beside the libraries
+FRAGMENTATION = 3  # a heap can take so many times what is in use
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the numbers of `mallopt`'s settings
 _LEAST_MAPPED, _MOST_KEPT = 2**17, 2**25
 _BLOCKS = 2048  # a block is mapped if it is larger than this part of the budget

@@ -75,3 +75,7 @@ def format_cost(cost: float) -> str:
 def printable(text: object) -> str:
     """With control characters written as escapes."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def padded(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment

@@ -173,14 +173,13 @@ def plot(
     from remat_opt import plot as plots
     from remat_opt.io.plans import read_plan
     from remat_opt.plot.canvas import require_drawable
-    from remat_opt.studies.fronts import read_front
     from remat_opt.studies.sweeps import read_sweep
 
     is_dot = kind == "graph" and output.suffix.lower() == ".dot"
     if not is_dot:
         require_drawable(output)
     if kind == "front":
-        plots.front(read_front(source), output)
+        plots.front(source, output)
     elif kind in ("tradeoff", "profile"):
         getattr(plots, kind)(read_sweep(source), output)
     else:

@@ -6,6 +6,7 @@ the best of both. One that frees a window of operations makes changes that no fe
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from remat_opt.core.tuning import (
 from remat_opt.encodings.candidates import Reruns, reruns_in, reruns_of_idle_inputs, with_candidates
 from remat_opt.encodings.runs import first_runs, runs_of, schedule_from_runs
 from remat_opt.engine.session import Session
-from remat_opt.formulations.scale import scale_of
+from remat_opt.formulations.scale import Scale, scale_of
 from remat_opt.formulations.subsequence import Subsequence
 from remat_opt.solvers import Request, Solver
 
@@ -43,6 +44,10 @@ class Polisher:
         is_plain = not (target.paging or problem.rules.constraints or problem.has_separate_deadline)
         is_plain &= not (problem.graph.stored or problem.rules.offloads)
         return is_plain and target.reruns and problem.operation_count <= MOST_POLISHED_OPERATIONS
+
+    @cached_property
+    def _scale(self) -> Scale:
+        return scale_of(self.problem)
 
     def advance(self) -> bool:
         """Solve one model. Returns whether there was one to try."""
@@ -81,7 +86,7 @@ class Polisher:
     def _solve(self, runs: Ints, candidates: Reruns) -> None:
         session, problem, settings = self.session, self.problem, self.session.settings
         longer, is_own = with_candidates(problem, runs, candidates)
-        model = Subsequence(problem, scale_of(problem), longer, ~first_runs(problem, longer), is_own)
+        model = Subsequence(problem, self._scale, longer, ~first_runs(problem, longer), is_own)
         is_timed = settings.work_limit is None
         request = Request(
             clock=session.clock,

@@ -6,13 +6,13 @@ from string import Template
 
 import numpy as np
 
+from remat_opt._support.units import padded
 from remat_opt.core.graph import numbered
 from remat_opt.core.schedule import COMPUTE
 from remat_opt.io.program import Attributes, Program
 from remat_opt.placement import c_text
 from remat_opt.placement.c_text import rows
 from remat_opt.placement.layout import Layout
-from remat_opt.placement.spans import padded
 
 _ALIGNMENT = 16  # of each tensor outside the arena
 _HOMES = {"arena": "IN_ARENA", "weights": "IN_WEIGHTS", "fixed": "IN_FIXED"}

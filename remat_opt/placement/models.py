@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 
 from remat_opt._support.files import PathLike
 from remat_opt.core.graph import numbered
@@ -12,7 +13,6 @@ from remat_opt.placement.calls import blocks_of
 from remat_opt.placement.layout import Layout
 
 _MOST_WEIGHTS = 16 * 2**20  # bytes in a header, where each takes up to five characters
-_NAME_THE_MODEL = "Give the model that the graph was read from (model=, --model)"
 
 
 def weights_for_header(layout: Layout, program: Program, model: PathLike | None) -> dict[str, bytes] | None:
@@ -28,15 +28,18 @@ def weights_for_header(layout: Layout, program: Program, model: PathLike | None)
             raise
         found: dict[str, bytes] | str = f"{path} has gone or changed since it was read"
     else:
-        found = _read_constants(program, path, data) if size <= _MOST_WEIGHTS else "they take over 16 MiB"
+        found = (
+            _read_constants(program, path, data, names) if size <= _MOST_WEIGHTS else "they take over 16 MiB"
+        )
     if isinstance(found, str):
         warnings.warn(f"The header names the weights but does not hold them: {found}.", stacklevel=4)
         return None
     return found
 
 
-def _read_constants(program: Program, path: PathLike, data: bytes) -> dict[str, bytes] | str:
-    names = blocks_of(program, "weights")[0]
+def _read_constants(
+    program: Program, path: PathLike, data: bytes, names: Iterable[str]
+) -> dict[str, bytes] | str:
     if program.source.format == "TFLite":
         from remat_opt.io import tflite
 
@@ -59,7 +62,10 @@ def planned_tflite(layout: Layout, program: Program | None, model: PathLike | No
     """The model, with the layout as its offline memory plan."""
     source, ids = require_tflite(program).source, numbered(layout.graph).ids
     if (path := model or layout.graph._model_path) is None:
-        raise OptionError(f"A graph file does not hold the weights. {_NAME_THE_MODEL}.")
+        raise OptionError(
+            "A graph file does not hold the weights. "
+            "Give the model that the graph was read from (model=, --model)."
+        )
     if layout.alignment < MICRO_ALIGNMENT:
         raise OptionError(
             f"TFLite Micro needs an alignment of {MICRO_ALIGNMENT}, and this has {layout.alignment}. "

@@ -8,9 +8,10 @@ from itertools import count
 from typing import NamedTuple
 
 from remat_opt._support.clock import Clock
+from remat_opt._support.units import padded
 from remat_opt.placement.best_fit import best_fit
 from remat_opt.placement.checking import require_sound
-from remat_opt.placement.spans import Span, arena_size, padded, padded_peak
+from remat_opt.placement.spans import Span, arena_size, padded_peak
 
 _MOST_PAIRS = 20_000_000  # of blocks that are live together; omnimalloc lists them, in half a gigabyte
 _MOST_BLOCKS_TO_SEARCH = 5_000  # its search seldom reads the clock, and at this size overruns by seconds

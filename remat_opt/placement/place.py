@@ -74,19 +74,20 @@ def _least_arena(graph: Graph, alignment: int, budget: int | None, clock: Clock)
     if not graph.stored:  # else the order is fixed
         once = [MaxReruns(0)]
         lowest = min_memory(graph, reorder=True, constraints=once, time_limit=clock.remaining / 2).plan
-        plans[:0] = [lowest] * (lowest.peak_ram != graph.base_peak)
+        if lowest.peak_ram != graph.base_peak:
+            plans.append(lowest)
     room = NO_BUDGET if budget is None else budget - graph.fixed_ram
     # A lower peak can pack worse, so the given order has its turn too, and wins a tie.
     layouts = [lay_out(simulate(graph, plan), alignment, Effort(room, clock)) for plan in plans]
-    plan, layout = min(zip(plans[::-1], layouts[::-1], strict=True), key=lambda pair: pair[1].size)
+    plan, layout = min(zip(plans, layouts, strict=True), key=lambda pair: pair[1].size)
     if layout.size > room:
-        plan, layout = plans[0], lay_out(layouts[0].replay, alignment, Effort(room, clock, persists=True))
+        plan, layout = plans[-1], lay_out(layouts[-1].replay, alignment, Effort(room, clock, persists=True))
     if budget is not None and layout.size > room:
         remedy = ", or solve for it and place that plan, whose reruns or paging a C header can hold"
         if numbered(graph).least_ram > room:
             remedy = ": a single operation needs more, so no reruns or paging can help"
         raise NoPlanError(f"{over_budget(graph, layout.size, alignment, budget)} Raise the budget{remedy}.")
-    order = "in the given order" if plan is plans[-1] else "in a better order"
+    order = "in the given order" if plan is plans[0] else "in a better order"
     return Placement(
         plan=plan, budget=budget, replanned=False, _layout=layout, _origin=f"each operation once, {order}"
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from remat_opt._support.clock import Clock
-from remat_opt._support.units import format_cost
+from remat_opt._support.units import format_cost, padded
 from remat_opt.api.solve import new_session
 from remat_opt.constraints import Constraint, PhaseBudget
 from remat_opt.constraints.records import Own
@@ -18,7 +18,7 @@ from remat_opt.formulations import AdaptiveOffload
 from remat_opt.methods.table import METHODS, Choice, method_for
 from remat_opt.placement.layout import Layout, lay_out, over_budget
 from remat_opt.placement.packing import Effort
-from remat_opt.placement.spans import padded, padded_peak
+from remat_opt.placement.spans import padded_peak
 from remat_opt.simulator import replay
 
 _MOST_SOLVES = 12  # for each of the two graphs

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from remat_opt._support.units import padded
 from remat_opt.core.schedule import COMPUTE
 from remat_opt.simulator import Replay
 from remat_opt.simulator.lifetimes import lifetimes_of
@@ -41,10 +42,6 @@ def spans_of(judged: Replay) -> list[Span]:
         if workspace := problem.graph.operations[operation].workspace:
             spans.append(Span(step, tensor, "workspace", step + 1, workspace))
     return sorted(spans, key=lambda span: (span.start, span.kind == "workspace", span.tensor))
-
-
-def padded(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
 
 
 def padded_peak(spans: Sequence[Span], alignment: int) -> int:

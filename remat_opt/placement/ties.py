@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from remat_opt._support.units import padded
 from remat_opt.placement.checking import require_sound
 from remat_opt.placement.packing import Effort, pack
-from remat_opt.placement.spans import Span, arena_size, padded
+from remat_opt.placement.spans import Span, arena_size
 from remat_opt.simulator import Replay
 
 

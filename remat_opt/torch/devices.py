@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from remat_opt._support.heap import LEAST_REAL_BUDGET
 from remat_opt.errors import TraceError
 from remat_opt.torch.private.allocator import has_expandable_segments
 
@@ -18,7 +19,6 @@ _CUDA_BLOCK = 512
 _MOST_CUBLAS, _MOST_CUBLAS_LT = 32 * _MIB, _MIB  # by default, for a PyTorch that cannot be asked
 _THREADS = 2  # of the forward pass and of the backward pass
 _LEAST_PROBE = 16 * _MIB  # a smaller request finds a gap
-_LEAST_REAL_BUDGET = 256 * _MIB
 _MOST_PIECES = 8
 _streams: defaultdict[torch.device, set[object]] = defaultdict(set)
 _CGROUP = Path("/sys/fs/cgroup")
@@ -67,7 +67,7 @@ def library_bytes(device: torch.device) -> int:
 
 def counts_real_ram(device: torch.device, budget: float | None) -> bool:
     """Whether a budget is to hold for the whole process. A smaller one is lost beside the libraries."""
-    return device.type == "cpu" and budget is not None and _LEAST_REAL_BUDGET <= budget < math.inf
+    return device.type == "cpu" and budget is not None and LEAST_REAL_BUDGET <= budget < math.inf
 
 
 def is_tuned(device: torch.device) -> bool:

@@ -77,7 +77,8 @@ class ForwardPass:
         if "Conv" in operation.kind:
             weights = operation.inputs[3 if operation.kind == "QLinearConv" else 1]
             defaults["kernel_shape"] = [*self.tensors[weights].shape[2:]]
-        return {name: value for name, value in defaults.items() if name in operation.schema().attributes}
+        known = operation.schema().attributes
+        return {name: value for name, value in defaults.items() if name in known}
 
     def _add(self, operation: Operation) -> None:
         made = [self.tensors[name] for name in operation.results]
@@ -110,7 +111,10 @@ class ForwardPass:
             self._add_call(operation, operation.kind, group)
             return
         source, result = (self.describe(x) for x in (*group.inputs, *group.outputs))
-        if source.scales and source[3:] == result[3:]:  # the same integers
+        if (
+            source.scales
+            and source._replace(name=result.name, storage=result.storage, home=result.home) == result
+        ):
             self.storage[result.name] = source.storage
         else:
             self._add_call(operation, "Identity", group)

@@ -6,11 +6,12 @@ from typing import Any
 
 from remat_opt._support.files import PathLike
 from remat_opt._support.reading import read_bytes
+from remat_opt._support.units import padded
 from remat_opt.core.graph import Graph
 from remat_opt.core.graph.roofline import estimate_seconds
 from remat_opt.errors import GraphError
 from remat_opt.io.draft import Draft, DraftCall
-from remat_opt.io.program import MAX_MODEL_BYTES, Home, Source, Value, digest_of
+from remat_opt.io.program import MAX_MODEL_BYTES, MICRO_ALIGNMENT, Home, Source, Value, digest_of
 from remat_opt.io.tflite.model import (
     DAMAGED,
     attributes_of,
@@ -22,7 +23,7 @@ from remat_opt.io.tflite.model import (
     text,
     type_of,
 )
-from remat_opt.io.tflite.scratch import aligned, scratch_bytes
+from remat_opt.io.tflite.scratch import scratch_bytes
 
 _CONTROL_FLOW = {"IF", "WHILE", "STABLEHLO_WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE"}
 _STATEFUL = {
@@ -141,7 +142,7 @@ class MainGraph:
                 raise GraphError(DAMAGED)
             if number not in self._variables:
                 self.storage[number] = self.names[number]
-                results[self.names[number]] = aligned(size_of(self.tensors[number]))
+                results[self.names[number]] = padded(size_of(self.tensors[number]), MICRO_ALIGNMENT)
         if not self.runs:
             results[self._start] = 0
         results = results or {self.draft.new_id(call.operator.lower()): 0}

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from remat_opt._support.units import padded
 from remat_opt.io.program import MICRO_ALIGNMENT
 from remat_opt.io.tflite.model import numbers, size_of, type_of
 
@@ -15,13 +16,9 @@ _SUM_BYTES = {"int8": 4, "int16": 8}  # of an accumulator, by the type of the in
 _INT, _POINTER = 4, 8  # the latter as on a host, where it is widest
 
 
-def aligned(size: int) -> int:
-    return -(-size // MICRO_ALIGNMENT) * MICRO_ALIGNMENT
-
-
 def scratch_bytes(kind: str, inputs: list[Any], outputs: list[Any]) -> int:
     """The arguments are the schema's tensors, with None for an input that is left out."""
-    return sum(map(aligned, _buffers(kind, inputs, outputs)))
+    return sum(padded(size, MICRO_ALIGNMENT) for size in _buffers(kind, inputs, outputs))
 
 
 def _buffers(kind: str, inputs: list[Any], outputs: list[Any]) -> Iterator[int]:

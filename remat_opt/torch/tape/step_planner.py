@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from remat_opt._support.heap import return_freed_memory, trim
+from remat_opt._support.heap import FRAGMENTATION, return_freed_memory, trim
 from remat_opt._support.units import format_bytes
 from remat_opt.core.graph import Graph
 from remat_opt.core.result import Result
@@ -33,7 +33,6 @@ from remat_opt.torch.tape.state_planner import StatePlanner
 from remat_opt.torch.tape.step import MANY_NODES, Step
 
 _RECORD_BYTES = 3000  # of autograd's own and ours, for each of its nodes
-_FRAGMENTATION = 3  # a heap can take so many times what is in use
 _FEW_GRADIENTS = 0.05  # of the room; a plan may then count them twice
 
 
@@ -82,7 +81,7 @@ class StepPlanner:
             peers = sum(x.peak for x in step.follower.peers)
             self._paging.allow(program.spare - peers)
         elif counts_real_ram(start.device, planned := program.plan.budget):
-            return_freed_memory(None if _FRAGMENTATION * program.eager_peak <= program.capacity else planned)
+            return_freed_memory(None if FRAGMENTATION * program.eager_peak <= program.capacity else planned)
         _hand_over(step, graph, program.directions, program.capacity, rebuilds=not is_rehearsal)
         return program
 
